@@ -1,0 +1,35 @@
+"""An optimizer and precision benchmark suite for PyTorch.
+
+Names load on first use, so that the command line starts without torch and `optlab.optim` loads
+without the harness.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optlab import nn, optim
+    from optlab.analysis import load
+    from optlab.api import run
+    from optlab.errors import InputError
+    from optlab.injection import inject
+    from optlab.workloads.workload import Workload
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Workload", "inject", "load", "nn", "optim", "run"]
+
+_HOMES = {
+    "InputError": "optlab.errors",
+    "Workload": "optlab.workloads.workload",
+    "inject": "optlab.injection",
+    "load": "optlab.analysis",
+    "run": "optlab.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"optlab.{name}")
+    raise AttributeError(f"module 'optlab' has no attribute {name!r}")

@@ -1,0 +1,39 @@
+"""Parameter groups: which parameters take weight decay."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether a module is a normalisation layer. Libraries define their own, so ask the name."""
+    name = type(module).__name__.lower()
+    return "norm" in name and "parametrized" not in name and not any(module.children())
+
+
+def split_by_decay(params: Iterable[Tensor], model: nn.Module | None = None) -> list[Group]:
+    """Group trainable parameters so that biases and norms take no weight decay.
+
+    Without the model, only the shape can tell: vectors and scalars take none.
+    """
+    exempt = {
+        id(param)
+        for module in (model.modules() if model is not None else ())
+        for name, param in module.named_parameters(recurse=False)
+        if is_norm(module) or name == "bias"
+    }
+    decay: Group = {"params": []}
+    no_decay: Group = {"params": [], "weight_decay": 0.0}
+    for param in params:
+        if param.requires_grad:
+            (no_decay if param.ndim < 2 or id(param) in exempt else decay)["params"].append(param)
+    return [group for group in (decay, no_decay) if group["params"]]
+
+
+def decay_groups(model: nn.Module, **_options: Any) -> list[Group]:
+    """A model's trainable parameters, with no weight decay on biases and norms."""
+    return split_by_decay(model.parameters(), model)
