@@ -1,0 +1,5 @@
+"""Our fused optimizers."""
+
+from optlab.catalog.technique import Technique
+
+ENTRIES: tuple[Technique, ...] = ()

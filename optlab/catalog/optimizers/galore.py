@@ -1,0 +1,5 @@
+"""The GaLore family."""
+
+from optlab.catalog.technique import Technique
+
+ENTRIES: tuple[Technique, ...] = ()

@@ -1,0 +1,5 @@
+"""Optional peers."""
+
+from optlab.catalog.technique import Technique
+
+ENTRIES: tuple[Technique, ...] = ()

@@ -1,0 +1,124 @@
+"""Optimizers that find their own step size (D-Adaptation, Prodigy) or need no schedule."""
+
+import math
+
+from optlab.catalog.host import package
+from optlab.catalog.optimizers.options import adam, eps, lr, momentum, weight_decay
+from optlab.catalog.option import Option
+from optlab.catalog.technique import OptimizerTechnique, TensorShape, copies
+from optlab.catalog.traits import Trait
+
+LEARNING_RATE_FREE = (Trait.LEARNING_RATE_FREE, Trait.ALL_GRADIENTS_FIRST)
+
+_D = {
+    "d0": Option("float", help="the first estimate of the distance d", above=0),
+    "growth_rate": Option("float", help="the most that d may grow by in a step", minimum=1),
+}
+_AVERAGING = {
+    "r": Option("float", help="power of the step count in the averaging weights"),
+    "weight_lr_power": Option("float", help="power of lr in the averaging weights"),
+    "foreach": Option("bool"),
+}
+_WARMUP = {"warmup_steps": Option("int", help="in a suite, the schedule's warm-up unless set")}
+
+DADAPT_ADAM_OPTIONS = adam(1.0, 0.0) | _D | {"use_bias_correction": Option("bool")}
+DADAPT_ADAMW_OPTIONS = DADAPT_ADAM_OPTIONS | weight_decay(0.01)
+PRODIGY_OPTIONS = DADAPT_ADAMW_OPTIONS | {
+    "beta3": Option("float", below=1),
+    "decouple": Option("bool"),
+    "safeguard_warmup": Option("bool"),
+    "d_coef": Option("float", help="multiplies the estimate of d", above=0),
+    "slice_p": Option("int", help="estimate d from every nth value", minimum=1),
+}
+SCHEDULE_FREE_ADAMW_OPTIONS = adam(2.5e-3) | _WARMUP | _AVERAGING
+
+
+def _prodigy_bytes(tensor: TensorShape) -> int:
+    """Two moments, and the sliced sum and starting point (which all-zero tensors do without)."""
+    sliced = math.ceil(tensor.numel / tensor.group.get("slice_p", 1))
+    moments = 2 if tensor.group["betas"][0] else 1
+    return (moments * tensor.numel + 2 * sliced) * tensor.element_size
+
+
+_DADAPTATION = (package("dadaptation"),)
+_SCHEDULEFREE = (package("schedulefree"),)
+
+ENTRIES = (
+    OptimizerTechnique(
+        name="dadapt-adam",
+        summary="D-Adaptation's Adam; lr multiplies the step size that it finds",
+        factory="dadaptation:DAdaptAdam",
+        options=DADAPT_ADAM_OPTIONS,
+        traits=LEARNING_RATE_FREE,
+        needs=_DADAPTATION,
+        state_bytes=copies(3),
+    ),
+    OptimizerTechnique(
+        name="dadapt-adamw",
+        summary="D-Adaptation's Adam with decoupled decay",
+        factory="dadaptation:DAdaptAdam",
+        options=DADAPT_ADAMW_OPTIONS,
+        fixed={"decouple": True},
+        traits=LEARNING_RATE_FREE,
+        needs=_DADAPTATION,
+        state_bytes=copies(3),
+    ),
+    OptimizerTechnique(
+        name="dadapt-sgd",
+        summary="D-Adaptation's SGD with momentum",
+        factory="dadaptation:DAdaptSGD",
+        options=lr(1.0) | momentum() | weight_decay(0.0) | _D,
+        traits=LEARNING_RATE_FREE,
+        needs=_DADAPTATION,
+        state_bytes=copies(3),
+    ),
+    OptimizerTechnique(
+        name="dadapt-adagrad",
+        summary="D-Adaptation's Adagrad",
+        factory="dadaptation:DAdaptAdaGrad",
+        options=lr(1.0) | momentum(0.0) | eps(1e-6) | weight_decay(0.0) | _D,
+        traits=LEARNING_RATE_FREE,
+        needs=_DADAPTATION,
+        state_bytes=copies(3),
+    ),
+    OptimizerTechnique(
+        name="prodigy",
+        summary="Prodigy; lr multiplies the step size that it finds",
+        factory="prodigyopt:Prodigy",
+        options=PRODIGY_OPTIONS,
+        traits=LEARNING_RATE_FREE,
+        needs=(package("prodigyopt"),),
+        state_bytes=_prodigy_bytes,
+    ),
+    OptimizerTechnique(
+        name="schedulefree-adamw",
+        summary="Schedule-free AdamW, evaluated at its averaged weights",
+        factory="schedulefree:AdamWScheduleFree",
+        options=SCHEDULE_FREE_ADAMW_OPTIONS,
+        traits=(Trait.SCHEDULE_FREE,),
+        needs=_SCHEDULEFREE,
+        state_bytes=copies(2),
+    ),
+    OptimizerTechnique(
+        name="schedulefree-sgd",
+        summary="Schedule-free SGD, evaluated at its averaged weights",
+        factory="schedulefree:SGDScheduleFree",
+        options=lr(0.5)
+        | {"momentum": Option("float", 0.9, above=0, below=1)}
+        | weight_decay(0.0)
+        | _WARMUP
+        | _AVERAGING,
+        traits=(Trait.SCHEDULE_FREE,),
+        needs=_SCHEDULEFREE,
+        state_bytes=copies(1),
+    ),
+    OptimizerTechnique(
+        name="schedulefree-radam",
+        summary="Schedule-free RAdam, which needs no warm-up either and first moves at step 5",
+        factory="schedulefree:RAdamScheduleFree",
+        options=adam(2.5e-3) | _AVERAGING | {"silent_sgd_phase": Option("bool")},
+        traits=(Trait.SCHEDULE_FREE,),
+        needs=_SCHEDULEFREE,
+        state_bytes=copies(2),
+    ),
+)

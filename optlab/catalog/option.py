@@ -1,0 +1,117 @@
+"""The options that a technique takes, and reading their values as people write them."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from optlab.errors import suggest
+
+Options = Mapping[str, Any]
+Kind = Literal["float", "int", "bool", "str", "path", "floats", "strings", "mapping", "any"]
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Option:
+    """One option. A default of None means "unset": the option is not passed on.
+
+    Numbers must be finite, at least `minimum` and, where given, above `above` and below `below`.
+    A `path` starts at the suite's folder, and the file's contents are part of a trial's identity.
+    """
+
+    kind: Kind
+    default: Any = None
+    help: str = ""
+    choices: tuple[Any, ...] = ()
+    minimum: float | None = 0
+    above: float | None = None
+    below: float | None = None
+    maximum: float | None = None
+    length: int | None = None
+
+    def read(self, value: Any) -> Any:
+        """The value in this option's type. Raises ValueError with the cause."""
+        if value is None:
+            if self.default is not None:
+                raise ValueError("needs a value")
+            return None
+        if self.kind in ("floats", "strings"):
+            items = list(value) if isinstance(value, list | tuple) else [value]
+            if self.length is not None and len(items) != self.length:
+                raise ValueError(f"needs {self.length} values, but has {len(items)}")
+            read_item = self._number if self.kind == "floats" else self._text
+            return [read_item(item) for item in items]
+        if self.kind in ("float", "int"):
+            return self._number(value)
+        if self.kind in ("str", "path"):
+            return self._text(value)
+        if self.kind == "bool":
+            return read_bool(value)
+        if self.kind == "mapping" and not isinstance(value, dict):
+            raise ValueError(f"must be a mapping, not {value!r}")
+        return value
+
+    def _number(self, value: Any) -> float:
+        number = read_int(value) if self.kind == "int" else read_float(value)
+        if self.above is not None and number <= self.above:
+            raise ValueError(f"must be above {self.above:g}, not {value}")
+        if self.minimum is not None and number < self.minimum:
+            raise ValueError(f"must be at least {self.minimum:g}, not {value}")
+        if self.below is not None and number >= self.below:
+            raise ValueError(f"must be below {self.below:g}, not {value}")
+        if self.maximum is not None and number > self.maximum:
+            raise ValueError(f"must be at most {self.maximum:g}, not {value}")
+        if self.choices and number not in self.choices:
+            raise ValueError(f"must be one of {', '.join(map(str, self.choices))}, not {value}")
+        return number
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, list | dict | bool) or value is None:
+            raise ValueError(f"must be text, not {value!r}")
+        if not self.choices:
+            return str(value)
+        for choice in self.choices:
+            if canonical(choice) == canonical(str(value)):
+                return str(choice)
+        raise ValueError(f"unknown value '{value}'. {suggest(str(value), self.choices)}")
+
+
+def canonical(name: str) -> str:
+    """A name with its case and separators evened out: `AdamW_8bit` is `adamw8bit`."""
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def read_float(value: Any) -> float:
+    """A finite number, also from text such as `"1e-3"` or `"10_000"`."""
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
+        raise ValueError(f"'{value}' has a comma; write a decimal point and no thousands separator")
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"must be a number, not {value!r}") from None
+    if not math.isfinite(number):
+        raise ValueError(f"must be a finite number, not {value}")
+    return number
+
+
+def read_int(value: Any) -> int:
+    """A whole number, also from `1e3` or `"1_000"`."""
+    number = read_float(value)
+    if not number.is_integer():
+        raise ValueError(f"must be a whole number, not {value}")
+    return value if isinstance(value, int) else int(number)
+
+
+def read_bool(value: Any) -> bool:
+    """A truth value, also from yes, no, on and off."""
+    if isinstance(value, str) and value.lower() in _BOOLEANS:
+        return _BOOLEANS[value.lower()]
+    if isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    raise ValueError(f"must be true or false, not {value!r}")

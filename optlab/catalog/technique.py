@@ -1,0 +1,93 @@
+"""One value of one axis, as plain data."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from optlab.catalog.host import Need
+from optlab.catalog.option import Option, Options
+from optlab.catalog.traits import Trait
+
+
+@dataclass(frozen=True, kw_only=True)
+class Technique:
+    """A catalog entry. Code is named as `module:attr`, and loads only in a trial's process."""
+
+    axis: str
+    name: str
+    summary: str
+    target: str = "optlab.techniques.base:Treatment"
+    """The Treatment that applies and verifies it; for a workload or measure, its function."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    fixed: Options = field(default_factory=dict)
+    """Arguments that the name implies, which a suite cannot change."""
+    traits: tuple[Trait, ...] = ()
+    needs: tuple[Need, ...] = ()
+    when: Callable[[Options], Iterable[Trait | Need]] = lambda options: ()
+    """Further traits and needs that follow from the options."""
+    validate: Callable[[Options], str | None] = lambda options: None
+    """Why the options do not fit together, or None."""
+    aliases: tuple[str, ...] = ()
+    open_options: bool = False
+    """Passes on options that it does not list, as users' own code does."""
+    sizes: Mapping[str, Options] = field(default_factory=dict)
+    """Named sets of defaults, chosen by the option `size`."""
+    locate: str | None = None
+    """A function, free of torch, that finds the technique's input files before anything runs.
+
+    It takes `(options, folder)`, and returns the options with absolute paths, and a digest for
+    each option that names an input. It raises InputError for one that cannot be had.
+    """
+
+    def with_defaults(self, given: Options) -> dict[str, Any]:
+        """The options in force: the defaults, then the named size, then those given."""
+        options = {key: option.default for key, option in self.options.items()}
+        options |= self.sizes.get(given.get("size") or options.get("size") or "", {})
+        options |= given
+        return {
+            key: value
+            for key, value in options.items()
+            if value is not None or key not in self.options
+        }
+
+    def traits_with(self, options: Options) -> frozenset[Trait]:
+        return frozenset(self.traits).union(x for x in self.when(options) if isinstance(x, Trait))
+
+    def needs_with(self, options: Options) -> tuple[Need, ...]:
+        return self.needs + tuple(x for x in self.when(options) if isinstance(x, Need))
+
+
+@dataclass(frozen=True)
+class TensorShape:
+    """A trainable tensor as its optimizer sees it."""
+
+    shape: tuple[int, ...]
+    element_size: int
+    group: Options
+    """The optimizer's options, overlaid with the keys of this tensor's parameter group."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerTechnique(Technique):
+    """An entry of the optimizer axis, which `optlab.optim.create` also builds from."""
+
+    axis: str = "optimizer"
+    target: str = "optlab.techniques.optimizer:OptimizerTreatment"
+    factory: str
+    """Takes `(groups, **options)` and returns the optimizer."""
+    grouping: str = "optlab.optim.groups:decay_groups"
+    """Takes `(model, **options)` and returns parameter groups."""
+    grouping_options: tuple[str, ...] = ()
+    """Options for the grouping alone, which the factory does not get."""
+    state_bytes: Callable[[TensorShape], int] | None = None
+    """The closed form of one tensor's state, without step counters."""
+
+
+def copies(count: int) -> Callable[[TensorShape], int]:
+    """State that is `count` tensors of the parameter's own shape and dtype."""
+    return lambda tensor: count * tensor.numel * tensor.element_size

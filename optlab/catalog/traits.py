@@ -1,0 +1,103 @@
+"""Traits, and the rules between them that decide which cells can run.
+
+Rules compare traits and never names, so a new technique is covered by declaring its own.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class Trait(StrEnum):
+    # From the suite's `measure` and `train`.
+    TRAINS = auto()
+    """Runs backward passes."""
+    CLIPS = auto()
+    ACCUMULATES = auto()
+
+    # Optimizers.
+    ALL_GRADIENTS_FIRST = auto()
+    """Sums over every gradient before it updates any parameter."""
+    NEEDS_MATRICES = auto()
+    LEARNING_RATE_FREE = auto()
+    SCHEDULE_FREE = auto()
+    LOW_BIT_STATE = auto()
+    BITSANDBYTES = auto()
+    COMPILES_ITSELF = auto()
+    """Its first step runs torch.compile."""
+
+    # Precision.
+    SCALES_LOSS = auto()
+    HALF_WEIGHTS = auto()
+    """The model's weights are stored in bf16 or fp16."""
+    FP16 = auto()
+
+    # Layers, updates and distribution.
+    FREEZES_WEIGHTS = auto()
+    ADAPTER = auto()
+    RELEASES_GRADIENTS = auto()
+    FLATTENS = auto()
+    """The optimizer sees flat vectors in place of the model's tensors."""
+
+    # Compilers.
+    COMPILED = auto()
+    INFERENCE_ONLY = auto()
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Two traits that cannot meet. `{a}` and `{b}` in the reason name their holders."""
+
+    a: Trait
+    b: Trait
+    reason: str
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A trait that needs another, in cells that have `within`. `{a}` names its holder."""
+
+    a: Trait
+    needs: Trait
+    reason: str
+    within: Trait = Trait.TRAINS
+
+
+_FREES = "{a} frees each gradient as it arrives"
+
+RULES: tuple[Conflict | Requirement, ...] = (
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.CLIPS,
+        f"{_FREES}; {{b}} needs the norm of them all first. Set train.clip to 0, or drop {{a}}.",
+    ),
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.ACCUMULATES,
+        f"{_FREES}; {{b}} keeps them across micro-batches. Set it to 1, or drop {{a}}.",
+    ),
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.SCALES_LOSS,
+        f"{_FREES}; {{b}} must check them all for overflow before any update. Drop either.",
+    ),
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.ALL_GRADIENTS_FIRST,
+        f"{_FREES}; {{b}} needs every gradient before it updates. Drop either.",
+    ),
+    Conflict(
+        Trait.FLATTENS,
+        Trait.NEEDS_MATRICES,
+        "{a} hands the optimizer flat vectors; {b} works on whole matrices. Drop either.",
+    ),
+    Requirement(
+        Trait.FREEZES_WEIGHTS,
+        Trait.ADAPTER,
+        "{a} freezes the weights that it quantizes, so they would not train. Add adapter: lora.",
+    ),
+    Conflict(
+        Trait.INFERENCE_ONLY,
+        Trait.TRAINS,
+        "{a} has no backward pass, so it cannot train. Compare it with measure: inference.",
+    ),
+)

@@ -1,0 +1,5 @@
+"""The reference workloads."""
+
+from optlab.catalog.technique import Technique
+
+ENTRIES: tuple[Technique, ...] = ()

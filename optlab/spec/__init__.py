@@ -1,0 +1,1 @@
+"""Suites, cells, trials and results, and reading suite files. No torch."""

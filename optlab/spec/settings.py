@@ -1,0 +1,86 @@
+"""The settings of a suite that are not techniques."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from optlab.catalog.option import read_bool, read_float, read_int
+
+
+class Record(BaseModel):
+    """A frozen record, in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+def _zero_when_off(value: Any) -> float:
+    off = value is None or value is False or str(value).lower() in ("off", "no", "none")
+    return 0.0 if off else read_float(value)
+
+
+Whole = Annotated[int, BeforeValidator(read_int), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(read_int), Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(read_float), Field(ge=0)]
+Share = Annotated[float, BeforeValidator(read_float), Field(ge=0, le=1)]
+Flag = Annotated[bool, BeforeValidator(read_bool)]
+Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Schedule(Record):
+    name: Annotated[Literal["constant", "linear", "cosine", "wsd"], Lower] = "cosine"
+    warmup: Amount = 0.05
+    """Updates of linear warm-up; below 1, a share of the steps."""
+    min_ratio: Share = 0.0
+    """The last lr as a share of the peak."""
+    decay: Share = 0.2
+    """For wsd, the share of the steps over which the lr falls."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    def warmup_steps(self, steps: int) -> int:
+        return round(self.warmup * steps if self.warmup < 1 else self.warmup)
+
+
+class Train(Record):
+    steps: Count = 200
+    """Optimizer updates. One that fp16 overflow skips still counts."""
+    batch_size: Count = 16
+    """Samples per micro-batch and rank."""
+    accumulation: Count = 1
+    """Micro-batches per update."""
+    clip: Annotated[float, BeforeValidator(_zero_when_off), Field(ge=0)] = 0.0
+    """The largest global gradient norm; 0 switches clipping off."""
+    schedule: Schedule = Schedule()
+    eval_every: Whole | None = None
+    """Steps between evaluations; a fifth of the run unless set, and 0 for the end alone."""
+    eval_samples: Count | None = None
+    """The most validation samples to use, evenly spaced."""
+    eval_batch_size: Count | None = None
+    """`batch_size` unless set."""
+    untimed_steps: Annotated[Count, Field(ge=2)] = 5
+    """The first steps, which warm up and measure memory, and are left out of the speed."""
+    workers: Whole = 0
+    """Data loader processes."""
+    threads: Count | None = None
+    """torch's CPU threads; its own choice unless set."""
+    timeout: Annotated[Amount, Field(gt=0)] | None = None
+    """Seconds that one trial may take."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide a result. Defaults are left out, so that new keys change no id."""
+        return self.model_dump(exclude={"timeout"}, exclude_defaults=True)
+
+
+class Tune(Record):
+    trials: Count = 6
+    """Trials for each optimizer."""
+
+
+class MinEffect(Record):
+    """Gaps below these are too close to call, however steady they are."""
+
+    loss: Amount = 0.01
+    speed: Share = 0.02

@@ -1,0 +1,56 @@
+"""What a trial trains: a model, its loss and its data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, its loss and its data. Build it on the CPU in fp32; the harness casts and moves it.
+
+    A batch is what a DataLoader would collate, on the device, with floating tensors in the
+    weights' dtype.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Tensor]
+    """Takes `(model, batch)`, and returns the batch's mean loss."""
+    train: Dataset[Any]
+    val: Dataset[Any]
+    _: KW_ONLY
+    count: Callable[[Any], int] | None = None
+    """How many items the loss of a batch is the mean of, where that is not its number of samples.
+
+    It gets the batch before it moves to the device. Micro-batches and validation batches are
+    weighted by it, so that padding does not change the result.
+    """
+    tokens: int | Callable[[Any], int] | None = None
+    """The tokens in one sample, or a function that counts those of a batch, for tokens a second."""
+    metrics: Callable[[Any, Any], Mapping[str, Tensor]] | None = None
+    """Takes `(model, batch)`, and returns further means to report, such as accuracy."""
+    perplexity: bool = False
+    """The loss is a cross-entropy per token, so report its exponential too."""
+    predict: Callable[[Any, Any], Tensor] | None = None
+    """Takes `(model, batch)`, and returns the output that `measure: inference` times and checks."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """Joins samples into a batch, in place of torch's default."""
+    blocks: Sequence[nn.Module] | None = None
+    """The modules to checkpoint and shard; by default the model's repeated blocks."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(f"Workload.model must be an nn.Module, not {type(self.model).__name__}")
+        if not callable(self.loss):
+            raise TypeError("Workload.loss must be a function of (model, batch)")
+        for name in ("train", "val"):
+            data = getattr(self, name)
+            if isinstance(data, IterableDataset):
+                continue
+            if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+                raise TypeError(f"Workload.{name} must be a dataset, not {type(data).__name__}")
+            if len(data) == 0:
+                raise ValueError(f"Workload.{name} is empty")
