@@ -1,0 +1,51 @@
+"""Moving a gradient into a low-rank subspace, and an update back out of it."""
+
+from dataclasses import dataclass
+
+from torch import Size, Tensor
+
+
+def basis_shapes(shape: Size, rank: int, proj_type: str) -> dict[str, tuple[int, int]]:
+    """The bases that project a matrix of this shape, by side. The rank is capped at its own."""
+    rows, columns = shape
+    rank = min(rank, rows, columns)
+    shapes = {"left": (rows, rank), "right": (rank, columns)}
+    if proj_type == "full":
+        return shapes
+    if proj_type in ("std", "reverse_std"):
+        proj_type = "right" if (rows >= columns) == (proj_type == "std") else "left"
+    return {proj_type: shapes[proj_type]}
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """The space in which an update rule works. With no basis it is the parameter's own."""
+
+    left: Tensor | None = None
+    right: Tensor | None = None
+    scale: float = 1.0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.left is None and self.right is None
+
+    def project(self, grad: Tensor) -> Tensor:
+        if self.left is not None:
+            grad = self.left.T @ grad
+        if self.right is not None:
+            grad = grad @ self.right.T
+        return grad
+
+    def add_to(self, weight: Tensor, update: Tensor, *, alpha: float, keep: float = 1.0) -> None:
+        """Set `weight` to `keep * weight + alpha * scale * (update projected back)`.
+
+        The product accumulates straight into the weight, so no full-size update ever exists.
+        """
+        alpha *= self.scale
+        if self.right is not None:
+            update = update if self.left is None else self.left @ update
+            weight.addmm_(update, self.right, beta=keep, alpha=alpha)
+        elif self.left is not None:
+            weight.addmm_(self.left, update, beta=keep, alpha=alpha)
+        else:
+            (weight if keep == 1 else weight.mul_(keep)).add_(update, alpha=alpha)
