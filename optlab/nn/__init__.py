@@ -1,0 +1,44 @@
+"""Layers and model surgery for your own training code. They need torch and nothing of the harness.
+
+bitsandbytes, peft, torchao and Transformer Engine are imported by the call that needs them.
+"""
+
+from optlab.nn.bitlinear import BitLinear
+from optlab.nn.blocks import find_blocks, find_head
+from optlab.nn.checkpointing import checkpoint_blocks
+from optlab.nn.fp8 import convert_fp8, fp8_autocast
+from optlab.nn.kbit import cast_trainable, prepare_kbit
+from optlab.nn.lora import add_lora, lora_state_dict
+from optlab.nn.qat import QATLinear, fake_quantize, set_qat_step
+from optlab.nn.replace import (
+    EMBEDDING_KINDS,
+    LINEAR_KINDS,
+    convert_embedding,
+    convert_linear,
+    replace_embedding,
+    replace_linear,
+)
+from optlab.nn.surgery import Replacement
+
+__all__ = [
+    "EMBEDDING_KINDS",
+    "LINEAR_KINDS",
+    "BitLinear",
+    "QATLinear",
+    "Replacement",
+    "add_lora",
+    "cast_trainable",
+    "checkpoint_blocks",
+    "convert_embedding",
+    "convert_fp8",
+    "convert_linear",
+    "fake_quantize",
+    "find_blocks",
+    "find_head",
+    "fp8_autocast",
+    "lora_state_dict",
+    "prepare_kbit",
+    "replace_embedding",
+    "replace_linear",
+    "set_qat_step",
+]

@@ -1,0 +1,147 @@
+"""bitsandbytes' layers, made safe to train. Importing this module imports bitsandbytes.
+
+The kernels and the stored formats are the library's. The forward passes are replaced, because the
+library's ignore autocast, recast the bias Parameter in place, and (for int8) keep a quantized copy
+of a trainable weight after that weight has changed.
+"""
+
+import logging
+import weakref
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from torch import Tensor, nn
+
+from optlab.nn.surgery import autocast_input, features, linear_weight
+
+# Bound now, because optlab.inject rebinds this name in torch.nn while it is active.
+_EMBEDDING = nn.modules.sparse.Embedding
+
+
+class Int8Linear(bnb.nn.Linear8bitLt):
+    """LLM.int8() (Dettmers et al., arXiv 2208.07339), with a trainable or a frozen weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = autocast_input(x)
+        state = bnb.MatmulLtState()
+        state.threshold = self.state.threshold
+        state.has_fp16_weights = self.state.has_fp16_weights
+        # On a CPU the int8 kernel has no backward pass: training multiplies the codes as floats.
+        state.is_training = torch.is_grad_enabled()
+        weight = self.weight if state.is_training else self.weight.data
+        if not state.has_fp16_weights:
+            if self.weight.SCB.device != x.device:  # Module.to moves the codes alone.
+                self.weight.SCB = self.weight.SCB.to(x.device)
+            state.CB, state.SCB = self.weight.data, self.weight.SCB
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        # The library's backward pass takes matrices only.
+        out = bnb.matmul(x.reshape(-1, self.in_features), weight, bias=bias, state=state)
+        return out.reshape(*x.shape[:-1], self.out_features)
+
+
+class NF4Linear(bnb.nn.Linear4bit):
+    """QLoRA's frozen 4-bit NormalFloat layer (Dettmers et al., arXiv 2305.14314)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # This also leaves out the library's repacking for CPU inference, after which the layer
+        # has no backward pass: one evaluation would end training.
+        x = autocast_input(x)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        rows = x.reshape(-1, self.in_features)
+        out = bnb.matmul_4bit(rows, self.weight, bias=bias, quant_state=self.weight.quant_state)
+        return out.reshape(*x.shape[:-1], self.out_features)
+
+
+class _FullState(nn.Module):
+    """Asks bitsandbytes' optimizers for 32-bit state for whichever Parameter is the weight.
+
+    The library's own embeddings record the weight's position in the optimizer, for the whole
+    process, so the tensor at that position in every later optimizer loses its 8-bit state too.
+    This records the Parameter itself.
+    """
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._request_full_state()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._request_full_state()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._request_full_state()
+
+    def _request_full_state(self) -> None:
+        weight = self._parameters.get("weight")
+        manager = bnb.optim.GlobalOptimManager.get_instance()
+        if weight is not None and id(weight) not in manager.pid2config:
+            manager.override_config(weight, "optim_bits", 32)
+            # The entry is keyed by id, so the weight must outlive it.
+            weakref.finalize(self, lambda: manager.pid2config.pop(id(weight), None))
+
+
+class Embedding(_FullState, bnb.nn.Embedding):
+    """An embedding whose state stays in 32 bits under a bitsandbytes optimizer."""
+
+
+class StableEmbedding(_FullState, bnb.nn.StableEmbedding):
+    """The same, followed by a LayerNorm (Dettmers et al., arXiv 2110.02861)."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # The library's feeds fp32 to the norm, which fails once the model is cast to half.
+        return self.norm(_EMBEDDING.forward(self, input))
+
+
+def int8_linear(layer: nn.Module, *, trainable: bool, threshold: float) -> nn.Module:
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_not_the_cast_notice)
+    new = Int8Linear(*features(layer), False, trainable, threshold, device="meta")
+    weight = linear_weight(layer)
+    if not trainable:
+        codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight.detach().half().contiguous())
+        weight = bnb.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=scales)
+    new.weight, new.bias = weight, layer.bias
+    return new
+
+
+def nf4_linear(layer: nn.Module, *, block_size: int, double_quant: bool) -> nn.Module:
+    weight = linear_weight(layer)
+    new = NF4Linear(*features(layer), False, weight.dtype, double_quant, "nf4", device="meta")
+    packed = bnb.nn.Params4bit(
+        weight.detach(),
+        blocksize=block_size,
+        compress_statistics=double_quant,
+        quant_type="nf4",
+        module=new,
+    )
+    new.weight, new.bias = packed.to(weight.device), layer.bias  # The first move quantizes.
+    return new
+
+
+def embedding(layer: Any, *, stable: bool) -> nn.Module:
+    kind = StableEmbedding if stable else Embedding
+    new = kind.__new__(kind)
+    # Not the library's constructor, which registers by position and draws new weights.
+    _EMBEDDING.__init__(
+        new,
+        layer.num_embeddings,
+        layer.embedding_dim,
+        layer.padding_idx,
+        layer.max_norm,
+        layer.norm_type,
+        layer.scale_grad_by_freq,
+        _weight=torch.empty_like(layer.weight, device="meta"),
+    )
+    new.weight = layer.weight
+    if stable:
+        like = {"device": layer.weight.device, "dtype": layer.weight.dtype}
+        new.norm = nn.LayerNorm(layer.embedding_dim, **like)
+        new.norm.requires_grad_(layer.weight.requires_grad)
+    return new
+
+
+def _not_the_cast_notice(record: logging.LogRecord) -> bool:
+    """The library logs this line on every call whose input is not fp16."""
+    return "inputs will be cast from" not in str(record.msg)

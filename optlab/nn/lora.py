@@ -1,0 +1,172 @@
+"""LoRA through peft, in place, on any model."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlab.nn import surgery
+from optlab.nn.blocks import find_head
+from optlab.nn.fp8 import is_te_module
+from optlab.nn.kbit import is_quantized
+from optlab.nn.patterns import Patterns, checked_patterns, matches
+from optlab.nn.surgery import Replacement
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def add_lora(
+    model: nn.Module,
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: Patterns = None,
+    modules_to_save: Patterns = None,
+) -> Replacement:
+    """Freeze the model and add trainable low-rank adapters (Hu et al., arXiv 2106.09685).
+
+    Each target computes W x + (alpha / rank) B A x, where B starts at zero; alpha defaults to
+    twice the rank. The model keeps its class and its forward. On int8 or nf4 layers this is QLoRA.
+
+    `targets` are module names or patterns. The default is every linear layer but the head, or
+    every convolution in a model that has no other linear layers. `modules_to_save` stay trainable
+    in full. They are trained where they are: peft would train a copy, which ends a tie between
+    head and embedding and stores the weight twice.
+    """
+    if not isinstance(rank, int) or rank < 1:
+        raise ValueError(f"rank must be a positive whole number, not {rank!r}")
+    if alpha is not None and not alpha > 0:
+        raise ValueError(f"alpha must be positive, not {alpha!r}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout!r}")
+    if any(hasattr(module, "lora_A") for module in model.modules()):
+        raise ValueError("model already has LoRA adapters")
+    saved = checked_patterns(model, "modules_to_save", modules_to_save)
+    in_full = _parameters_to_save(model, saved)
+    chosen, skipped = _choose(model, targets, saved)
+    report = Replacement("lora", tuple(names[0] for names in chosen), skipped)
+    if not chosen:
+        raise ValueError(f"targets: no layer can take an adapter ({report})")
+
+    dtype = _weight_dtype(model)
+    _inject(model, report.replaced, r=rank, lora_alpha=alpha or 2 * rank, lora_dropout=dropout)
+    for first, *others in chosen:
+        adapted: Any = model.get_submodule(first)
+        adapted.train(adapted.base_layer.training)
+        if is_quantized(adapted.base_layer):  # Codes have no floating dtype for peft to follow.
+            adapted.lora_A.to(dtype)
+            adapted.lora_B.to(dtype)
+        for name in others:  # peft replaces a shared module under one of its names only.
+            model.set_submodule(name, adapted)
+    for parameter in in_full:
+        parameter.requires_grad_(True)
+    surgery.disable_fast_paths(model, [name for names in chosen for name in names])
+    return report
+
+
+def lora_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
+    """What fine-tuning changes: the trainable weights, and running statistics.
+
+    Load it with `load_state_dict(..., strict=False)` after the same `add_lora` on the same base.
+    """
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    return {
+        name: value.detach()
+        for name, value in model.state_dict(keep_vars=True).items()
+        if getattr(value, "requires_grad", False) or name.endswith(statistics)
+    }
+
+
+def _is_dense(module: nn.Module) -> bool:
+    packed = is_quantized(module) and not surgery.is_embedding(module)
+    return surgery.is_linear(module) or is_te_module(module) or packed
+
+
+def _is_adaptable(module: nn.Module) -> bool:
+    return _is_dense(module) or surgery.is_embedding(module) or isinstance(module, _CONVOLUTIONS)
+
+
+def _choose(
+    model: nn.Module, targets: Patterns, saved: list[str]
+) -> tuple[list[list[str]], dict[str, str]]:
+    """All the names of each layer to adapt, and the reasons for the candidates left out."""
+    head = None
+    if targets is None:
+        head = find_head(model)
+        candidates = surgery.aliases(model, _is_dense)
+        if all(head in names for names in candidates):
+            candidates += surgery.aliases(model, lambda module: isinstance(module, _CONVOLUTIONS))
+    else:
+        patterns = checked_patterns(model, "targets", targets)
+        candidates = [
+            names
+            for names in surgery.aliases(model, _is_adaptable)
+            if any(matches(name, patterns) for name in names)
+        ]
+
+    def reason_to_skip(names: list[str]) -> str | None:
+        if any(matches(name, saved) for name in names):
+            return "it is trained in full"
+        if head in names:
+            return "it is the head; name it in targets or modules_to_save to train it"
+        if getattr(model.get_submodule(names[0]), "groups", 1) != 1:
+            return "it is a grouped convolution"
+        return surgery.why_not_called(model, names[0])
+
+    verdicts = [(names, reason_to_skip(names)) for names in candidates]
+    chosen = [names for names, reason in verdicts if reason is None]
+    return chosen, {names[0]: reason for names, reason in verdicts if reason}
+
+
+def _parameters_to_save(model: nn.Module, saved: list[str]) -> list[nn.Parameter]:
+    found: list[nn.Parameter] = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name and matches(name, saved):
+            if is_quantized(module):
+                raise ValueError(
+                    f"modules_to_save: {name} is quantized and cannot be trained; "
+                    "exclude it when you replace the layers"
+                )
+            found += module.parameters(recurse=False)
+    return found
+
+
+def _weight_dtype(model: nn.Module) -> torch.dtype:
+    """The dtype of the model's largest unquantized weight; norms may be kept in another."""
+    weights = [
+        parameter
+        for module in model.modules()
+        if not is_quantized(module)
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim > 1
+    ]
+    return max(weights, key=torch.numel).dtype if weights else torch.float32
+
+
+def _inject(model: nn.Module, names: tuple[str, ...], **settings: Any) -> None:
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError('LoRA needs peft: pip install "torch-optlab[hf]"') from error
+
+    # One exact expression: in a list, peft would match each name against the end of every other.
+    config = peft.LoraConfig(target_modules="|".join(map(re.escape, names)), **settings)
+    te_classes = {type(module) for module in model.modules() if is_te_module(module)}
+    if te_classes:  # Only recent releases of peft know Transformer Engine's layers.
+        config._register_custom_module(dict.fromkeys(te_classes, peft.tuners.lora.Linear))
+    # peft uses its bitsandbytes layers, the ones that can merge, only on a model marked like this.
+    marks = [
+        mark for mark in ("is_loaded_in_4bit", "is_loaded_in_8bit") if not hasattr(model, mark)
+    ]
+    vars(model).update(dict.fromkeys(marks, True))
+    try:
+        with warnings.catch_warnings():
+            # Neither notice leaves anything to do: peft sets the layout of each layer itself.
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set to|Unsupported layer type")
+            peft.inject_adapter_in_model(config, model)
+    finally:
+        for mark in marks:
+            delattr(model, mark)
