@@ -5,6 +5,7 @@ library's ignore autocast, recast the bias Parameter in place, and (for int8) ke
 of a trainable weight after that weight has changed.
 """
 
+import copy
 import logging
 import weakref
 from typing import Any
@@ -51,6 +52,15 @@ class NF4Linear(bnb.nn.Linear4bit):
         rows = x.reshape(-1, self.in_features)
         out = bnb.matmul_4bit(rows, self.weight, bias=bias, quant_state=self.weight.quant_state)
         return out.reshape(*x.shape[:-1], self.out_features)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # The library saves the scales but does not load them, leaving new codes on old scales.
+        start = f"{prefix}weight."
+        keys = [key for key in state_dict if key.startswith(start)]
+        if scales := {key.removeprefix(start): state_dict.pop(key) for key in keys}:
+            loaded = bnb.functional.QuantState.from_dict(scales, self.weight.device)
+            self.weight.quant_state = self.quant_state = copy.deepcopy(loaded)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class _FullState(nn.Module):
