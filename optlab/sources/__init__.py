@@ -1,0 +1,1 @@
+"""Finding, downloading, hashing and preparing the data of the reference workloads. No torch."""

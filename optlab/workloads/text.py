@@ -1,0 +1,122 @@
+"""Samples of text, and the workload that predicts each next token."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optlab.sources.corpus import Corpus, Part
+from optlab.workloads.batches import ArrayDataset, Batch, collate
+from optlab.workloads.workload import Workload
+
+IGNORED = -100
+"""A target that the loss leaves out: padding, or part of a prompt."""
+
+
+class Windows(ArrayDataset):
+    """Inputs of `context` tokens that start `stride` apart, with the targets `shift` further on."""
+
+    def __init__(self, part: Part, context: int, *, stride: int, shift: int = 1) -> None:
+        self.tokens, self.context, self.stride, self.shift = part.tokens, context, stride, shift
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - self.context - self.shift) // self.stride + 1
+
+    def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        rows = self.tokens.array[
+            indices[:, None] * self.stride + np.arange(self.context + self.shift)
+        ]
+        return np.array(rows[:, : self.context], np.int64), np.array(
+            rows[:, self.shift :], np.int64
+        )
+
+
+class Pairs(ArrayDataset):
+    """Prompts with completions. Every sample is padded to `context`, so no shape ever changes."""
+
+    def __init__(self, part: Part, context: int) -> None:
+        assert part.lengths is not None
+        self.tokens, self.context = part.tokens, context
+        self.prompts, self.completions = np.array(part.lengths.array).T
+        self.joints = np.cumsum(self.prompts + self.completions) - self.completions
+
+    def __len__(self) -> int:
+        return len(self.joints)
+
+    def _runs(self, starts: np.ndarray, lengths: np.ndarray, pad: int) -> np.ndarray:
+        places = np.arange(self.context)
+        inside = places < lengths[:, None]
+        tokens = self.tokens.array[np.where(inside, starts[:, None] + places, 0)]
+        return np.where(inside, tokens.astype(np.int64), pad)
+
+
+class JoinedPairs(Pairs):
+    """For a causal model: the prompt and then the completion, of which only the latter is scored.
+
+    A pair that is too long loses the start of its prompt and the end of its completion; neither is
+    cut below half of the context.
+    """
+
+    def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        room, completion = self.context + 1, self.completions[indices]
+        prompt = np.minimum(self.prompts[indices], np.maximum(room - completion, room // 2))
+        lengths = np.minimum(prompt + completion, room) - 1
+        starts = self.joints[indices] - prompt
+        targets = self._runs(starts + 1, lengths, IGNORED)
+        targets[np.arange(self.context) < prompt[:, None] - 1] = IGNORED
+        # A causal model cannot see padding that comes last, so it needs no mask.
+        return self._runs(starts, lengths, 0), targets
+
+
+class SeparatePairs(Pairs):
+    """For an encoder and a decoder: the prompt, its mask and the completion, each cut to fit."""
+
+    def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        joints, prompt = self.joints[indices], self.prompts[indices]
+        mask = (np.arange(self.context) < prompt[:, None]).astype(np.int64)
+        targets = self._runs(joints, self.completions[indices], IGNORED)
+        return self._runs(joints - prompt, prompt, 0), mask, targets
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over the targets that count, in fp32 whatever the model's dtype."""
+    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), ignore_index=IGNORED)
+
+
+def count_targets(batch: Batch) -> int:
+    return int((batch[-1] != IGNORED).sum())
+
+
+def _count_unpadded(batch: Batch) -> int:
+    """Each sample's inputs end at its last target."""
+    return int(((batch[-1] != IGNORED).flip(1).cumsum(1) > 0).sum())
+
+
+def _logits(model: Any, batch: Batch) -> Tensor:
+    return model(batch[0])
+
+
+def next_token_workload(
+    model: nn.Module,
+    corpus: Corpus,
+    context: int,
+    blocks: Sequence[nn.Module] | None,
+    predict: Callable[[Any, Batch], Tensor] = _logits,
+) -> Workload:
+    """Batches are `(inputs, targets)`, and `predict` gives the logits."""
+    corpus.require(context + 1)
+    pairs = corpus.train.lengths is not None
+    return Workload(
+        model,
+        lambda model, batch: cross_entropy(predict(model, batch), batch[-1]),
+        JoinedPairs(corpus.train, context) if pairs else Windows(corpus.train, context, stride=1),
+        JoinedPairs(corpus.val, context) if pairs else Windows(corpus.val, context, stride=context),
+        count=count_targets if pairs else None,
+        tokens=_count_unpadded if pairs else context,
+        perplexity=True,
+        predict=predict,
+        collate=collate,
+        blocks=blocks,
+    )
