@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from optlab.optim.galore.int8_tensor import Int8Weight
 from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Rule, check_options
-from optlab.optim.galore.subspace import Subspace, basis_shapes
+from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
 from optlab.optim.galore.svd import exact_svd, randomized_svd
 from optlab.optim.groups import Group, Params
 from optlab.optim.state import load_state_exactly
@@ -87,8 +87,8 @@ class GaLoreOptimizer(Optimizer):
             if group["int8_weights"] and not isinstance(param, Int8Weight):
                 raise ValueError(
                     "int8_weights is set, but the optimizer was given float weights. Build the "
-                    "groups with galore_param_groups(model, int8_weights=True), and keep no master "
-                    "weights"
+                    "groups with galore_param_groups(model, int8_weights=True), and use neither "
+                    "MasterWeights nor MemoryEfficientFP16"
                 )
 
     def _check_something_is_projected(self) -> None:
@@ -190,7 +190,7 @@ class GaLoreOptimizer(Optimizer):
     def _refresh(
         self, index: int, grad: Tensor, sides: list[str], state: State, group: Group
     ) -> None:
-        rank = min(group["rank"], *grad.shape)
+        rank = rank_for(grad.shape, group["rank"])
         if group["svd"] == "exact":
             left, right = exact_svd(grad, rank)
         else:

@@ -12,7 +12,7 @@ from optlab.optim.groups import Group, split_by_decay
 
 def galore_param_groups(
     model: nn.Module,
-    rank: int = 128,
+    rank: int | str = 128,
     target_modules: Targets | None = None,
     *,
     weight_decay: float | None = None,
@@ -37,7 +37,7 @@ def galore_param_groups(
         known = ", ".join(PROJECTION_DEFAULTS)
         raise ValueError(f"galore_param_groups has no option {unknown[0]}; GaLore's are {known}")
     if rank is None:
-        raise ValueError("rank must be a whole number of at least 1, not None")
+        raise ValueError('rank must be a whole number of at least 1, or "auto", not None')
     decay = {} if weight_decay is None else {"weight_decay": weight_decay}
     settings = {"rank": rank, **decay, **options}
     check_options(settings | {"int8_weights": int8_weights, "weight_group_size": weight_group_size})

@@ -80,7 +80,7 @@ RULES: dict[str, Rule] = {
     "min_8bit_size": (lambda value: _is_integer(value) and value >= 0, "a whole number from 0"),
     "is_paged": _FLAG,
     "project": _FLAG,
-    "rank": optional(_COUNT),
+    "rank": (lambda value: value in (None, "auto") or _COUNT[0](value), f'{_COUNT[1]}, or "auto"'),
     "update_proj_gap": _COUNT,
     "scale": _POSITIVE,
     "proj_type": _one_of(PROJ_TYPES),

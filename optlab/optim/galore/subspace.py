@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from torch import Size, Tensor
 
 
-def basis_shapes(shape: Size, rank: int, proj_type: str) -> dict[str, tuple[int, int]]:
-    """The bases that project a matrix of this shape, by side. The rank is capped at its own."""
+def rank_for(shape: Size, rank: int | str) -> int:
+    """The rank, capped at the matrix's own. "auto" is a quarter of that, as in the paper's runs."""
+    return max(1, min(shape) // 4) if isinstance(rank, str) else min(rank, *shape)
+
+
+def basis_shapes(shape: Size, rank: int | str, proj_type: str) -> dict[str, tuple[int, int]]:
+    """The bases that project a matrix of this shape, by side."""
     rows, columns = shape
-    rank = min(rank, rows, columns)
+    rank = rank_for(shape, rank)
     shapes = {"left": (rows, rank), "right": (rank, columns)}
     if proj_type == "full":
         return shapes

@@ -165,6 +165,13 @@ def test_projections_report_rank_and_refreshes():
     ]
 
 
+def test_the_automatic_rank_is_a_quarter_of_the_smaller_side():
+    model = small_model()
+    optimizer = GaLoreAdamW(model.parameters(), rank="auto")
+    train(model, optimizer, range(1))
+    assert [projection.rank for projection in optimizer.projections()] == [2, 3, 1]
+
+
 def test_a_rank_given_to_the_optimizer_spares_the_groups_that_were_left_out():
     model = small_model()
     optimizer = GaLoreAdamW(galore_param_groups(model, 2), rank=3, scale=0.5)
