@@ -1,0 +1,234 @@
+"""What the half-precision wrappers share: loss scale, clipping and overflow."""
+
+import math
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.wrapper import StateDict, Wrapper
+
+HALF = (torch.float16, torch.bfloat16)
+AggregateNorm = Callable[[Tensor], Tensor]
+
+
+class _Pending:
+    """What is still to be applied to the gradients that exist now.
+
+    It remembers those very tensors, because `model.zero_grad()` drops them without telling us, and
+    their scale must not pass to the next ones.
+    """
+
+    def __init__(self) -> None:
+        self.scale: float | None = None
+        self.factor = 1.0
+        self.norm: float | None = None
+        self._grads: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def remember(self, grads: list[Tensor]) -> None:
+        self._grads = [(weakref.ref(grad), grad._version) for grad in grads]
+
+    def concerns(self, grads: list[Tensor]) -> bool:
+        return not {id(ref()) for ref, _ in self._grads}.isdisjoint(map(id, grads))
+
+    def untouched(self, grads: list[Tensor]) -> bool:
+        now = [(id(grad), grad._version) for grad in grads]
+        return now == [(id(ref()), version) for ref, version in self._grads]
+
+    @property
+    def multiplier(self) -> float:
+        return self.factor / (self.scale or 1.0)
+
+
+class HalfPrecision(Wrapper):
+    """Unscaling, `multiply_grads` and clipping become one factor, applied in fp32 by `step`.
+
+    Attributes:
+        step_skipped: Whether the last `step()` found a non-finite gradient and changed nothing.
+        skipped_steps: How many did so far.
+    """
+
+    def _configure(
+        self, scaler: DynamicLossScaler | None, aggregate_norm: AggregateNorm | None
+    ) -> None:
+        if scaler is not None and not isinstance(scaler, DynamicLossScaler):
+            raise ValueError(
+                f"scaler must be a DynamicLossScaler or None, not a {type(scaler).__name__}"
+            )
+        if aggregate_norm is not None and not callable(aggregate_norm):
+            raise ValueError(f"aggregate_norm must be a function or None, not {aggregate_norm!r}")
+        self.scaler = scaler
+        self.aggregate_norm = aggregate_norm
+        self.step_skipped = False
+        self.skipped_steps = 0
+        self._pending = _Pending()
+        self._in_backward = False
+        self._warned_unscaled = False
+
+    def _apply(self, multiplier: float, release: bool) -> None:
+        """Update with the gradients times `multiplier`. With `release`, free each once used."""
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        """`loss.backward(**options)` with the loss scale. Call it for every micro-batch."""
+        pending = self._current()
+        scale = self.scaler.loss_scale if self.scaler else None
+        # Earlier gradients must be in the units of the new ones before they are added up.
+        carried = pending.factor * ((scale or 1.0) / (pending.scale or 1.0))
+        if carried != 1.0:
+            for grad in self._grads():
+                grad.mul_(carried)
+        self._pending = _Pending()
+        self._in_backward = True
+        try:
+            (self.scaler.scale(loss) if self.scaler else loss).backward(**options)
+        finally:
+            self._in_backward = False
+            self._pending.scale = scale
+            self._pending.remember(self._grads())
+
+    def multiply_grads(self, c: float | Tensor) -> None:
+        """Multiply the gradients by `c`. The product is taken in fp32, during `step`."""
+        pending, grads = self._current(), self._grads()
+        pending.factor *= float(c)
+        if not pending.untouched(grads):
+            pending.norm = None
+            pending.remember(grads)
+
+    def clip_grad_norm(
+        self, max_norm: float, aggregate_norm: AggregateNorm | None = None
+    ) -> Tensor:
+        """Clip the true, unscaled gradients, and return their norm before clipping.
+
+        Args:
+            max_norm: 0 only measures the norm.
+            aggregate_norm: Turns this rank's norm into that of all ranks, in place of the
+                constructor's. A norm that is not finite makes `step` skip.
+        """
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
+        pending, grads = self._current(), self._grads()
+        norm = self._true_norm(aggregate_norm or self.aggregate_norm)
+        pending.norm = norm.item()
+        pending.remember(grads)
+        if max_norm > 0 and math.isfinite(pending.norm):
+            pending.factor *= min(1.0, max_norm / (pending.norm + 1e-6))
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update, or skip on overflow. Gradients that are scaled or not finite are freed."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._refuse_thawed()
+        pending = self._current()
+        if pending.norm is None or not pending.untouched(self._grads()):
+            # Another rank's overflow, found while clipping, counts whatever happened since.
+            pending.norm = (pending.norm or 0.0) + self._true_norm(self.aggregate_norm).item()
+        self.step_skipped = not math.isfinite(pending.norm + pending.multiplier)
+        if self.step_skipped:
+            self.skipped_steps += 1
+            self.zero_grad()
+        else:
+            if self.scaler and pending.scale is None and self._grads():
+                self._warn_unscaled()
+            with torch.no_grad():
+                self._apply(pending.multiplier, release=pending.scale is not None)
+            self._pending = _Pending()
+            self._refresh_groups()
+        if self.scaler:
+            self.scaler.update(overflow=self.step_skipped)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._pending = _Pending()
+
+    def _grads(self) -> list[Tensor]:
+        return [grad for param in self._params() if (grad := param.grad) is not None]
+
+    def _current(self) -> _Pending:
+        if not self._pending.concerns(self._grads()):
+            self._pending = _Pending()
+        return self._pending
+
+    @torch.no_grad()
+    def _true_norm(self, aggregate_norm: AggregateNorm | None) -> Tensor:
+        norm = total_norm(self._grads(), self._params()[0].device) * abs(self._pending.multiplier)
+        return torch.as_tensor(aggregate_norm(norm)) if aggregate_norm else norm
+
+    def _adopt(self, first: int) -> None:
+        super()._adopt(first)
+        self._watch([param for group in self.param_groups[first:] for param in group["params"]])
+
+    def _watch(self, params: list[Tensor]) -> None:
+        method = weakref.WeakMethod(self._on_gradient)
+
+        def hook(_param: Tensor) -> None:
+            if (on_gradient := method()) is not None:
+                on_gradient()
+
+        for param in params:
+            param.register_post_accumulate_grad_hook(hook)
+
+    def _on_gradient(self) -> None:
+        if self._in_backward or self._pending.multiplier == 1.0:
+            return
+        if self._current().multiplier != 1.0:
+            raise RuntimeError(
+                "loss.backward() added to gradients that are still to be unscaled, multiplied or "
+                "clipped. Use optimizer.backward(loss) throughout, or optimizer.zero_grad() first."
+            )
+
+    def _warn_unscaled(self) -> None:
+        if not self._warned_unscaled:
+            self._warned_unscaled = True
+            warnings.warn(
+                "These gradients did not come from optimizer.backward(loss), so they count as "
+                "unscaled. The update is right, but the scaler does not guard against underflow.",
+                stacklevel=4,
+            )
+
+    def _save_scaling(self) -> StateDict:
+        scaler = self.scaler.state_dict() if self.scaler else None
+        return {"scaler": scaler, "skipped_steps": self.skipped_steps}
+
+    def _load_scaling(self, saved: StateDict) -> None:
+        if self.scaler and saved["scaler"]:
+            self.scaler.load_state_dict(saved["scaler"])
+        self.skipped_steps = saved["skipped_steps"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_pending": _Pending()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch(self._params())
+
+
+def total_norm(grads: list[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm of gradients together, summed in fp32, over all shards of a DTensor."""
+    alike = defaultdict(list)
+    for grad in grads:
+        dense = grad.coalesce().values() if grad.is_sparse else grad
+        layout = getattr(grad, "device_mesh", None), getattr(grad, "placements", None)
+        alike[grad.device, grad.dtype, layout].append(dense)
+    norms = [torch.zeros((), device=device)]
+    for (_, dtype, _), tensors in alike.items():
+        each = torch._foreach_norm(tensors, 2, dtype=torch.float32 if dtype in HALF else None)
+        norm: Any = torch.linalg.vector_norm(torch.stack(each))
+        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        norms.append(norm.to(device, torch.float32))
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def scaled(grad: Tensor, multiplier: float) -> Tensor:
+    """A gradient times a number: a new fp32 tensor for a half one, and in place for others."""
+    grad = grad.float() if grad.dtype in HALF else grad
+    return grad if multiplier == 1.0 else grad.mul_(multiplier)

@@ -1,0 +1,248 @@
+"""fp32 master weights for an fp16 or bf16 model."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optlab.optim.groups import Group, Params
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled
+from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.wrapper import (
+    LinkedGroup,
+    MakeOptimizer,
+    StateDict,
+    Wrapper,
+    build_inner,
+    load_inner,
+)
+
+
+class _Master:
+    """One fp32 tensor, and the half-precision parameters that it stands for."""
+
+    def __init__(self, params: list[Tensor], flat: bool) -> None:
+        self.params = params
+        self.flat = flat
+        if flat:
+            size = sum(param.numel() for param in params)
+            values = torch.empty(size, dtype=torch.float32, device=params[0].device)
+            for param, part in self.split(values):
+                part.copy_(param.detach())
+        else:
+            values = params[0].detach().float()
+        self.tensor = nn.Parameter(values)
+        self._versions = [param._version for param in params]
+
+    def split(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter with its part of a tensor that is shaped like the master."""
+        if not self.flat:
+            return [(self.params[0], tensor)]
+        parts = tensor.split([param.numel() for param in self.params])
+        return [(p, part.view(p.shape)) for p, part in zip(self.params, parts, strict=True)]
+
+    def read_model(self) -> None:
+        """Take over weights that were changed from outside, as by `model.load_state_dict`."""
+        if self._versions == (versions := [param._version for param in self.params]):
+            return
+        for param, part in self.split(self.tensor):
+            # Where the master still rounds to the weight, its low bits remain good.
+            part.copy_(torch.where(part.to(param.dtype) == param, part, param.float()))
+        self._versions = versions
+
+    def write_model(self) -> None:
+        for param, part in self.split(self.tensor):
+            param.copy_(part)
+        self._versions = [param._version for param in self.params]
+
+    def take_gradients(self, multiplier: float, release: bool) -> list[tuple[Tensor, Tensor]]:
+        """Set the master's gradient. Returns the parts without one, and their present values."""
+        if all(param.grad is None for param in self.params):
+            return []
+        idle = [(part, part.clone()) for p, part in self.split(self.tensor) if p.grad is None]
+        grad: Any = self.params[0].grad
+        if self.flat:
+            grad = torch.empty_like(self.tensor)
+            for param, part in self.split(grad):
+                if param.grad is None:
+                    part.zero_()
+                else:
+                    part.copy_(param.grad.to_dense())
+        self.tensor.grad = scaled(grad, multiplier)
+        for param in self.params if release else ():
+            param.grad = None
+        return idle
+
+
+class MasterWeights(HalfPrecision):
+    """Runs any optimizer on fp32 copies of a half-precision model's weights.
+
+    Updates too small for fp16 or bf16 add up in the copies, which are rounded into the model after
+    each step (Micikevicius et al., 2018, arXiv 1710.03740). They take 4 bytes per half-precision
+    parameter beside the inner optimizer's state, and their gradients 4 more during `step`.
+    Parameters that are fp32 already are updated in place.
+
+    Args:
+        params: Parameters or groups. Group keys reach the inner optimizer.
+        make_optimizer: Called once with the copies: in groups if `params` has groups, else a list.
+        scaler: For fp16. None means no loss scaling; a non-finite gradient still skips the step.
+        flatten: Keep one flat copy per device and group, for fewer and larger kernels. A parameter
+            without a gradient keeps its value, but its moments decay.
+        aggregate_norm: Turns this rank's gradient norm into that of all ranks, for a model that is
+            split by hand. It also makes all ranks skip together. DTensors and DDP need none.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 4).half()
+        >>> optimizer = MasterWeights(model.parameters(), torch.optim.AdamW, DynamicLossScaler())
+        >>> optimizer.backward(model(torch.ones(4).half()).sum())
+        >>> norm = optimizer.clip_grad_norm(1.0)
+        >>> optimizer.step()
+    """
+
+    _inner: Optimizer
+
+    def __init__(
+        self,
+        params: Params,
+        make_optimizer: MakeOptimizer,
+        scaler: DynamicLossScaler | None = None,
+        flatten: bool = False,
+        *,
+        aggregate_norm: AggregateNorm | None = None,
+    ) -> None:
+        if not isinstance(flatten, bool):
+            raise ValueError(f"flatten must be True or False, not {flatten!r}")
+        self._configure(scaler, aggregate_norm)
+        self.flatten = flatten
+        self._masters: list[_Master] = []
+        self._make_optimizer = make_optimizer
+        if not isinstance(params, Tensor):
+            params = list(params)  # type: ignore[assignment]
+            self._grouped = any(isinstance(entry, dict) for entry in params)
+        super().__init__(params)
+        del self._make_optimizer  # Often a lambda, which would stop this object being pickled.
+
+    def inner_optimizers(self) -> list[Optimizer]:
+        return [self._inner]
+
+    def master_params(self) -> list[Tensor]:
+        """The fp32 copies. A parameter that is fp32 itself has none."""
+        return [master.tensor for master in self._masters]
+
+    def _kind(self) -> str:
+        return "MasterWeights(flatten=True)" if self.flatten else "MasterWeights"
+
+    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+        masters: list[_Master] = []
+        copies = [self._copy_group(group, masters) for group in groups]
+        first = len(self.param_groups) - len(groups)
+        if self._ready:
+            self._inner.add_param_group(copies[0])
+        else:
+            self._inner = build_inner(self._make_optimizer, self._as_given(copies))
+            _check_inner(self._inner, self.flatten)
+        self._masters += masters
+
+        # The groups follow the inner optimizer's, since a factory may form its own.
+        sources: dict[Tensor, list[Tensor]] = {master.tensor: master.params for master in masters}
+        names = {
+            param: name
+            for group in groups
+            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        }
+        linked = []
+        for index, inner in enumerate(self._inner.param_groups[first:], first):
+            params = [param for each in inner["params"] for param in sources.get(each, [each])]
+            named = {"param_names": [names.get(param, "") for param in params]} if names else {}
+            linked.append(LinkedGroup({"params": params, **named}, [(self._inner, index)]))
+        return linked
+
+    def _as_given(self, copies: list[Group]) -> list[Any]:
+        return copies if self._grouped else copies[0]["params"]
+
+    def _copy_group(self, group: Group, masters: list[_Master]) -> Group:
+        options = {key: value for key, value in group.items() if key != "param_names"}
+        halves = [param for param in group["params"] if param.dtype in HALF]
+        if not self.flatten:
+            own = {param: _Master([param], flat=False) for param in halves}
+            masters += own.values()
+            params = [own[p].tensor if p in own else p for p in group["params"]]
+            return {**options, "params": params}
+        if group.get("rank") is not None:
+            raise ValueError("flatten leaves no matrix for a group with a rank to project")
+        by_device = defaultdict(list)
+        for param in halves:
+            if hasattr(param, "device_mesh"):
+                raise ValueError("flatten cannot join sharded (DTensor) parameters; switch it off")
+            by_device[param.device].append(param)
+        flats = [_Master(params, flat=True) for params in by_device.values()]
+        masters += flats
+        wide = [param for param in group["params"] if param.dtype not in HALF]
+        return {**options, "params": [master.tensor for master in flats] + wide}
+
+    def _apply(self, multiplier: float, release: bool) -> None:
+        wide = [p for p in self._params() if p.dtype not in HALF and p.grad is not None]
+        for param in wide:
+            param.grad = scaled(param.grad, multiplier)  # type: ignore[arg-type]
+        idle = []
+        try:
+            for master in self._masters:
+                master.read_model()
+                idle += master.take_gradients(multiplier, release)
+            self._inner.step()
+        finally:
+            for tensor in self.master_params() + (wide if release else []):
+                tensor.grad = None
+        for part, before in idle:
+            part.copy_(before)
+        for master in self._masters:
+            master.write_model()
+
+    @torch.no_grad()
+    def _switch(self, mode: str) -> None:
+        for master in self._masters:
+            master.read_model()
+        getattr(self._inner, mode)()
+        for master in self._masters:
+            master.write_model()
+
+    def _states(self) -> dict[Tensor, Any]:
+        owners: dict[Tensor, Tensor] = {m.tensor: m.params[0] for m in self._masters if not m.flat}
+        return {owners.get(key, key): state for key, state in self._inner.state.items()}
+
+    @torch.no_grad()
+    def _save(self) -> StateDict:
+        for master in self._masters:
+            master.read_model()
+        return {
+            **self._inner.state_dict(),
+            "master_weights": [tensor.detach() for tensor in self.master_params()],
+            "scaling": self._save_scaling(),
+        }
+
+    @torch.no_grad()
+    def _load(self, state_dict: StateDict) -> None:
+        saved = state_dict.pop("master_weights")
+        if [each.shape for each in saved] != [each.shape for each in self.master_params()]:
+            raise ValueError("state_dict was saved with other parameters in half precision")
+        self._load_scaling(state_dict.pop("scaling"))
+        load_inner(self._inner, state_dict)
+        for master, values in zip(self._masters, saved, strict=True):
+            master.tensor.copy_(values)
+            master.write_model()
+
+
+def _check_inner(optimizer: Optimizer, flatten: bool) -> None:
+    name = type(optimizer).__name__
+    if isinstance(optimizer, Wrapper):
+        raise ValueError(
+            f"make_optimizer returned {name}, which cannot work on master weights: no backward "
+            "pass reaches them. To step in backward, put MasterWeights inside InBackward."
+        )
+    # These would run on a vector without complaint, as some other algorithm.
+    families = " ".join(cls.__name__.lower() for cls in type(optimizer).__mro__)
+    needs_shapes = any(word in families for word in ("adafactor", "galore", "muon", "shampoo"))
+    if flatten and not getattr(optimizer, "supports_flat_params", not needs_shapes):
+        raise ValueError(f"flatten hides the shapes that {name} needs. Drop either.")

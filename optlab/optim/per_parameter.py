@@ -1,0 +1,123 @@
+"""A wrapper with one inner optimizer for each parameter."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optlab.optim.groups import Group, Params
+from optlab.optim.wrapper import (
+    LinkedGroup,
+    MakeOptimizer,
+    StateDict,
+    Wrapper,
+    build_inner,
+    load_inner,
+    options_of,
+)
+
+
+class PerParameter(Wrapper):
+    """Updates each parameter on its own, which is exact unless the optimizer sums over them.
+
+    `make_optimizer` gets one group at a time: the parameter, its group's keys, and `param_offset`,
+    its index among all parameters, from which our optimizers derive their random streams.
+    """
+
+    def __init__(self, params: Params, make_optimizer: MakeOptimizer) -> None:
+        self._make_optimizer = make_optimizer
+        self._optimizers: dict[Tensor, Optimizer] = {}
+        super().__init__(params)
+
+    def inner_optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers.values())
+
+    def _build(self, group: Group) -> Optimizer:
+        """The optimizer for a group of one parameter."""
+        optimizer = build_inner(self._make_optimizer, [group])
+        if len(optimizer.param_groups) != 1:
+            raise ValueError(
+                "make_optimizer must keep the one group that it is given, and add none"
+            )
+        return optimizer
+
+    @contextmanager
+    def _using(self, param: Tensor) -> Iterator[Optimizer]:
+        """A parameter's optimizer, ready to read and write the parameter."""
+        yield self._optimizers[param]
+
+    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+        built: dict[Tensor, Optimizer] = {}
+        for group in groups:
+            for index, param in enumerate(group["params"]):
+                offset = group.get("param_offset", 0) + len(self._optimizers) + len(built)
+                own = {**options_of(group), "params": [param], "param_offset": offset}
+                if "param_names" in group:
+                    own["param_names"] = [group["param_names"][index]]
+                built[param] = self._build(own)
+        self._optimizers.update(built)
+        return [LinkedGroup(group, [(built[p], 0) for p in group["params"]]) for group in groups]
+
+    def _states(self) -> dict[Tensor, Any]:
+        states = {
+            param: optimizer.state.get(optimizer.param_groups[0]["params"][0])
+            for param, optimizer in self._optimizers.items()
+        }
+        return {param: state for param, state in states.items() if state}
+
+    @torch.no_grad()
+    def _switch(self, mode: str) -> None:
+        for param in self._optimizers:
+            with self._using(param) as optimizer:
+                getattr(optimizer, mode, lambda: None)()
+
+    def _save(self) -> StateDict:
+        """`state` and `param_groups` as one optimizer would have them, and the rest in `inner`."""
+        state, inner = {}, []
+        for index, optimizer in enumerate(self._optimizers.values()):
+            saved = optimizer.state_dict()
+            rest = dict(saved["state"])
+            if 0 in rest:
+                state[index] = rest.pop(0)
+            inner.append({**saved, "state": rest})
+        indices = iter(range(len(inner)))
+        groups = [
+            {**group, "params": [next(indices) for _ in group["params"]]}
+            for group in self.param_groups
+        ]
+        return {"state": state, "param_groups": groups, "inner": inner}
+
+    def _load(self, state_dict: StateDict) -> None:
+        state, inner = state_dict["state"], state_dict["inner"]
+        for index, param in enumerate(self._optimizers):
+            own = {0: state[index]} if index in state else {}
+            with self._using(param) as optimizer:
+                load_inner(optimizer, {**inner[index], "state": {**inner[index]["state"], **own}})
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            # Each inner group has its own counters. Take only what differs from them: what was
+            # edited in the dictionary, as users do to change the lr of a checkpoint.
+            first = inner[saved["params"][0]]["param_groups"][0] if saved["params"] else {}
+            for key, value in options_of(saved).items():
+                if key not in first or not _same(first[key], value):
+                    group[key] = copy.deepcopy(value)
+
+
+def sums_over_parameters(optimizer: Optimizer) -> bool:
+    """Whether the step size comes from all parameters together, as Prodigy's `d` does.
+
+    Other optimizers can say so with an attribute `needs_all_gradients`.
+    """
+    if isinstance(optimizer, Wrapper):
+        return any(map(sums_over_parameters, optimizer.inner_optimizers()))
+    estimates_d = {"d", "d0"} & {*optimizer.defaults, *optimizer.param_groups[0]}
+    return bool(getattr(optimizer, "needs_all_gradients", estimates_d))
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return torch.equal(torch.as_tensor(first).cpu(), torch.as_tensor(second).cpu())
+    return bool(first == second)

@@ -1,0 +1,289 @@
+"""What the optimizers that wrap other optimizers share: groups, modes and checkpoints."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from optlab.optim.groups import Group, Params
+from optlab.optim.state import load_state_exactly
+
+MakeOptimizer = Callable[[Any], Optimizer]
+StateDict = dict[str, Any]
+
+_VERSION = 1
+# These describe a group's tensors, which differ between a wrapper and its inner optimizers.
+_OWN_KEYS = frozenset({"params", "param_names", "param_offset"})
+
+
+class LinkedGroup(dict[str, Any]):
+    """A group of the model's parameters whose options are those of some inner groups.
+
+    A write reaches them at once, so the lr that a scheduler sets and logs is the one in use. They
+    are found by position, because loading a state replaces an optimizer's group dictionaries.
+    """
+
+    def __init__(self, group: Group, links: list[tuple[Optimizer, int]]) -> None:
+        super().__init__(group)
+        self.links = links
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key not in _OWN_KEYS:
+            for optimizer, index in self.links:
+                optimizer.param_groups[index][key] = value
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def refresh(self) -> None:
+        """Show what the inner optimizer wrote: its defaults, or Prodigy's `d`."""
+        for optimizer, index in self.links[:1]:
+            super().update(options_of(optimizer.param_groups[index]))
+
+    def share_tensors(self) -> None:
+        """Give all inner groups one tensor lr, since schedulers change such an lr in place."""
+        self.update({key: value for key, value in self.items() if isinstance(value, Tensor)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self), self.links)
+
+
+def options_of(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in _OWN_KEYS}
+
+
+class Wrapper(Optimizer):
+    """An optimizer whose `param_groups` hold the model's parameters, and that others update.
+
+    Frozen parameters are left out, so that they cost no copy and no state.
+    """
+
+    param_groups: list[Any]
+
+    def __init__(self, params: Params) -> None:
+        self._frozen: list[Tensor] = []
+        self._ready = False
+        super().__init__(params, {})  # type: ignore[arg-type]
+        if not self._params():
+            raise ValueError("params holds no parameter that requires a gradient")
+        self._adopt(0)
+        self._ready = True
+
+    def inner_optimizers(self) -> list[Optimizer]:
+        """The optimizers that `make_optimizer` built."""
+        raise NotImplementedError
+
+    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+        """Hand new groups to inner optimizers, and return the groups that stand for theirs."""
+        raise NotImplementedError
+
+    def _states(self) -> dict[Tensor, Any]:
+        """The inner optimizers' state, by the parameter that it belongs to."""
+        raise NotImplementedError
+
+    def _save(self) -> StateDict:
+        raise NotImplementedError
+
+    def _load(self, state_dict: StateDict) -> None:
+        raise NotImplementedError
+
+    def _switch(self, mode: str) -> None:
+        """Call `train` or `eval` on the inner optimizers, and show the result in the model."""
+        raise NotImplementedError
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        return defaultdict(dict, self._states())
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        if self._ready:
+            raise AttributeError("state belongs to the inner optimizers; use load_state_dict")
+
+    def add_param_group(self, param_group: Group) -> None:
+        group = dict(param_group)
+        if not isinstance(group["params"], Tensor | set):
+            group["params"] = self._trainable(group)
+        # torch checks the group. The defaults are for the inner optimizer to fill in.
+        Optimizer([group], {})
+        added = set(group["params"])
+        if not added.isdisjoint(self._params()):
+            raise ValueError("params holds a parameter that is in another group already")
+        self.param_groups.append(group)
+        if self._ready:
+            try:
+                self._adopt(len(self.param_groups) - 1)
+            except Exception:
+                self.param_groups.pop()
+                raise
+        self._frozen = [param for param in self._frozen if param not in added]
+
+    def _trainable(self, group: Group) -> list[Any]:
+        """A group's entries, named or not, without frozen ones or repeats of a tied weight."""
+        entries = list(group["params"])
+        if names := group.pop("param_names", None):
+            entries = list(zip(names, entries, strict=True))
+        kept: dict[int, Any] = {}
+        for entry in entries:
+            param = entry[1] if isinstance(entry, tuple) else entry
+            if isinstance(param, Tensor) and not param.requires_grad:
+                self._frozen.append(param)
+            else:
+                kept.setdefault(id(param), entry)
+        return list(kept.values())
+
+    def _adopt(self, first: int) -> None:
+        self.param_groups[first:] = self._wrap(self.param_groups[first:])
+        self.defaults = self.inner_optimizers()[0].defaults
+        for group in self.param_groups[first:]:
+            if not group.links:
+                group.update({**self.defaults, **group})
+            group.refresh()
+            group.share_tensors()
+
+    def _refresh_groups(self) -> None:
+        for group in self.param_groups:
+            group.refresh()
+
+    def _refuse_thawed(self) -> None:
+        if any(param.grad is not None and param.requires_grad for param in self._frozen):
+            raise RuntimeError(
+                f"a parameter that was frozen when {type(self).__name__} was built has a gradient "
+                "now. Pass it to add_param_group to train it."
+            )
+
+    def train(self) -> None:
+        """Put a schedule-free optimizer's training weights in the model. Others ignore it."""
+        self._set_mode("train")
+
+    def eval(self) -> None:
+        """Put a schedule-free optimizer's averaged weights in the model. Others ignore it."""
+        self._set_mode("eval")
+
+    def _set_mode(self, mode: str) -> None:
+        groups = [group for group in self.param_groups if group["params"]]
+        # transformers.Trainer calls train() before every micro-batch.
+        already = all(group.get("train_mode") is (mode == "train") for group in groups)
+        if not already and _has_modes(self):
+            self._switch(mode)
+            self._refresh_groups()
+
+    def state_dict(self) -> StateDict:
+        """Everything that an exact resume needs, loadable with `weights_only=True`."""
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        state_dict = {**self._save(), "wrapper": self._header()}
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state_dict = post_hook(self, state_dict) or state_dict
+        return state_dict
+
+    def load_state_dict(
+        self, state_dict: StateDict, overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        """Load a state with its dtypes intact.
+
+        Args:
+            state_dict: From `state_dict()` of the same kind of wrapper.
+            overrides: Options that replace the saved ones in every group, such as `{"lr": 1e-4}`.
+        """
+        state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        self._check_header(state_dict.pop("wrapper", None))
+        overrides = dict(overrides or {})
+        known = {key for group in self.param_groups for key in options_of(group)}
+        if unknown := overrides.keys() - known:
+            raise ValueError(f"overrides names {min(unknown)!r}, which is no option of any group")
+        self._load(state_dict)
+        for group in self.param_groups:
+            group.refresh()
+            for key in overrides.keys() & group.keys():
+                _assign(group, key, overrides[key])
+            # A scheduler that is built afterwards would go back to the saved initial_lr.
+            if "lr" in overrides and "initial_lr" in group and "initial_lr" not in overrides:
+                _assign(group, "initial_lr", overrides["lr"])
+            group.share_tensors()
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _kind(self) -> str:
+        """The name under which states are saved; subclasses made by users share it."""
+        raise NotImplementedError
+
+    def _header(self) -> StateDict:
+        shapes = [[list(param.shape) for param in group["params"]] for group in self.param_groups]
+        return {"version": _VERSION, "kind": self._kind(), "shapes": shapes}
+
+    def _check_header(self, saved: StateDict | None) -> None:
+        own = self._header()
+        if saved is not None and saved["version"] > _VERSION:
+            raise ValueError("state_dict comes from a newer optlab; upgrade to load it")
+        if saved is None or saved["kind"] != own["kind"]:
+            source = saved["kind"] if saved else "another optimizer"
+            raise ValueError(f"state_dict was saved by {source}, not by {own['kind']}")
+        if saved["shapes"] != own["shapes"]:
+            raise ValueError(
+                "state_dict was saved for other parameters: their groups, number or shapes differ"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Schedulers put a `step` on the instance that is bound to this very object.
+        return {key: value for key, value in self.__dict__.items() if key != "step"}
+
+
+def build_inner(make_optimizer: MakeOptimizer, params: list[Any]) -> Optimizer:
+    """Call the user's factory, and check that its optimizer updates exactly what it was given."""
+    if not callable(make_optimizer):
+        raise ValueError(
+            "make_optimizer must be a function from parameter groups to an optimizer, such as "
+            f"`lambda groups: torch.optim.AdamW(groups)`, not a {type(make_optimizer).__name__}"
+        )
+    given = _identities(params if isinstance(params[0], dict) else [{"params": params}])
+    optimizer = make_optimizer(params)
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"make_optimizer returned a {type(optimizer).__name__}, not an optimizer")
+    if _identities(optimizer.param_groups) != given:
+        raise ValueError(
+            "make_optimizer must build its optimizer on all that it is given and nothing else, "
+            "not on the model's own parameters. Pass your groups to the wrapper."
+        )
+    if isinstance(optimizer, LBFGS):
+        raise ValueError("make_optimizer returned LBFGS, which must run the closure itself")
+    return optimizer
+
+
+def load_inner(optimizer: Optimizer, state_dict: StateDict) -> None:
+    """Load with an optimizer's own loader, or, if it has only torch's, without torch's casts."""
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        optimizer.load_state_dict(state_dict)
+        return
+    load_state_exactly(optimizer, state_dict)
+    shared = {key: value for key, value in state_dict["state"].items() if isinstance(key, str)}
+    optimizer.state.update(shared)  # type: ignore[arg-type]
+
+
+def _identities(groups: list[Group]) -> set[int]:
+    return {id(param) for group in groups for param in group["params"]}
+
+
+def _has_modes(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, Wrapper):
+        return any(map(_has_modes, optimizer.inner_optimizers()))
+    return callable(getattr(optimizer, "eval", None))
+
+
+def _assign(group: Group, key: str, value: Any) -> None:
+    old = group[key]
+    group[key] = old.new_tensor(float(value)) if isinstance(old, Tensor) else value
