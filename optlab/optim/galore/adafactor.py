@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State
+from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
 from optlab.optim.galore.options import NON_NEGATIVE, RULES, optional, pair
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import Group, Params
@@ -86,8 +86,7 @@ class GaLoreAdafactor(GaLoreOptimizer):
             if "exp_avg" not in state:
                 state["exp_avg"] = torch.zeros_like(grad)
             update = state["exp_avg"].mul_(group["beta1"]).add_(update, alpha=1 - group["beta1"])
-        if group["weight_decay"]:
-            weight.mul_(1 - group["weight_decay"] * step_size)
+        decay_weight(weight, step_size, group)
         subspace.add_to(weight, update, alpha=-1.0)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State
+from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import Group, Params
 
@@ -69,5 +69,5 @@ class GaLoreAdamW(GaLoreOptimizer):
         step_size = lr = float(group["lr"])
         if group["correct_bias"]:
             step_size *= math.sqrt(1 - beta2 ** state["step"]) / (1 - beta1 ** state["step"])
-        keep = 1 - lr * group["weight_decay"]
-        subspace.add_to(weight, update, alpha=-step_size * keep, keep=keep)
+        subspace.add_to(weight, update, alpha=-step_size)
+        decay_weight(weight, lr, group)

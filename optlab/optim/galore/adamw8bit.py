@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State
+from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
 from optlab.optim.galore.moments8bit import adam_step, create_moments, page_moments
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import Group, Params
@@ -82,8 +82,8 @@ class GaLoreAdamW8bit(GaLoreOptimizer):
         # The kernel moves a parameter, so a zero one comes out holding the update.
         update = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
         adam_step(update, grad, state, group, 1.0, 0.0)
-        keep = 1 - lr * group["weight_decay"]
-        subspace.add_to(weight, update, alpha=lr * keep, keep=keep)
+        subspace.add_to(weight, update, alpha=lr)
+        decay_weight(weight, lr, group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

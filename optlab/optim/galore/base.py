@@ -57,7 +57,11 @@ class GaLoreOptimizer(Optimizer):
         check_options(defaults | projection, self._rules)
         self.projection_defaults = self._projection_defaults | projection
         self.skipped_steps = 0
-        super().__init__(params, defaults)
+        items: Any = params if isinstance(params, Tensor | set) else list(params)
+        # `create` passes "auto" unasked. In groups written for galore-torch, no rank means none.
+        if projection.get("rank") == "auto" and any(_has_rank(item) for item in items):
+            self.projection_defaults["rank"] = None
+        super().__init__(items, defaults)
         self._check_something_is_projected()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +78,10 @@ class GaLoreOptimizer(Optimizer):
             group = {key: value for key, value in group.items() if key != "rank"}
         check_options(group, self._rules)
         self._check_group(group)
-        self.param_groups.append(group | {"galore_rule": self._rule, "galore_format": FORMAT})
+        # As in torch, the caller's own dictionary becomes the live group.
+        param_group.pop("rank", None)
+        param_group.update(group, galore_rule=self._rule, galore_format=FORMAT)
+        self.param_groups.append(param_group)
 
     def _check_group(self, group: Group) -> None:
         for param in group["params"]:
@@ -232,9 +239,23 @@ class GaLoreOptimizer(Optimizer):
         load_state_exactly(self, state_dict)
 
 
+def decay_weight(weight: Tensor, lr: Tensor | float, group: Group) -> None:
+    # Not a product with 1 - lr * weight_decay: that factor rounds the same way at every step.
+    if not group["weight_decay"]:
+        return
+    if isinstance(lr, Tensor):
+        weight.addcmul_(weight, lr, value=-group["weight_decay"])
+    else:
+        weight.add_(weight, alpha=-lr * group["weight_decay"])
+
+
+def _has_rank(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("rank") is not None
+
+
 def _gap(state: State, group: Group) -> int:
     """Steps between refreshes. Q-GaLore keeps a growing one for each parameter."""
-    return state.get("update_proj_gap", group["update_proj_gap"])
+    return int(state.get("update_proj_gap") or group["update_proj_gap"])
 
 
 def _stream(

@@ -30,10 +30,19 @@ def quantize_weights(model: nn.Module, weights: Iterable[Tensor], group_size: in
                 f"int8_weights needs plain floating parameters, and {names[key]} is a "
                 f"{type(weight).__name__} of {weight.dtype}; drop the sharding or layer swap"
             )
-        if weight._use_count() > 1:
+        if weight._use_count() > 1:  # type: ignore[attr-defined]
             raise ValueError(
                 f"int8_weights cannot replace {names[key]} while DDP or an autograd graph holds "
                 "it; quantize before you wrap or run the model"
+            )
+    for name, module in model.named_modules():
+        # Its kernels read a weight's memory directly, and so would never decode it.
+        foreign = any(
+            kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__
+        )
+        if foreign and any(id(param) in chosen for param in module.parameters(recurse=False)):
+            raise ValueError(
+                f"int8_weights cannot hold {name}, a Transformer Engine layer; drop either"
             )
     for weight in chosen.values():
         _become(weight, Int8Weight.from_float(weight, group_size))
@@ -63,7 +72,8 @@ def _become(param: Tensor, values: Tensor) -> None:
 
 
 def _int8_weights(module: nn.Module) -> dict[str, Int8Weight]:
-    return {name: p for name, p in module._parameters.items() if isinstance(p, Int8Weight)}
+    own: dict[str, Any] = module._parameters
+    return {name: param for name, param in own.items() if isinstance(param, Int8Weight)}
 
 
 def _save_parts(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

@@ -131,7 +131,7 @@ class Int8Weight(Tensor):
         vars(twin).update(copy.deepcopy(extras, memo))
         return twin
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 

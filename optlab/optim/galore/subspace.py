@@ -41,16 +41,16 @@ class Subspace:
             grad = grad @ self.right.T
         return grad
 
-    def add_to(self, weight: Tensor, update: Tensor, *, alpha: float, keep: float = 1.0) -> None:
-        """Set `weight` to `keep * weight + alpha * scale * (update projected back)`.
+    def add_to(self, weight: Tensor, update: Tensor, *, alpha: float) -> None:
+        """Add `alpha * scale * (update projected back)` to `weight`.
 
         The product accumulates straight into the weight, so no full-size update ever exists.
         """
         alpha *= self.scale
         if self.right is not None:
             update = update if self.left is None else self.left @ update
-            weight.addmm_(update, self.right, beta=keep, alpha=alpha)
+            weight.addmm_(update, self.right, alpha=alpha)
         elif self.left is not None:
-            weight.addmm_(self.left, update, beta=keep, alpha=alpha)
+            weight.addmm_(self.left, update, alpha=alpha)
         else:
-            (weight if keep == 1 else weight.mul_(keep)).add_(update, alpha=alpha)
+            weight.add_(update, alpha=alpha)

@@ -35,7 +35,7 @@ def select_weights(model: nn.Module, target_modules: Targets | None) -> list[Ten
         chosen = _named(model, layers, target_modules)
         subject = f"target_modules={target_modules!r}"
     wanted = {id(weight) for layer in chosen for weight in layer.weights}
-    weights = [param for param in model.parameters() if id(param) in wanted and param.requires_grad]
+    weights: list[Tensor] = [p for p in model.parameters() if id(p) in wanted and p.requires_grad]
     if weights:
         return weights
     cause = "matches only frozen weights" if chosen else "matches nothing in this model"

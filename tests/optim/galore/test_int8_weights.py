@@ -221,6 +221,12 @@ def test_weights_that_a_graph_holds_are_refused_before_any_changes():
     assert type(model[0].weight) is nn.Parameter
 
 
+def test_transformer_engine_layers_are_refused():
+    layer = type("Linear", (nn.Linear,), {"__module__": "transformer_engine.pytorch"})(4, 4)
+    with pytest.raises(ValueError, match=r"int8_weights.*Transformer Engine"):
+        quantize_weights(layer, [layer.weight])
+
+
 @pytest.mark.gpu
 def test_int8_weights_move_to_cuda_and_train():
     model = small_model()

@@ -187,6 +187,11 @@ def test_an_optimizer_that_would_project_nothing_says_so():
         GaLoreAdamW([nn.Parameter(torch.ones(8))], rank=2)
 
 
+def test_the_caller_s_dictionary_is_the_live_group_as_in_torch():
+    groups = galore_param_groups(small_model(), 2)
+    assert GaLoreAdamW(groups).param_groups[0] is groups[0]
+
+
 def test_a_refused_group_is_not_added():
     model = small_model()
     optimizer = GaLoreAdamW([model[0].weight], rank=2)
