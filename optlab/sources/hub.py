@@ -1,5 +1,6 @@
 """Hugging Face models and tokenizers, by name or folder. Finding one downloads no weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -7,8 +8,6 @@ from pathlib import Path
 from optlab.errors import InputError
 from optlab.sources.cache import key_of, remembered_digest
 from optlab.sources.source import path_from
-
-INSTALL = 'pip install "torch-optlab[hf]"'
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (
@@ -56,15 +55,18 @@ class Snapshot:
         return key_of({path.name: remembered_digest(path) for path in self.files(patterns)})
 
 
-def model(name: str, folder: Path = Path(), revision: str | None = None) -> Snapshot:
-    found = _find(name, folder, revision)
+def model(
+    name: str, revision: str | None = None, *, folder: Path = Path(), refresh: bool = False
+) -> Snapshot:
+    """Asks the hub only with `refresh`, or when the cache lacks the model, as does `tokenizer`."""
+    found = _find(name, revision, folder, refresh)
     if not found.files(("config.json",)):
         raise InputError(f"{found.name}: has no config.json, so it is no Hugging Face model")
     return found
 
 
-def tokenizer(name: str, folder: Path = Path()) -> Snapshot:
-    return with_tokenizer(_find(name, folder, None))
+def tokenizer(name: str, *, folder: Path = Path(), refresh: bool = False) -> Snapshot:
+    return with_tokenizer(_find(name, None, folder, refresh))
 
 
 def with_tokenizer(found: Snapshot) -> Snapshot:
@@ -77,7 +79,7 @@ def with_tokenizer(found: Snapshot) -> Snapshot:
     return found
 
 
-def _find(name: str, folder: Path, revision: str | None) -> Snapshot:
+def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snapshot:
     path = path_from(folder, name)
     if path.is_dir():
         return Snapshot(str(path), path)
@@ -86,18 +88,28 @@ def _find(name: str, folder: Path, revision: str | None) -> Snapshot:
     from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    try:
+    def fetch(*, cached: bool) -> Snapshot:
         with disable_progress_bars():
             found = snapshot_download(
-                name, revision=revision, allow_patterns=list(_SMALL_FILES), ignore_patterns="*/*"
+                name,
+                revision=revision,
+                allow_patterns=list(_SMALL_FILES),
+                ignore_patterns="*/*",
+                local_files_only=cached,
             )
+        return Snapshot(name, Path(found), Path(found).name)
+
+    if not refresh:
+        with suppress(OSError, ValueError):
+            return fetch(cached=True)
+    try:
+        return fetch(cached=False)
     except Exception as error:  # Its errors share no base with those of its HTTP client.
         if constants.HF_HUB_OFFLINE:
             cause = "offline mode is on, and the Hugging Face cache lacks it. Unset HF_HUB_OFFLINE"
         else:
             cause = f"the Hugging Face hub did not give it: {first_line(error)}. Check the name"
         raise InputError(f"'{name}': {path} is no folder; {cause}, or name a folder.") from None
-    return Snapshot(name, Path(found), Path(found).name)
 
 
 def first_line(error: Exception) -> str:

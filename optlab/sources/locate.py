@@ -51,7 +51,7 @@ def hf(options: Options, folder: Path) -> Located:
     tokens = _check_text(located, sources)
     if not _installed("transformers"):
         return located, digests
-    model = hub.model(located["model"], folder, located.get("revision"))
+    model = hub.model(located["model"], located.get("revision"), folder=folder, refresh=True)
     if "tokenizer" not in located and sources[0].format not in token_files.FORMATS:
         hub.with_tokenizer(model)
     if tokens is not None:
@@ -77,7 +77,7 @@ def _find_data(
 def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Path) -> None:
     name = located.get("tokenizer")
     if name is not None and name not in BUILT_IN and _installed("transformers"):
-        found = hub.tokenizer(name, folder)
+        found = hub.tokenizer(name, folder=folder, refresh=True)
         located["tokenizer"], digests["tokenizer"] = found.name, found.digest
 
 

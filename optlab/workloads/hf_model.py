@@ -1,0 +1,119 @@
+"""Loading a Hugging Face language model in fp32, refusing what would train as something else."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from optlab.errors import InputError, UnavailableError, suggest
+from optlab.sources.hub import Snapshot, first_line
+from optlab.workloads.attention import with_kernel
+
+
+def load_config(found: Snapshot, changes: Mapping[str, Any], *, trust_remote_code: bool) -> Any:
+    try:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            found.folder, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **changes
+        )
+    except Exception as error:  # Validators of a config raise types of their own.
+        raise _refusal(found, error) from None
+    for key in changes:
+        if key in unused:
+            hint = suggest(key, config.to_dict())
+            raise InputError(f"{found.name}: its config has no '{key}'. {hint}")
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:
+        # transformers would give it a causal head, and only warn.
+        raise InputError(
+            f"{found.name}: is an encoder, which sees the tokens that it should predict. "
+            "Choose a causal or sequence-to-sequence model."
+        )
+    return config
+
+
+def load_model(
+    found: Snapshot, config: Any, *, pretrained: bool, attention: str, trust_remote_code: bool
+) -> Any:
+    """On the meta device the config alone is used, so no weights are read or downloaded."""
+    seq2seq = config.is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    shared = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    if attention != "auto":
+        shared["attn_implementation"] = _register(attention)
+    try:
+        with _without_progress_bars():
+            if pretrained and torch.get_default_device().type != "meta":
+                model = _with_weights(auto, found, config, shared)
+            else:
+                model = auto.from_config(config, **shared)
+    except (InputError, UnavailableError):
+        raise
+    except (ValueError, KeyError, ImportError) as error:
+        raise _refusal(found, error) from None
+    if attention != "auto" and not hasattr(
+        sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"
+    ):
+        raise InputError(f"{found.name}: its attention kernel cannot be chosen. Set it to auto.")
+    # A cache of keys and values is for generation, and recomputed blocks would fill it twice.
+    model.config.use_cache = False
+    return model.train()
+
+
+def _with_weights(auto: Any, found: Snapshot, config: Any, shared: Mapping[str, Any]) -> Any:
+    try:
+        model, report = auto.from_pretrained(
+            found.name,
+            revision=found.commit,
+            config=config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **shared,
+        )
+    except OSError as error:
+        raise UnavailableError(
+            f"{found.name}: its weights cannot be had: {first_line(error)}. Download them with "
+            "offline mode off, or set pretrained to false."
+        ) from None
+    # transformers fills these with random numbers, and only warns.
+    if lacking := sorted([*report["missing_keys"], *(m[0] for m in report["mismatched_keys"])]):
+        raise InputError(
+            f"{found.name}: has no weights of the right shape for {lacking[0]} "
+            f"({len(lacking)} in all). Undo the changes in config, or set pretrained to false."
+        )
+    return model
+
+
+def _register(kernel: str) -> str:
+    """The name of transformers' own SDPA attention, held to one kernel."""
+    # transformers takes a name that holds "flash" for the flash-attn package.
+    name = f"optlab_sdpa_{kernel[0]}"
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register(name, partial(with_kernel, kernel, sdpa))
+    masks = transformers.AttentionMaskInterface
+    masks.register(name, masks()["sdpa"])
+    return name
+
+
+def _refusal(found: Snapshot, error: Exception) -> InputError:
+    if "trust_remote_code" in str(error):
+        return InputError(
+            f"{found.name}: comes with code of its own. Read it, then set trust_remote_code."
+        )
+    return InputError(f"{found.name}: cannot be loaded as a language model: {first_line(error)}")
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    logging = transformers.utils.logging
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
