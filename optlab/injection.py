@@ -86,14 +86,14 @@ def _patch() -> None:
         cls.__init__ = wraps(original)(_constructor(builder, cls, original))
 
 
-def _constructor(builder: Callable[..., None], cls: type, original: Constructor) -> Constructor:
+def _constructor(builder: Callable[..., None], cls: Any, original: Constructor) -> Constructor:
     def __init__(*args: Any, **kwargs: Any) -> None:
         builder(cls, original, inspect.signature(original).bind(*args, **kwargs))
 
     return __init__
 
 
-def _build_optimizer(cls: type, original: Constructor, call: inspect.BoundArguments) -> None:
+def _build_optimizer(cls: Any, original: Constructor, call: inspect.BoundArguments) -> None:
     optimizer, family = call.args[0], _kind("optimizers")
     if family != "plain" and type(optimizer) is cls:
         if initialize_as_substitute(optimizer, family, call):
@@ -108,7 +108,7 @@ def _build_optimizer(cls: type, original: Constructor, call: inspect.BoundArgume
     original(*call.args, **call.kwargs)
 
 
-def _build_linear(cls: type, original: Constructor, call: inspect.BoundArguments) -> None:
+def _build_linear(cls: Any, original: Constructor, call: inspect.BoundArguments) -> None:
     original(*call.args, **call.kwargs)
     layer, kind = call.args[0], _kind("linear")
     if type(layer) is not cls or kind == "plain":
@@ -140,14 +140,14 @@ def _pack_and_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     return layer.forward(*args, **kwargs)
 
 
-def _build_embedding(cls: type, original: Constructor, call: inspect.BoundArguments) -> None:
+def _build_embedding(cls: Any, original: Constructor, call: inspect.BoundArguments) -> None:
     original(*call.args, **call.kwargs)
     layer, kind = call.args[0], _kind("embedding")
     if type(layer) is cls and kind != "plain":
         _become(layer, convert_embedding, kind)
 
 
-def _build_encoder_layer(cls: type, original: Constructor, call: inspect.BoundArguments) -> None:
+def _build_encoder_layer(cls: Any, original: Constructor, call: inspect.BoundArguments) -> None:
     original(*call.args, **call.kwargs)
     if _kind("linear") != "plain":
         surgery.disable_fast_paths(call.args[0], ["linear1", "linear2"])

@@ -30,6 +30,9 @@ class Trait(StrEnum):
     HALF_WEIGHTS = auto()
     """The model's weights are stored in bf16 or fp16."""
     FP16 = auto()
+    FP32_COPIES = auto()
+    """The optimizer works on fp32 copies of the weights, which a wrapper of ours keeps."""
+    ONE_TENSOR_AT_A_TIME = auto()
 
     # Layers, updates and distribution.
     FREEZES_WEIGHTS = auto()
@@ -84,6 +87,22 @@ RULES: tuple[Conflict | Requirement, ...] = (
         Trait.RELEASES_GRADIENTS,
         Trait.ALL_GRADIENTS_FIRST,
         f"{_FREES}; {{b}} needs every gradient before it updates. Drop either.",
+    ),
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.COMPILED,
+        f"{_FREES}; under {{b}} they all arrive together, so nothing is saved. Drop either.",
+    ),
+    Conflict(
+        Trait.RELEASES_GRADIENTS,
+        Trait.FLATTENS,
+        f"{_FREES}; {{b}} joins them into flat vectors first. Drop either.",
+    ),
+    Conflict(
+        Trait.ONE_TENSOR_AT_A_TIME,
+        Trait.ALL_GRADIENTS_FIRST,
+        "{a} holds one tensor at a time in fp32; {b} needs them all before it updates. "
+        "Use fp16-master.",
     ),
     Conflict(
         Trait.FLATTENS,

@@ -1,6 +1,7 @@
 """What the half-precision wrappers share: loss scale, clipping and overflow."""
 
 import math
+import sys
 import warnings
 import weakref
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import StateDict, Wrapper
@@ -226,6 +227,26 @@ def total_norm(grads: list[Tensor], device: torch.device) -> Tensor:
         norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         norms.append(norm.to(device, torch.float32))
     return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def widened(param: Tensor) -> Tensor:
+    """An fp32 copy of a half-precision parameter, for an optimizer to hold in its place."""
+    if hasattr(param, "__tensor_flatten__") and not hasattr(param, "device_mesh"):
+        raise ValueError(
+            f"params holds a quantized weight ({type(param).__name__}), and an fp32 copy of it "
+            "would undo the saving. Drop either."
+        )
+    copy = nn.Parameter(param.detach().float())
+    # bitsandbytes finds the options of single parameters, such as 32-bit state, by identity.
+    if library := sys.modules.get("bitsandbytes.optim"):
+        manager = library.GlobalOptimManager.get_instance()
+        options = dict(manager.pid2config.get(id(param), {}))
+        for module, name, config in manager.module_weight_config_triple:
+            options |= config if getattr(module, name, None) is param else {}
+        if options:
+            manager.pid2config[id(copy)] = options
+            weakref.finalize(copy, manager.pid2config.pop, id(copy), None)
+    return copy
 
 
 def scaled(grad: Tensor, multiplier: float) -> Tensor:

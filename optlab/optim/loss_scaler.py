@@ -1,7 +1,6 @@
 """Dynamic loss scaling for fp16 training."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import torch
@@ -59,9 +58,9 @@ class DynamicLossScaler:
         _check_above("scale_factor", scale_factor, 1)
         if threshold is not None:
             _check_above("threshold", threshold, 0)
-        if not (isinstance(tolerance, Real) and 0 <= tolerance <= 1):
+        if not (isinstance(tolerance, int | float) and 0 <= tolerance <= 1):
             raise ValueError(f"tolerance must be between 0 and 1, not {tolerance!r}")
-        if not (isinstance(min_loss_scale, Real) and 0 <= min_loss_scale <= init_scale):
+        if not (isinstance(min_loss_scale, int | float) and 0 <= min_loss_scale <= init_scale):
             raise ValueError(
                 f"min_loss_scale must be between 0 and init_scale ({init_scale}), "
                 f"not {min_loss_scale!r}"

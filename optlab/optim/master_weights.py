@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import (
     LinkedGroup,
@@ -31,9 +31,7 @@ class _Master:
             values = torch.empty(size, dtype=torch.float32, device=params[0].device)
             for param, part in self.split(values):
                 part.copy_(param.detach())
-        else:
-            values = params[0].detach().float()
-        self.tensor = nn.Parameter(values)
+        self.tensor = nn.Parameter(values) if flat else widened(params[0])
         self._versions = [param._version for param in params]
 
     def split(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
 from optlab.optim.wrapper import MakeOptimizer, StateDict, Wrapper
@@ -55,7 +55,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
     def _build(self, group: Group) -> Optimizer:
         (param,) = group["params"]
         # Real values for now: some optimizers create their state from them when they are built.
-        wide = nn.Parameter(param.detach().float()) if param.dtype in HALF else param
+        wide = widened(param) if param.dtype in HALF else param
         optimizer = super()._build({**group, "params": [wide]})
         if (
             isinstance(optimizer, Wrapper)

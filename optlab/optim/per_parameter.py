@@ -77,6 +77,7 @@ class PerParameter(Wrapper):
 
     def _save(self) -> StateDict:
         """`state` and `param_groups` as one optimizer would have them, and the rest in `inner`."""
+        self._refresh_groups()
         state, inner = {}, []
         for index, optimizer in enumerate(self._optimizers.values()):
             saved = optimizer.state_dict()

@@ -55,7 +55,7 @@ def initialize_as_substitute(
 
     Returns False, and leaves that to the caller, where the original is its own substitute.
     """
-    stock = type(optimizer)
+    stock: Any = type(optimizer)
     substitute = FAMILIES[family][torch.optim.AdamW if _decoupled(call) else stock]
     module, _, name = substitute.target.partition(":")
     defaults = {key: each.default for key, each in call.signature.parameters.items()}

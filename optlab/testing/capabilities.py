@@ -21,6 +21,7 @@ class Capabilities:
         scheduler: It follows a torch scheduler.
         closure: `step(closure)` computes the gradients and returns the loss.
         missing_gradients: A parameter without a gradient stays as it is.
+        no_gradients: A step without any gradient changes nothing, and does no harm.
         empty_tensors: It takes parameters without elements.
         non_contiguous: Transposed and strided parameters train like contiguous ones.
         resume: Saved, and loaded with `weights_only=True`, it goes on bit for bit.
@@ -38,6 +39,7 @@ class Capabilities:
     scheduler: bool = True
     closure: bool = True
     missing_gradients: bool = True
+    no_gradients: bool = True
     empty_tensors: bool = True
     non_contiguous: bool = True
     resume: bool = True

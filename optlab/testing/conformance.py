@@ -94,12 +94,19 @@ def _closure(factory: Factory, capabilities: Capabilities) -> None:
 
 def _missing_gradients(factory: Factory, capabilities: Capabilities) -> None:
     problem = Problem(capabilities).build(factory)
-    problem.optimizer.step()
     for history in ("has never had a gradient", "had gradients before, but none now,"):
         before = problem.params[1].detach().clone()
         problem.train(3, without=[1])
         require(torch.equal(problem.params[1], before), f"a parameter that {history} moved")
         require(problem.moves(1), "a parameter did not train once its gradient came")
+
+
+def _no_gradients(factory: Factory, capabilities: Capabilities) -> None:
+    problem = Problem(capabilities).build(factory)
+    before = problem.weights()
+    problem.optimizer.step()
+    require(identical(problem.weights(), before), "a step without gradients moved the weights")
+    require(problem.moves(0), "it did not train after a step without gradients")
 
 
 def _empty_tensors(factory: Factory, capabilities: Capabilities) -> None:
@@ -206,6 +213,7 @@ _CHECKS: dict[str, Callable[[Factory, Capabilities], None]] = {
     "scheduler": _scheduler,
     "closure": _closure,
     "missing_gradients": _missing_gradients,
+    "no_gradients": _no_gradients,
     "empty_tensors": _empty_tensors,
     "non_contiguous": _non_contiguous,
     "bytes_per_parameter": _bytes_per_parameter,

@@ -4,12 +4,15 @@ import math
 import warnings
 from functools import partial
 
+import bitsandbytes as bnb
 import pytest
 import torch
 from support.wrapped import linear_loss, scaler, through_a_file, update, weight
 from torch.optim import SGD, AdamW
 
+from optlab.nn import convert_embedding
 from optlab.optim import DynamicLossScaler, MasterWeights, MemoryEfficientFP16
+from optlab.optim.galore.int8_tensor import Int8Weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:These gradients did not come")
 sgd = partial(SGD, lr=1.0)
@@ -229,3 +232,19 @@ def test_parameters_on_two_devices(wrap):
     assert optimizer.clip_grad_norm(1).item() == 2
     optimizer.step()
     assert [param.tolist() for param in params] == [[-0.5, -0.5]] * 2
+
+
+@pytest.mark.parametrize("wrap", [MasterWeights, MemoryEfficientFP16])
+def test_an_embeddings_request_for_32bit_state_reaches_its_copy(wrap):
+    table = convert_embedding(torch.nn.Embedding(64, 64), "bnb-embedding").half()
+    params = [table.weight, weight(torch.ones(4096))]
+    optimizer = wrap(params, bnb.optim.AdamW8bit)
+    update(optimizer, sum(param.sum() for param in params))
+    assert [optimizer.state[p]["state1"].dtype for p in params] == [torch.float32, torch.uint8]
+
+
+@pytest.mark.parametrize("wrap", [MasterWeights, MemoryEfficientFP16])
+def test_int8_weights_are_refused(wrap):
+    packed = torch.nn.Parameter(Int8Weight.from_float(torch.ones(8, 8).half(), 64))
+    with pytest.raises(ValueError, match="quantized weight"):
+        wrap([packed], AdamW)

@@ -37,6 +37,8 @@ class Momentum(torch.optim.Optimizer):
 
     def update(self, param, lr):
         state, grad = self.state[param], param.grad
+        if self.fault == "always-decays":
+            param.mul_(0.99)
         if grad is None:
             if self.fault != "coasts":
                 return
@@ -61,7 +63,7 @@ class Momentum(torch.optim.Optimizer):
 
 
 def test_a_sound_optimizer_passes_every_check():
-    assert len(check_optimizer(Momentum, CLAIMS)) == 11
+    assert len(check_optimizer(Momentum, CLAIMS)) == 12
 
 
 FAULTS = [
@@ -73,6 +75,7 @@ FAULTS = [
     ("closure", "returns-nothing", "did not return"),
     ("closure", "closure-without-grad", "raised RuntimeError"),
     ("missing_gradients", "coasts", "had gradients before"),
+    ("no_gradients", "always-decays", "moved the weights"),
     ("empty_tensors", "divides-by-size", "raised ZeroDivisionError"),
     ("non_contiguous", "updates-a-copy", "transposed parameter"),
     ("bytes_per_parameter", "wide-state", "8.000 bytes per parameter, not 4"),

@@ -1,0 +1,50 @@
+"""The conformance suite over every optimizer in the catalog, as `create` builds it."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from optlab import catalog
+from optlab.catalog.technique import TensorShape
+from optlab.catalog.traits import Trait
+from optlab.optim import create
+from optlab.testing import Capabilities, check_optimizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
+
+ENTRIES = [
+    entry
+    for entry in catalog.techniques("optimizer").values()
+    if Trait.COMPILES_ITSELF not in entry.traits
+]
+
+
+def closed_form(entry):
+    matrix = torch.nn.Parameter(torch.ones(256, 256))
+    (group,) = create(entry.name, [{"params": [matrix]}]).param_groups
+    tensor = TensorShape((256, 256), 4, entry.with_defaults({}) | dict(entry.fixed) | group)
+    return entry.state_bytes(tensor) / tensor.numel if entry.state_bytes else None
+
+
+def capabilities(entry):
+    """Ours claim everything. The libraries' limits follow from how their optimizers work."""
+    ours = entry.factory.startswith("optlab.")
+    one_step_size = Trait.ALL_GRADIENTS_FIRST in entry.traits and not ours
+    return Capabilities(
+        # D-Adaptation divides by a sum over all gradients, and some of its rules read one lr.
+        parameter_groups=not one_step_size,
+        no_gradients=not one_step_size,
+        # torch's Adafactor divides by the number of values.
+        empty_tensors=ours or Trait.NEEDS_MATRICES not in entry.traits,
+        # torch's fused kernel walks a strided tensor's memory as if it were dense.
+        non_contiguous=not entry.fixed.get("fused"),
+        bytes_per_parameter=closed_form(entry),
+        invalid_options={"lr": -1.0, "weight_decay": float("nan"), "no_such_option": 1},
+    )
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+def test_optimizer_conforms(entry):
+    pytest.importorskip(entry.factory.partition(":")[0])
+    assert "resume" in check_optimizer(partial(create, entry.name), capabilities(entry))
