@@ -1,5 +1,145 @@
 """Our fused optimizers."""
 
-from optlab.catalog.technique import Technique
+import math
+import os
+from collections.abc import Callable
+from typing import Any
 
-ENTRIES: tuple[Technique, ...] = ()
+from optlab.catalog.host import Host, Need
+from optlab.catalog.optimizers.options import adam, betas, lr, momentum, weight_decay
+from optlab.catalog.optimizers.tuning_free import (
+    DADAPT_ADAMW_OPTIONS,
+    LEARNING_RATE_FREE,
+    PRODIGY_OPTIONS,
+    SCHEDULE_FREE_ADAMW_OPTIONS,
+)
+from optlab.catalog.option import Option, Options
+from optlab.catalog.technique import OptimizerTechnique, TensorShape
+from optlab.catalog.traits import Trait
+
+_BLOCK = 128
+
+_SHARED = {
+    "rounding": Option(
+        "str",
+        "stochastic",
+        "how 16-bit weights take an update",
+        choices=("stochastic", "correction", "nearest"),
+    ),
+    "seed": Option("int", help="of the rounding noise; in a suite, the trial's seed unless set"),
+    "backend": Option(
+        "str",
+        "auto",
+        "which kernels run",
+        choices=("auto", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-portable", "torch"),
+    ),
+}
+_BITS = {"state_bits": Option("int", 8, "bits for each value of a moment", choices=(8, 4))}
+
+
+def _coded_bytes(tensor: TensorShape) -> int:
+    """One moment: a code for each value, and four bytes for each block."""
+    codes = math.ceil(tensor.numel * tensor.group["state_bits"] / 8)
+    return codes + 4 * math.ceil(tensor.numel / _BLOCK)
+
+
+def _prodigy_bytes(tensor: TensorShape) -> int:
+    sliced = math.ceil(tensor.numel / tensor.group.get("slice_p", 1))
+    return 4 * ((2 if tensor.group["betas"][0] else 1) * tensor.numel + 2 * sliced)
+
+
+def _backend_need(options: Options) -> tuple[Need, ...]:
+    backend = options.get("backend", "auto")
+
+    def lack(host: Host) -> str | None:
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        device = "cuda" if backend == "triton" and not interpreted else "cpu"
+        if host.device == device:
+            return None
+        return f"backend {backend} needs {device}, and this run is on {host.device}. Use auto."
+
+    return () if backend in ("auto", "torch") else (Need(lack),)
+
+
+def _sgd_fault(options: Options) -> str | None:
+    if options.get("nesterov") and (not options["momentum"] or options.get("dampening")):
+        return "nesterov needs a momentum above 0 and no dampening"
+    return None
+
+
+def _entry(
+    cls: str, options: dict[str, Option], moments: Callable[[TensorShape], int], **more: Any
+) -> OptimizerTechnique:
+    def state_bytes(tensor: TensorShape) -> int:
+        corrected = tensor.element_size == 2 and tensor.group["rounding"] == "correction"
+        return moments(tensor) + corrected * tensor.numel
+
+    more.setdefault("when", _backend_need)
+    return OptimizerTechnique(
+        target="optlab.techniques.fused:FusedTreatment",
+        factory=f"optlab.optim.fused:{cls}",
+        options=options | _SHARED,
+        state_bytes=state_bytes,
+        **more,
+    )
+
+
+ENTRIES = (
+    _entry(
+        "CompactAdamW",
+        adam() | _BITS,
+        lambda tensor: 2 * _coded_bytes(tensor),
+        name="compact-adamw",
+        summary="our AdamW with 8-bit or 4-bit state, in one pass",
+        traits=(Trait.LOW_BIT_STATE,),
+    ),
+    _entry(
+        "CompactLion",
+        lr(2e-4) | betas(0.9, 0.99) | weight_decay(0.1) | _BITS,
+        _coded_bytes,
+        name="compact-lion",
+        summary="our Lion with 8-bit or 4-bit state, in one pass",
+        traits=(Trait.LOW_BIT_STATE,),
+    ),
+    _entry(
+        "CompactSGD",
+        lr(0.05)
+        | momentum()
+        | weight_decay(0.0)
+        | {"nesterov": Option("bool"), "dampening": Option("float")}
+        | _BITS,
+        lambda tensor: _coded_bytes(tensor) if tensor.group["momentum"] else 0,
+        name="compact-sgd",
+        summary="our SGD with 8-bit or 4-bit momentum, in one pass",
+        when=lambda options: (
+            *_backend_need(options),
+            *([Trait.LOW_BIT_STATE] if options.get("momentum") else []),
+        ),
+        validate=_sgd_fault,
+    ),
+    _entry(
+        "FusedProdigy",
+        PRODIGY_OPTIONS,
+        _prodigy_bytes,
+        name="prodigy-fused",
+        summary="our Prodigy, in two passes; lr multiplies the step size that it finds",
+        traits=LEARNING_RATE_FREE,
+    ),
+    _entry(
+        "FusedDAdaptAdam",
+        DADAPT_ADAMW_OPTIONS,
+        lambda tensor: 12 * tensor.numel,
+        name="dadapt-adamw-fused",
+        summary="our D-Adaptation Adam with decoupled decay, in one pass",
+        fixed={"decouple": True},
+        traits=LEARNING_RATE_FREE,
+    ),
+    _entry(
+        "FusedScheduleFreeAdamW",
+        {key: option for key, option in SCHEDULE_FREE_ADAMW_OPTIONS.items() if key != "foreach"},
+        lambda tensor: 8 * tensor.numel,
+        name="schedulefree-adamw-fused",
+        summary="our schedule-free AdamW, in one pass",
+        traits=(Trait.SCHEDULE_FREE,),
+    ),
+)

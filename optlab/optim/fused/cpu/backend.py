@@ -1,0 +1,76 @@
+"""Launching the C kernels."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optlab.optim.fused.batch import Batch, Call, Sums
+from optlab.optim.fused.cpu.build import library_or_reason
+from optlab.optim.fused.format import DTYPES, ROUNDINGS
+from optlab.optim.fused.rules import COEFFICIENTS, RULES, Rule
+from optlab.optim.fused.table import Table
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+CHUNK = 16384
+# Starting a thread costs about as much as updating a few tens of thousands of elements.
+ELEMENTS_PER_THREAD = 131072
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("rows", "owners", "sums")),
+        *((name, ctypes.c_int64) for name in ("row_count", "chunk_count", "stride")),
+        *((name, ctypes.c_int32) for name in ("rule", "weight_type", "grad_type")),
+        *((name, ctypes.c_int32) for name in ("rounding", "bits", "moves")),
+        *((name, ctypes.c_double) for name in ("beta1", "beta2")),
+        ("c", ctypes.c_float * COEFFICIENTS),
+    )
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The instruction sets that the kernels can use on this machine, slowest first."""
+    library = library_or_reason()
+    if isinstance(library, str):
+        return ()
+    return INSTRUCTION_SETS[: library.optlab_best_instructions() + 1]
+
+
+class CpuLauncher:
+    """Runs one rule over one batch, in one call of the C library."""
+
+    def __init__(self, instructions: str, rule: Rule, batch: Batch) -> None:
+        library = library_or_reason()
+        assert not isinstance(library, str)
+        self._run = library.optlab_run
+        self._instructions = INSTRUCTION_SETS.index(instructions)
+        self._table = table = Table(rule, batch, CHUNK)
+        self._sums = np.zeros((len(table.owners) if rule.sums else 0, 2))
+        self._job = _Job(
+            rows=table.rows.ctypes.data,
+            owners=table.owners.ctypes.data,
+            sums=self._sums.ctypes.data if rule.sums else None,
+            row_count=len(table.rows),
+            chunk_count=len(table.owners),
+            stride=table.stride,
+            rule=RULES.index(rule),
+            weight_type=DTYPES.index(batch.kind.weight_dtype),
+            grad_type=DTYPES.index(batch.kind.grad_dtype),
+            rounding=ROUNDINGS.index(batch.kind.rounding),
+            bits=batch.kind.bits,
+            moves=rule.moves,
+        )
+
+    def __call__(self, weights: Sequence[Tensor], grads: Sequence[Tensor], call: Call) -> Sums:
+        if call.skip is not None and call.skip.item():
+            return 0.0, 0.0
+        self._table.point_at(weights, grads)
+        job = self._job
+        job.beta1, job.beta2 = call.betas
+        job.c[: len(call.coefficients)] = [float(value) for value in call.coefficients]
+        threads = max(1, min(torch.get_num_threads(), self._table.elements // ELEMENTS_PER_THREAD))
+        totals = (ctypes.c_double * 2)()
+        self._run(ctypes.byref(job), self._instructions, threads, totals)
+        return totals[0], totals[1]

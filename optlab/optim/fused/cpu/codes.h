@@ -1,0 +1,70 @@
+/* The 8-bit and 4-bit codes of the moments. ../codes.py explains the format. */
+
+#define RMS_FLOOR 0x26800000u   /* 2^-50 */
+#define SCALE_FLOOR 0x21800000u /* 2^-60 */
+
+INLINE int signed_top(int bits) { return (1 << (bits - 1)) - 1; }
+
+INLINE vf decode_rms(vu code, uint32_t grid) {
+    uint32_t shift = grid & 31, below = (grid & ~31u) - (1u << shift);
+    return (vf)if_at_least(code, splat(1), (code << shift_count(shift)) + below);
+}
+
+/* Lanes keep the largest of these, which belongs to the smallest value at or above the floor. */
+INLINE vu smallness(vu rms) { return (RMS_FLOOR - 1) - rms; }
+
+INLINE uint32_t fit_grid(uint32_t high, uint32_t most_smallness, int bits) {
+    if (high < RMS_FLOOR) return RMS_FLOOR | 7;
+    uint32_t low = (RMS_FLOOR - 1) - most_smallness;
+    uint32_t ratio = bits == 8 ? (high - low) / 253 : (high - low) / 13;
+    uint32_t shift = 32 - (uint32_t)__builtin_clz(ratio | 64);
+    if (shift > 23) shift = 23;
+    int32_t first = (int32_t)(low >> shift);
+    int32_t reach = (int32_t)((high + (1u << shift) - 1) >> shift) - ((1 << bits) - 2);
+    return (uint32_t)(first > reach ? first : reach) << shift | shift;
+}
+
+/* Values under the floor come out at or below zero. Only at 4 bits can others lie under the grid. */
+INLINE vi encode_rms(vu rms, uint32_t grid, vu dither, int bits) {
+    uint32_t shift = grid & 31, low = grid & ~31u;
+    if (bits == 4) rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, splat(low)));
+    return (vi)(rms - (low - (1u << shift)) + (dither >> shift_count(32 - shift))) >> (vi)shift_count(shift);
+}
+
+/* For a block whose largest magnitude has the bits `peak`: the scale to store, and the encoder's factor. */
+INLINE float fit_scale(uint32_t peak, int bits, int squared, float *factor) {
+    float top = (float)signed_top(bits), size = from_bits(peak);
+    *factor = peak < SCALE_FLOOR ? 0 : (squared ? top * top : top * 65536 - 2) / size;
+    return peak < SCALE_FLOOR ? 0 : size / (squared ? top * top : top);
+}
+
+INLINE vi encode_linear(vf x, float factor, vu dither) {
+    return (vi)((vu)to_int(x * factor) + dither) >> 16;
+}
+
+INLINE vf decode_squared(vi code, float scale) {
+    vf x = to_float(code);
+    return x * (vf)magnitude(x) * scale;
+}
+
+INLINE vi encode_squared(vf x, float factor, vu dither, int bits) {
+    vf size = (vf)magnitude(x) * factor;
+    vi below = to_int(root(size));
+    vf low = to_float(below), chance = to_float((vi)dither) * 0x1p-16f;
+    vu code = (vu)below - (vu)(size - low * low > chance * (low + low + 1));
+    vu negative = (vu)((vi)x >> 31);
+    return (vi)((least(code, splat((uint32_t)signed_top(bits))) ^ negative) - negative);
+}
+
+/* Two codes share a byte, the earlier one in the low half. */
+INLINE void unpack(uint8_t *restrict codes, const uint8_t *restrict packed, int is_signed) {
+    const uint8_t sign = is_signed ? 8 : 0;
+    for (int i = 0; i < BLOCK / 2; i++) {
+        codes[2 * i] = (uint8_t)(((packed[i] & 15) ^ sign) - sign);
+        codes[2 * i + 1] = (uint8_t)(((packed[i] >> 4) ^ sign) - sign);
+    }
+}
+
+INLINE void pack(uint8_t *restrict packed, const uint8_t *restrict codes) {
+    for (int i = 0; i < BLOCK / 2; i++) packed[i] = (uint8_t)((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
+}

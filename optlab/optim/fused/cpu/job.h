@@ -1,0 +1,31 @@
+/* What Python hands to the kernels. backend.py and ../table.py mirror these layouts. */
+#pragma once
+#include <stdint.h>
+
+enum { BLOCK = 128, CHUNK = 128 * BLOCK, SLOTS = 4, COEFFICIENTS = 12 };
+enum { FP32, BF16, FP16 };
+enum { STOCHASTIC, CORRECTION, NEAREST };
+enum {
+    SQUARES, SGD, SGD_MOMENTUM, LION, ADAMW,
+    PRODIGY_ESTIMATE, PRODIGY_RMS, PRODIGY_ADAM, DADAPT_ADAM, SCHEDULE_FREE
+};
+
+/* One tensor. Every field is 64 bits wide, on any machine. */
+typedef struct {
+    uint64_t weights, grad, size, first_chunk, key, step, correction, state[SLOTS];
+} Row;
+
+typedef struct {
+    const Row *rows;
+    const int32_t *owners; /* the row of each chunk */
+    double *sums;          /* two for each chunk */
+    int64_t row_count, chunk_count, stride;
+    int32_t rule, weight_type, grad_type, rounding, bits, moves;
+    double beta1, beta2;
+    float c[COEFFICIENTS];
+} Job;
+
+#define AT(type, address) ((type *)(uintptr_t)(address))
+
+typedef void Kernel(const Job *job, int64_t chunk);
+Kernel optlab_chunk_portable, optlab_chunk_avx2, optlab_chunk_avx512;

@@ -1,0 +1,173 @@
+/* Vectors of LANES 32-bit values, and the few operations that C's operators do not give.
+ *
+ * Every operation is exact or correctly rounded, and the build forbids fused multiply-adds, so all
+ * instruction sets give the same bits.
+ */
+#define INLINE static inline __attribute__((always_inline))
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* One vector's way from memory through a square root and a division takes about a hundred cycles,
+ * more than the processor can look past. So each stage is done for a GROUP before the next. */
+#define GROUP 4
+#define EACH UNROLLED for (int j = 0; j < GROUP; j++)
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+typedef uint16_t vh __attribute__((vector_size(4 * LANES))); /* the halves of each lane */
+
+INLINE vu splat(uint32_t x) { return (vu){0} + x; }
+INLINE vu load32(const void *at) { vu x; __builtin_memcpy(&x, at, sizeof x); return x; }
+INLINE void store32(void *at, vu x) { __builtin_memcpy(at, &x, sizeof x); }
+INLINE vu choose(vi mask, vu yes, vu no) { return (yes & (vu)mask) | (no & ~(vu)mask); }
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vi to_int(vf x) { return __builtin_convertvector(x, vi); }
+INLINE vu magnitude(vf x) { return (vu)x & 0x7fffffffu; }
+INLINE float from_bits(uint32_t x) { float f; __builtin_memcpy(&f, &x, 4); return f; }
+
+#if LANES == 16
+
+INLINE vf root(vf x) { return (vf)_mm512_sqrt_ps((__m512)x); }
+INLINE vu most(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+INLINE vu least(vu a, vu b) { return (vu)_mm512_min_epu32((__m512i)a, (__m512i)b); }
+INLINE uint32_t largest(vu x) { return _mm512_reduce_max_epu32((__m512i)x); }
+INLINE vu load_u8(const void *at) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
+INLINE vi load_i8(const void *at) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(at)); }
+INLINE vu load_u16(const void *at) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)); }
+INLINE void store8(void *at, vu x) { _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE void store16(void *at, vu x) { _mm256_storeu_si256(at, _mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE vf load_fp16(const void *at) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+/* The high half of each lane, from and to memory: bf16 without rounding. */
+INLINE vu load_high(const void *at) {
+    const vu from = (vu){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return (vu)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)from, _mm512_castsi256_si512(_mm256_loadu_si256(at)));
+}
+INLINE void store_high(void *at, vu x) {
+    const vh from = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    _mm256_storeu_si256(at, _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)from, (__m512i)x)));
+}
+/* Four vectors as bytes. Signed values must fit; unsigned ones below zero become zero. */
+INLINE void store_codes(void *at, const vi *x, int is_signed) {
+    const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    __m512i a = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]), b = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+    a = is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b);
+    _mm512_storeu_si512(at, _mm512_permutexvar_epi32((__m512i)order, a));
+}
+/* A count for each lane is one operation; a shared count, which compilers prefer, is two. */
+INLINE vu shift_count(uint32_t count) {
+    vu x = splat(count);
+    __asm__("" : "+v"(x));
+    return x;
+}
+/* x with its magnitude cut to `size`, and the larger of `peak` and a finite magnitude. */
+INLINE vf limit(vf x, float size) { return (vf)_mm512_range_ps((__m512)x, _mm512_set1_ps(size), 2); }
+INLINE vu raise_peak(vu peak, vf x) { return (vu)_mm512_range_ps((__m512)peak, (__m512)x, 11); }
+/* Three reductions for little more than the price of one. */
+INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
+    __m512i x = (__m512i)a, y = (__m512i)b, z = (__m512i)c;
+    x = _mm512_max_epu32(_mm512_unpacklo_epi32(x, y), _mm512_unpackhi_epi32(x, y));
+    z = _mm512_max_epu32(z, _mm512_srli_epi64(z, 32));
+    x = _mm512_max_epu32(_mm512_unpacklo_epi64(x, z), _mm512_unpackhi_epi64(x, z));
+    __m256i half = _mm256_max_epu32(_mm512_castsi512_si256(x), _mm512_extracti64x4_epi64(x, 1));
+    _mm_storeu_si128((void *)out, _mm_max_epu32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1)));
+}
+/* x where a >= b, and zero elsewhere. All three are below 2^31. */
+INLINE vu if_at_least(vu a, vu b, vu x) {
+    return (vu)_mm512_maskz_mov_epi32(_mm512_cmpge_epi32_mask((__m512i)a, (__m512i)b), (__m512i)x);
+}
+
+#else
+
+INLINE vu if_at_least(vu a, vu b, vu x) { return x & ~(vu)((vi)b > (vi)a); }
+
+#if LANES == 8
+
+INLINE __m128i low_half(vu x) { return _mm256_castsi256_si128((__m256i)x); }
+INLINE __m128i high_half(vu x) { return _mm256_extracti128_si256((__m256i)x, 1); }
+INLINE vf root(vf x) { return (vf)_mm256_sqrt_ps((__m256)x); }
+INLINE vu most(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+INLINE vu least(vu a, vu b) { return (vu)_mm256_min_epu32((__m256i)a, (__m256i)b); }
+INLINE uint32_t largest(vu x) {
+    __m128i y = _mm_max_epu32(low_half(x), high_half(x));
+    y = _mm_max_epu32(y, _mm_shuffle_epi32(y, 0x4e));
+    return (uint32_t)_mm_cvtsi128_si32(_mm_max_epu32(y, _mm_shuffle_epi32(y, 0xb1)));
+}
+INLINE vu load_u8(const void *at) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+INLINE vi load_i8(const void *at) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at)); }
+INLINE vu load_u16(const void *at) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
+INLINE vf load_fp16(const void *at) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE void store8(void *at, vu x) {
+    x = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(at, _mm_unpacklo_epi32(low_half(x), high_half(x)));
+}
+INLINE void store16(void *at, vu x) { _mm_storeu_si128(at, _mm_packus_epi32(low_half(x), high_half(x))); }
+INLINE void store_codes(void *at, const vi *x, int is_signed) {
+    __m256i a = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), b = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    a = is_signed ? _mm256_packs_epi16(a, b) : _mm256_packus_epi16(a, b);
+    _mm256_storeu_si256(at, _mm256_permutevar8x32_epi32(a, (__m256i)(vi){0, 4, 1, 5, 2, 6, 3, 7}));
+}
+
+#else
+
+typedef uint8_t vu8 __attribute__((vector_size(LANES), aligned(1), may_alias));
+typedef uint16_t vu16 __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+#if defined(__aarch64__)
+INLINE vf root(vf x) { return (vf)vsqrtq_f32((float32x4_t)x); }
+INLINE vu most(vu a, vu b) { return (vu)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b); }
+INLINE vu least(vu a, vu b) { return (vu)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
+#else
+INLINE vf root(vf x) {
+#if defined(__x86_64__)
+    return (vf)_mm_sqrt_ps((__m128)x);
+#else
+    for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+#endif
+}
+INLINE vu most(vu a, vu b) { return choose(a > b, a, b); }
+INLINE vu least(vu a, vu b) { return choose(a > b, b, a); }
+#endif
+
+INLINE uint32_t largest(vu x) {
+    x = most(x, (vu){x[2], x[3], x[0], x[1]});
+    return x[0] > x[1] ? x[0] : x[1];
+}
+
+#if defined(__x86_64__) /* GCC converts such short vectors one element at a time. */
+INLINE vu load_u16(const void *at) { return (vu)_mm_unpacklo_epi16(_mm_loadl_epi64(at), _mm_setzero_si128()); }
+INLINE vu load_u8(const void *at) {
+    int32_t bytes;
+    __builtin_memcpy(&bytes, at, 4);
+    __m128i zero = _mm_setzero_si128();
+    return (vu)_mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(bytes), zero), zero);
+}
+#else
+INLINE vu load_u16(const void *at) { return __builtin_convertvector(*(const vu16 *)at, vu); }
+INLINE vu load_u8(const void *at) {
+    return __builtin_convertvector(__builtin_convertvector(*(const vu8 *)at, vu16), vu);
+}
+#endif
+INLINE vi load_i8(const void *at) { return (vi)(load_u8(at) << 24) >> 24; }
+INLINE void store8(void *at, vu x) {
+    *(vu8 *)at = __builtin_convertvector(__builtin_convertvector(x, vu16), vu8);
+}
+INLINE void store16(void *at, vu x) { *(vu16 *)at = __builtin_convertvector(x, vu16); }
+INLINE void store_codes(void *at, const vi *x, int is_signed) {
+    UNROLLED for (int j = 0; j < 4; j++) store8((char *)at + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
+}
+
+#endif
+
+INLINE vu shift_count(uint32_t count) { return splat(count); }
+INLINE vf limit(vf x, float size) {
+    return (vf)(least(magnitude(x), (vu)((vf){0} + size)) | ((vu)x & 0x80000000u));
+}
+INLINE vu raise_peak(vu peak, vf x) { return most(peak, magnitude(x)); }
+INLINE void largest3(vu a, vu b, vu c, uint32_t *out) { out[0] = largest(a), out[1] = largest(b), out[2] = largest(c); }
+INLINE vu load_high(const void *at) { return load_u16(at) << 16; }
+INLINE void store_high(void *at, vu x) { store16(at, x >> 16); }
+
+#endif

@@ -1,0 +1,1 @@
+"""The CUDA back end: Triton kernels. Every module here imports Triton."""

@@ -1,0 +1,121 @@
+"""Sorting a parameter group into launches, once, and noticing when that must be redone.
+
+With thousands of small tensors, Python's work for each one decides the step time. So a step only
+compares a few lists with those that the plan was made from.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlab.optim.fused import shards
+from optlab.optim.fused.backends import choose_backend
+from optlab.optim.fused.batch import Batch, Call, Kind, Launcher, Sums
+from optlab.optim.fused.format import DTYPES
+from optlab.optim.fused.rounding import tensor_key
+from optlab.optim.fused.rules import Rule
+
+_DTYPE, _GRAD = attrgetter("dtype"), attrgetter("grad")
+
+
+class Tensors:
+    """The parameters of a group that have a gradient at this step, and their local tensors."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.grads: list[Any] = list(map(_GRAD, params))
+        self.positions = [i for i, grad in enumerate(self.grads) if grad is not None]
+        self.params = self.weights = params
+        if len(self.positions) < len(params):
+            self.params = self.weights = [params[i] for i in self.positions]
+            self.grads = [self.grads[i] for i in self.positions]
+        self.plain = set(map(type, self.params)) <= {Tensor, torch.nn.Parameter}
+        if not self.plain:
+            self.weights = list(map(shards.local, self.params))
+            self.grads = list(map(shards.local_grad, self.params))
+
+    def signature(self) -> list[list[Any]]:
+        """Everything about these tensors that a kernel relies on, but their addresses."""
+        readers = (Tensor.numel, Tensor.is_contiguous, Tensor.get_device, _DTYPE)
+        read = [list(map(f, tensors)) for tensors in (self.weights, self.grads) for f in readers]
+        return [self.positions, list(map(id, self.params)), *read]
+
+
+class _Part:
+    """The tensors of one launch, by their positions in `Tensors`."""
+
+    def __init__(self, backend: str, batch: Batch, split: shards.Split, staged: bool) -> None:
+        self.backend = choose_backend(backend, batch.kind.device)
+        self.batch, self.split, self.staged = batch, split, staged
+        self.members: list[int] = []
+        self._launchers: dict[Rule, Launcher] = {}
+
+    def run(self, rule: Rule, tensors: Tensors, call: Call) -> Sums:
+        if rule not in self._launchers:
+            self._launchers[rule] = self.backend.prepare(rule, self.batch)
+        launch, weights, grads = self._launchers[rule], tensors.weights, tensors.grads
+        if len(self.members) < len(weights):
+            weights, grads = [weights[i] for i in self.members], [grads[i] for i in self.members]
+        if not self.staged:
+            return launch(weights, grads, call)
+        copy = weights[0].contiguous()
+        sums = launch([copy], [grads[0].contiguous()], call)
+        if rule.moves and copy is not weights[0]:
+            weights[0].copy_(copy)
+        return sums
+
+
+class Plan:
+    """The launches of one group. Tensors that are not contiguous go alone, through a copy."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        states: list[dict[str, Tensor]],
+        backend: str,
+        *,
+        seed: int,
+        offset: int,
+        rounding: str,
+        bits: int,
+        stride: int,
+    ) -> None:
+        parts: dict[Any, _Part] = {}
+        for i, (w, g) in enumerate(zip(tensors.weights, tensors.grads, strict=True)):
+            if g.dtype not in DTYPES or g.shape != w.shape or g.device != w.device:
+                raise ValueError(
+                    f"a {g.dtype} gradient of shape {tuple(g.shape)} on {g.device} does not fit "
+                    f"its parameter of shape {tuple(w.shape)} on {w.device}"
+                )
+            mode = "nearest" if w.dtype == torch.float32 else rounding
+            kind = Kind(w.device, w.dtype, g.dtype, mode, bits, stride)
+            split = shards.split_of(tensors.params[i])
+            staged = not (w.is_contiguous() and g.is_contiguous())
+            name = i if staged else (kind, split)
+            if name not in parts:
+                parts[name] = _Part(backend, Batch(kind, [], [], []), split, staged)
+            part = parts[name]
+            part.members.append(i)
+            part.batch.sizes.append(w.numel())
+            part.batch.keys.append(tensor_key(seed, offset + tensors.positions[i]))
+            part.batch.states.append({key: shards.local(t) for key, t in states[i].items()})
+        self.parts = list(parts.values())
+        self._states, self._plain = states, tensors.plain
+        self._signature, self._addresses = tensors.signature(), self._state_addresses()
+
+    def _state_addresses(self) -> list[int]:
+        values: Iterator[Tensor] = chain.from_iterable(map(dict.values, self._states))
+        return list(map(Tensor.data_ptr, values if self._plain else map(shards.local, values)))
+
+    def fits(self, tensors: Tensors) -> bool:
+        """Whether the kernels may still trust the sizes and addresses that they were given."""
+        try:
+            return (
+                tensors.signature() == self._signature
+                and self._state_addresses() == self._addresses
+            )
+        except (RuntimeError, TypeError):
+            return False  # A sparse gradient, or state that is no tensor: planning says which.
