@@ -34,7 +34,7 @@ class Snapshot:
     @property
     def digest(self) -> str:
         """Of all but the weights."""
-        return self._digest(_SMALL_FILES)
+        return self.commit or self._digest(_SMALL_FILES)
 
     @property
     def weights_digest(self) -> str:
@@ -105,6 +105,9 @@ def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snaps
     try:
         return fetch(cached=False)
     except Exception as error:  # Its errors share no base with those of its HTTP client.
+        # A cache that transformers filled holds only the files that it needed, which will do.
+        if partial := getattr(error, "snapshot_path", None):
+            return Snapshot(name, Path(partial), Path(partial).name)
         if constants.HF_HUB_OFFLINE:
             cause = "offline mode is on, and the Hugging Face cache lacks it. Unset HF_HUB_OFFLINE"
         else:

@@ -105,7 +105,7 @@ class _Split:
 
     @property
     def _channels_last(self) -> bool:
-        return self.images.ndim == 4 and self.images.shape[3] < self.images.shape[1] > 4
+        return self.images.ndim == 4 and self.images.shape[3] <= 4 < self.images.shape[1]
 
     @property
     def dtype(self) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from optlab.catalog.option import Options
-from optlab.errors import InputError
+from optlab.errors import InputError, suggest
 from optlab.files import read_text
 from optlab.sources import corpus, documents, hub, token_files
 from optlab.sources import images as image_sets
@@ -76,7 +76,11 @@ def _find_data(
 
 def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Path) -> None:
     name = located.get("tokenizer")
-    if name is not None and name not in BUILT_IN and _installed("transformers"):
+    if name is None or name in BUILT_IN:
+        return
+    if name.lower().startswith(BUILT_IN) and name.isalpha() and not (folder / name).exists():
+        raise InputError(f"unknown tokenizer '{name}'. {suggest(name, BUILT_IN)}")
+    if _installed("transformers"):
         found = hub.tokenizer(name, folder=folder, refresh=True)
         located["tokenizer"], digests["tokenizer"] = found.name, found.digest
 

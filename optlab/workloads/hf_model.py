@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from optlab.errors import InputError, UnavailableError, suggest
@@ -51,9 +53,9 @@ def load_model(
                 model = _with_weights(auto, found, config, shared)
             else:
                 model = auto.from_config(config, **shared)
-    except (InputError, UnavailableError):
+    except InputError:
         raise
-    except (ValueError, KeyError, ImportError) as error:
+    except (ValueError, KeyError, ImportError, SafetensorError, UnpicklingError) as error:
         raise _refusal(found, error) from None
     if attention != "auto" and not hasattr(
         sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"
