@@ -40,8 +40,10 @@ def _triton(device: torch.device) -> Backend | str:
         return "Triton is not installed (pip install triton)"
     if not interpreted and torch.cuda.get_device_capability(device) < (7, 0):
         return "Triton needs compute capability 7.0 or later"
-    from optlab.optim.fused.cuda.backend import TritonLauncher
+    from optlab.optim.fused.cuda.backend import TritonLauncher, is_interpreted
 
+    if interpreted != is_interpreted():
+        return "TRITON_INTERPRET was changed after Triton was imported"
     return Backend("triton", TritonLauncher)
 
 

@@ -10,9 +10,9 @@ shift in its low five bits. The shift is the least that spans the block, so simi
 steps and a block that spans sixteen decades loses none of them. Grids are nested and do not move
 with the block's maximum, so an unchanged value is not rounded twice. Code 0 is zero.
 
-**Adam's momentum** is stored as the quotient `m / (rms + eps)` that the step has just applied, coded
-linearly up to the block's largest. Its error is then a fixed share of the *update*, however much the
-gradients in a block differ, and rounding the rms does not disturb it.
+**Adam's momentum** is stored as the quotient `m / (rms + eps)` that the step has just applied,
+coded linearly up to the block's largest. Its error is then a fixed share of the *update*, however
+much the gradients in a block differ, and rounding the rms does not disturb it.
 
 **Momentum alone** (Lion, SGD) has no rms to lean on. It is `code * |code| * scale`, which at 8 bits
 reaches down to 1/16129 of the block's largest.

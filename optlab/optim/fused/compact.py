@@ -68,7 +68,7 @@ class CompactAdamW(CompactOptimizer):
     Args:
         state_bits: 8, or 4 for 1.06 bytes of state and a noisier update.
         rounding: How bf16 and fp16 weights take an update: "stochastic"; "correction", which keeps
-            eight more bits of each weight in one more byte; or "nearest", which drops small updates.
+            eight more bits of each weight in one more byte; or "nearest", which loses small steps.
         seed: Of the rounding noise. Data-parallel replicas must share it.
         backend: "auto", "triton", "cpu" or "torch"; or "cpu-avx512", "cpu-avx2", "cpu-portable".
 
