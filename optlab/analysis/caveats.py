@@ -1,0 +1,65 @@
+"""The sentences that tell a reader how far to trust a group's figures."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from optlab.analysis.entry import Entry
+from optlab.analysis.group import Group
+from optlab.analysis.units import listing
+
+
+def warnings_on(group: Group) -> Iterator[str]:
+    if len(group.ok) > 1 and group.noise.level > math.log1p(group.min_effect.speed):
+        yield (
+            f"The machine was too noisy to rank close speeds: {group.noise.describe()}. "
+            "Smaller gaps count as ties."
+        )
+    if group.ok and not group.baseline.ok:
+        yield (
+            f"The baseline, {group.baseline.label}, is {group.baseline.status}, so nothing is "
+            "compared with it. The suite's first values make the baseline."
+        )
+    at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
+    if at_edge:
+        yield (
+            f"Tuning ended at the edge of its range for {listing(at_edge)}, so a better value "
+            "may lie beyond. Raise tune.trials."
+        )
+
+
+def notes_on(group: Group) -> Iterator[str]:
+    yield from _fairness(group)
+    if emulated := [entry.label for entry in group.ok if entry.emulated]:
+        yield f"Emulated on this hardware, so not ranked by speed: {listing(emulated)}."
+    if elsewhere := [entry.label for entry in group.ok if entry.hardware != group.hardware]:
+        yield f"Not run on {group.hardware}, so not ranked by speed: {listing(elsewhere)}."
+    if partial := [entry.label for entry in group.entries if entry.missing_seeds]:
+        yield f"Some seeds have not run yet: {listing(partial)}."
+    labels = defaultdict(list)
+    for entry in group.entries:
+        for note in entry.notes:
+            labels[note].append(entry.label)
+    for note, holders in labels.items():
+        everywhere = len(holders) >= len(group.ok) > 1
+        yield note if everywhere else f"{listing(holders)}: {note}"
+
+
+def _fairness(group: Group) -> Iterator[str]:
+    cells = [entry for entry in group.ok if entry.cell]
+    if len(cells) > 1 and all(len(entry.samples) == 1 for entry in cells):
+        yield "One seed, so no gap can be told from chance. Add seeds=[0,1,2] for intervals."
+    trained = [entry for entry in cells if entry.losses]
+    untuned = [entry for entry in trained if entry.tuning is None]
+    if len(trained) > 1 and len(untuned) == len(trained):
+        yield (
+            "Untuned: each cell ran at its given or default lr, and tuning can reverse the order "
+            "of losses. Add tune.trials=6 for a fair comparison."
+        )
+    elif untuned and len(trained) > 1:
+        yield f"Untuned, unlike the others: {listing(entry.label for entry in untuned)}."
+
+
+def not_run(entries: list[Entry]) -> Iterator[str]:
+    if labels := [entry.label for entry in entries if not entry.samples]:
+        yield f"Not run yet: {listing(labels)}. Run the suite again to finish it."

@@ -1,0 +1,114 @@
+"""Which cells a results folder shows, and the trials of each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from optlab.analysis.entry import Entry
+from optlab.analysis.sample import Sample, summarize
+from optlab.catalog import AXES
+from optlab.catalog.host import Host
+from optlab.errors import InputError
+from optlab.spec.result import RunRecord
+from optlab.spec.trial import Cell
+from optlab.store.folder import ResultFolder, Warn
+
+
+def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[Entry]]:
+    """A folder's name and cells. A later run's cell supersedes one with the same slot or id."""
+    folder = ResultFolder(path)
+    runs = folder.runs(warn)
+    entries: dict[str, Entry] = {}
+    asked_seeds: dict[str, list[int]] = {}
+    slots: set[tuple[str, ...]] = set()
+    superseded: set[str] = set()
+    for run in runs:
+        tunings = {id_: t for t in getattr(run, "tunings", ()) for id_ in t.cells}
+        for cell in run.cells:
+            if cell.id in entries:
+                continue
+            if cell.slot in slots:
+                superseded.add(cell.id)
+                continue
+            entries[cell.id] = _entry(cell, path, run)
+            entries[cell.id].tuning = tunings.get(cell.id)
+            asked_seeds[cell.id] = run.seeds
+        slots.update(cell.slot for cell in run.cells)
+
+    strays: dict[str, Entry] = {}
+    hosts: dict[str, Host] = {}
+    for result in folder.results(warn):
+        cell, purpose = result.trial.cell, result.trial.purpose
+        if purpose == "tune":
+            continue
+        entry = entries.get(cell.id) or strays.get(cell.id)
+        if entry is None:
+            if cell.slot in slots or cell.id in superseded:
+                continue
+            entry = strays[cell.id] = _entry(cell, path, None)
+        kept = entry.samples if purpose == "measure" else entry.controls
+        kept.append(summarize(result, whole_curves, hosts))
+
+    for id_, seeds in asked_seeds.items():
+        entries[id_].missing_seeds = len(set(seeds) - {s.seed for s in entries[id_].samples})
+    found = [*entries.values(), *_latest_of_each_slot(list(strays.values()))]
+    if not found:
+        raise InputError(f"{path}: holds no results. {_hint(path)}")
+    return (runs[0].name if runs else path.resolve().name), found
+
+
+def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
+    axes = {axis: cell.choices[axis].name if axis in cell.choices else None for axis in AXES}
+    entry = Entry(
+        label=cell.label,
+        id=cell.id,
+        group=cell.group,
+        slot=cell.slot,
+        source=str(path),
+        names={"workload": cell.workload.label, **axes}
+        | {"measure": cell.measure.name, "device": cell.device},
+        cell=cell,
+    )
+    if run:
+        entry.min_effect = run.min_effect
+    return entry
+
+
+def _latest_of_each_slot(strays: list[Entry]) -> list[Entry]:
+    """Cells whose record is lost, in the order in which they ran."""
+
+    def times(entry: Entry) -> list[float]:
+        return [s.finished_at.timestamp() for s in entry.samples if s.finished_at]
+
+    ran = sorted((entry for entry in strays if entry.samples), key=lambda e: max(times(e)))
+    return sorted({entry.slot: entry for entry in ran}.values(), key=lambda e: min(times(e)))
+
+
+def _hint(path: Path) -> str:
+    inside = sorted(str(trials.parent) for trials in path.glob("*/trials"))
+    if inside:
+        return f"Name a folder inside it: {', '.join(inside[:5])}."
+    return "Name the folder that `optlab run` wrote, by default results/<suite>."
+
+
+def split_by_hardware(same: list[Entry]) -> Iterator[Entry]:
+    """Pool one cell's trials from every source, with an entry for each kind of hardware."""
+    samples = [sample for entry in same for sample in entry.samples]
+    controls = [sample for entry in same for sample in entry.controls]
+    if any(sample.status != "unavailable" for sample in samples):
+        # The cell has run since, or on another machine, so a refusal says nothing of its seeds.
+        samples = [sample for sample in samples if sample.status != "unavailable"]
+    kinds = list(dict.fromkeys(s.hardware for s in samples if s.hardware)) or [None]
+    by_kind: dict[str | None, dict[int | None, Sample]] = defaultdict(dict)
+    for sample in sorted(samples, key=lambda s: s.finished_at.timestamp() if s.finished_at else 0):
+        by_kind[sample.hardware or kinds[0]][sample.seed] = sample
+    for kind in kinds:
+        own = sorted(by_kind[kind].values(), key=lambda sample: sample.seed or 0)
+        changes = {
+            "hardware": kind,
+            "samples": own,
+            "controls": [sample for sample in controls if sample.hardware == kind],
+            "missing_seeds": min(entry.missing_seeds for entry in same),
+            "row": {},
+        }
+        yield Entry(**(vars(same[0]) | changes))

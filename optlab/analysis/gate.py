@@ -1,0 +1,235 @@
+"""The regression gate. A change fails it only beyond both its threshold and the noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from optlab.analysis.changes import changes
+from optlab.analysis.comparison import Comparison
+from optlab.analysis.entry import Entry, log_time
+from optlab.analysis.intervals import Spread, critical_t, paired_gap, spread_of
+from optlab.analysis.noise import measure_noise
+from optlab.analysis.units import as_bytes, as_gap, as_loss, listing
+
+PROCESS_NOISE = 0.02
+"""The deviation assumed between two processes' step times, where nothing was repeated."""
+
+Pair = tuple[Entry, Entry]
+
+
+@dataclass(frozen=True)
+class Limits:
+    slowdown: float = 0.05
+    memory_growth: float = 0.02
+    loss_increase: float = 0.01
+
+
+@dataclass(frozen=True)
+class Check:
+    """A change for the worse is positive: a share for time and memory, a difference for loss."""
+
+    old: float
+    new: float
+    change: float
+    limit: float
+    noise: float
+    noise_from: str
+
+    @property
+    def over_limit(self) -> bool:
+        return self.change > self.limit and not math.isclose(self.change, self.limit)
+
+    @property
+    def failed(self) -> bool:
+        return self.over_limit and self.change > self.noise
+
+
+@dataclass
+class Match:
+    label: str
+    old: Entry
+    new: Entry
+    checks: dict[str, Check] = field(default_factory=dict)
+    regressions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Gate:
+    matches: list[Match]
+    added: list[str]
+    removed: list[str]
+    changes: list[dict[str, str | None]]
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not any(match.regressions for match in self.matches)
+
+
+def compare(old: Comparison, new: Comparison, limits: Limits) -> Gate:
+    pairs, removed, added = _match(old.entries, [*new.entries, *new.not_run])
+    several = len({entry.names["workload"] for entry in (*old.entries, *new.entries)}) > 1
+
+    def name(entry: Entry) -> str:
+        return f"{entry.names['workload']}: {entry.label}" if several else entry.label
+
+    matches = [Match(name(after), before, after) for before, after in pairs]
+    both_ok = [match for match in matches if match.old.ok and match.new.ok]
+    timed = [match for match in both_ok if match.old.log_times and match.new.log_times]
+    same_hardware = [match for match in timed if match.old.hardware == match.new.hardware]
+    _check_speed(same_hardware, limits.slowdown)
+    _check_loss([m for m in both_ok if m.old.losses and m.new.losses], limits.loss_increase)
+    for match in both_ok:
+        _check_memory(match, limits.memory_growth)
+    for match in matches:
+        match.regressions = _regressions(match)
+    notes = _notes(matches, [match for match in timed if "step_seconds" not in match.checks])
+    return Gate(matches, [*map(name, added)], [*map(name, removed)], changes(pairs), notes)
+
+
+def _match(old: list[Entry], new: list[Entry]) -> tuple[list[Pair], list[Entry], list[Entry]]:
+    """Pair cells by the closest likeness first, and return those left on each side."""
+    likenesses: tuple[Callable[[Entry], Hashable], ...] = (
+        lambda entry: (entry.id, entry.hardware),
+        lambda entry: entry.id,
+        lambda entry: (entry.slot, entry.hardware),
+        lambda entry: entry.slot,
+        lambda entry: entry.slot[:2] + entry.slot[3:],  # On another type of device.
+        # An axis value's label grows when a sibling with the same name joins the suite.
+        lambda entry: (
+            (entry.group, *(c.id for c in entry.cell.choices.values())) if entry.cell else id(entry)
+        ),
+    )
+    partner: dict[Entry, Entry] = {}
+    for likeness in likenesses:
+        taken = set(partner.values())
+        free = defaultdict(list)
+        for entry in new:
+            if entry not in taken:
+                free[likeness(entry)].append(entry)
+        for entry in old:
+            if entry not in partner and free[likeness(entry)]:
+                partner[entry] = free[likeness(entry)].pop(0)
+    taken = set(partner.values())
+    return (
+        [(entry, partner[entry]) for entry in old if entry in partner],
+        [entry for entry in old if entry not in partner],
+        [entry for entry in new if entry not in taken],
+    )
+
+
+def _repeats(entry: Entry) -> list[float]:
+    """The log time of every process that ran this cell."""
+    ran = (*entry.samples, *entry.controls)
+    return [log_time(sample) for sample in ran if sample.status == "ok" and sample.step_seconds]
+
+
+def _check_speed(matches: list[Match], limit: float) -> None:
+    # Two runs are apart in time, so a seed pairs nothing here.
+    sides = [(_repeats(match.old), _repeats(match.new)) for match in matches]
+    pooled = spread_of([side for pair in sides for side in pair])
+    drift = max(
+        measure_noise(match.old for match in matches).control or 0.0,
+        measure_noise(match.new for match in matches).control or 0.0,
+    )
+    for match, (before, after) in zip(matches, sides, strict=True):
+        spread = spread_of([before, after]).helped_by(pooled)
+        if spread.degrees >= 2:
+            source = "the spread between repeated trials"
+            variance = spread.variance * (1 / len(before) + 1 / len(after))
+        else:
+            source = (
+                "the scatter of step times inside each trial, "
+                f"plus an assumed {PROCESS_NOISE:.0%} between processes"
+            )
+            spread = _unrepeated(match)
+            variance = spread.variance
+        margin = critical_t(spread.degrees, len(matches), sides=1) * math.sqrt(variance)
+        if drift > margin:
+            margin, source = drift, "the baseline's drift against its control trials"
+        old, new = match.old.row, match.new.row
+        key = "samples_per_second"
+        per_sample = old[key] and new[key]  # So that a changed batch size is no slowdown.
+        ratio = old[key] / new[key] if per_sample else new["step_seconds"] / old["step_seconds"]
+        noise = math.expm1(min(margin, 700))
+        match.checks["step_seconds"] = Check(
+            old["step_seconds"], new["step_seconds"], ratio - 1, limit, noise, source
+        )
+
+
+def _unrepeated(match: Match) -> Spread:
+    """The variance of the gap between two lone trials, with Satterthwaite's degrees of freedom."""
+    scatters = [entry.samples[0].scatter for entry in (match.old, match.new)]
+    parts = [Spread(s.error**2, s.blocks - 1) for s in scatters if s]
+    variance = 2 * PROCESS_NOISE**2 + sum(part.variance for part in parts)
+    doubt = sum(part.variance**2 / part.degrees for part in parts)
+    return Spread(variance, int(min(1000, variance**2 / doubt)) if doubt else 1000)
+
+
+def _check_loss(matches: list[Match], limit: float) -> None:
+    for match in matches:
+        before, after = match.old.losses, match.new.losses
+        old, new = match.old.row["val_loss"], match.new.row["val_loss"]
+        gap = paired_gap(after, before, len(matches), sides=1)
+        spread = spread_of([list(before.values()), list(after.values())])
+        noise, source = 0.0, "nothing: one seed gives no estimate, so the threshold alone decides"
+        if gap is not None:
+            shared = [seed for seed in before if seed in after]
+            old, new = (fmean(side[seed] for seed in shared) for side in (before, after))
+            if gap.margin is not None:
+                noise, source = gap.margin, "the spread of the seeds' paired differences"
+        elif spread.degrees:
+            error = math.sqrt(spread.variance * (1 / len(before) + 1 / len(after)))
+            noise = critical_t(spread.degrees, len(matches), sides=1) * error
+            source = "the spread between seeds, which the two runs do not share"
+        match.checks["val_loss"] = Check(old, new, new - old, limit, noise, source)
+
+
+def _check_memory(match: Match, limit: float) -> None:
+    # Each type of device has its own allocator, so only the state compares between them.
+    same_device = match.old.names["device"] == match.new.names["device"]
+    for key in ("peak_bytes", "state_bytes") if same_device else ("state_bytes",):
+        old, new = match.old.row[key], match.new.row[key]
+        if old is not None and new is not None:
+            seeds = [[s.memory[key] or 0 for s in e.samples] for e in (match.old, match.new)]
+            noise = max(max(sizes) - min(sizes) for sizes in seeds) / max(old, 1)
+            change = (new - old) / max(old, 1)
+            match.checks[key] = Check(old, new, change, limit, noise, "the range between seeds")
+
+
+def _regressions(match: Match) -> list[str]:
+    if match.old.ok and not match.new.ok:
+        return [": ".join(filter(None, [f"was ok, and is {match.new.status}", match.new.reason]))]
+    return [describe(key, check) for key, check in match.checks.items() if check.failed]
+
+
+def describe(key: str, check: Check) -> str:
+    if key == "val_loss":
+        return (
+            f"the loss rose from {as_loss(check.old)} to {as_loss(check.new)} "
+            f"({as_gap(check.change)}; limit {check.limit:g}, noise {check.noise:.2g})"
+        )
+    bounds = f"limit {check.limit * 100:g}%, noise {check.noise:.1%}"
+    if key == "step_seconds":
+        return f"{check.change:.1%} slower ({bounds})"
+    what = "peak memory" if key == "peak_bytes" else "optimizer state"
+    return f"{what} grew from {as_bytes(check.old)} to {as_bytes(check.new)} ({bounds})"
+
+
+def _notes(matches: list[Match], across_hardware: list[Match]) -> list[str]:
+    notes = [
+        f"Speed is not compared across hardware: {old or 'unknown'} against {new or 'unknown'}."
+        for old, new in dict.fromkeys((m.old.hardware, m.new.hardware) for m in across_hardware)
+    ]
+    for key, what in (("step_seconds", "speed"), ("val_loss", "loss")):
+        sources = dict.fromkeys(m.checks[key].noise_from for m in matches if key in m.checks)
+        notes += [f"Noise in {what} is taken from {source}." for source in sources]
+    for match in matches:
+        for key, check in match.checks.items():
+            if check.over_limit and not check.failed:
+                notes.append(f"{match.label}: {describe(key, check)}, which is within the noise.")
+    if partial := [m.label for m in matches if m.new.samples and m.new.missing_seeds]:
+        notes.append(f"Some seeds of the new run have not run yet: {listing(partial)}.")
+    return notes

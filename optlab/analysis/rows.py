@@ -1,0 +1,93 @@
+"""The row of a cell or a trial, before any comparison with others."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from optlab.analysis.entry import Entry, Row
+from optlab.analysis.sample import MEMORY_KEYS, Sample
+from optlab.catalog import AXES
+
+PHASES = ("data", "forward", "backward", "optimizer")
+TARGET_KEYS = ("target_loss", "steps_to_target", "samples_to_target", "seconds_to_target")
+KEYS = (
+    *("label", "workload", *AXES, "status", "reason", "seeds", "lr", "tuned"),
+    *("val_loss", "val_loss_std", "loss_vs_baseline", "loss_gap", "loss_gap_low", "loss_gap_high"),
+    *("step_seconds", "samples_per_second", "tokens_per_second", "emulated"),
+    *("speed_vs_baseline", "speedup", "speedup_low", "speedup_high"),
+    *(f"{phase}_share" for phase in PHASES),
+    *TARGET_KEYS,
+    *("compile_payoff_steps", "scaling_efficiency"),
+    *MEMORY_KEYS,
+    *("measure", "device", "hardware", "group", "cell", "notes"),
+)
+TRIAL_KEYS = ("seed", "losses")
+_TAKEN = frozenset((*KEYS, *TRIAL_KEYS))
+
+
+def cell_row(entry: Entry) -> Row:
+    """A cell that is not ok has no loss or speed: its surviving seeds would flatter it."""
+    row = _naming(entry) | {"status": entry.status, "reason": entry.reason}
+    row |= {"seeds": len(entry.samples), "emulated": entry.emulated}
+    row |= {"lr": _mean(s.lr for s in entry.samples), "notes": " ".join(entry.notes) or None}
+    if entry.status in ("ok", "diverged"):
+        row |= _footprint(entry.samples)
+    if entry.ok:
+        row |= _outcome(entry.samples)
+        losses = list(entry.losses.values())
+        row["val_loss_std"] = stdev(losses) if len(losses) > 1 else None
+    return row
+
+
+def trial_row(entry: Entry, sample: Sample) -> Row:
+    """All that one trial measured, whatever its status."""
+    row = _naming(entry) | {"status": sample.status, "reason": sample.reason, "seeds": 1}
+    row |= {"lr": sample.lr, "emulated": sample.emulated, "notes": " ".join(sample.notes) or None}
+    curve = sample.curves.get("train_loss")
+    losses = [] if curve is None else curve.values.tolist()
+    row |= {"seed": sample.seed, "losses": [None if math.isnan(x) else x for x in losses]}
+    return row | _footprint([sample]) | _outcome([sample])
+
+
+def _naming(entry: Entry) -> Row:
+    return (
+        dict.fromkeys(KEYS)
+        | entry.names
+        | {"label": entry.label, "hardware": entry.hardware, "group": entry.group}
+        | {"cell": entry.id, "tuned": entry.tuning is not None}
+    )
+
+
+def _outcome(samples: Sequence[Sample]) -> Row:
+    seconds = _mean(s.step_seconds for s in samples)
+
+    def per_second(counts: Iterable[float | None]) -> float | None:
+        count = _mean(counts)
+        return count / seconds if count and seconds else None
+
+    return {
+        "val_loss": _mean(s.val_loss for s in samples),
+        "step_seconds": seconds,
+        "samples_per_second": per_second(s.samples_per_step for s in samples),
+        "tokens_per_second": per_second(s.tokens_per_step for s in samples),
+    } | {f"{phase}_share": _mean(s.shares.get(phase) for s in samples) for phase in PHASES}
+
+
+def _footprint(samples: Sequence[Sample]) -> Row:
+    """Memory is the most that any seed needed; other figures are means."""
+    row: Row = {
+        key: max((n for s in samples if (n := s.memory.get(key)) is not None), default=None)
+        for key in MEMORY_KEYS
+    }
+    for key in dict.fromkeys(key for sample in samples for key in sample.extras):
+        row[f"metric_{key}" if key in _TAKEN else key] = _mean(s.extras.get(key) for s in samples)
+    return row
+
+
+def _mean(values: Iterable[Any]) -> Any:
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    # Averaging equal values can change their last digit, which an lr of 0.001 must keep.
+    return known[0] if len(set(known)) == 1 else fmean(known)

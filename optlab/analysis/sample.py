@@ -1,0 +1,131 @@
+"""What the analysis keeps of one result: its figures, and curves light enough to hold 10,000."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optlab.catalog.host import Host
+from optlab.spec.result import Memory, Provenance, Result, Timing
+
+TRAIN_POINTS = 120
+MEMORY_KEYS = tuple(key for key in Memory.model_fields if key != "state_bytes_by_dtype")
+
+
+class Curve(NamedTuple):
+    """Values against steps, with NaN where a value was not finite."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, steps: Sequence[int], values: Sequence[float | None]) -> "Curve":
+        size = min(len(steps), len(values))
+        return cls(np.array(steps[:size], dtype=np.int64), np.array(values[:size], dtype=float))
+
+    def averaged(self, points: int) -> "Curve":
+        """At most `points` means of consecutive values, each placed at its middle step."""
+        if len(self.steps) <= points:
+            return self
+        edges = np.linspace(0, len(self.steps), points + 1).astype(int)
+        means = np.add.reduceat(self.values, edges[:-1]) / np.diff(edges)
+        return Curve(self.steps[(edges[:-1] + edges[1:]) // 2], means)
+
+    def first_at_or_below(self, target: float) -> int | None:
+        hits = np.flatnonzero(self.values <= target)
+        return int(self.steps[hits[0]]) if len(hits) else None
+
+
+class Scatter(NamedTuple):
+    """How far the timed blocks of one process disagree, as shares of its step time."""
+
+    blocks: int
+    error: float
+    """The standard error of the mean."""
+    robust_error: float
+    """The same from the median deviation, which a technique's periodic costs leave alone."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[tuple[int, float]]) -> "Scatter | None":
+        timed = np.array([block for block in blocks if block[0] > 0 and block[1] > 0])
+        if len(timed) < 2:
+            return None
+        steps, seconds = timed.T
+        relative = (seconds / steps) / (seconds.sum() / steps.sum())
+        variance = (steps * (relative - 1) ** 2).sum() / (len(timed) - 1) / steps.sum()
+        deviation = 1.4826 * np.median(np.abs(relative - np.median(relative)))
+        return cls(len(timed), math.sqrt(variance), float(deviation) / math.sqrt(len(timed)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One process's measurements."""
+
+    seed: int | None = None
+    status: str = "ok"
+    reason: str | None = None
+    finished_at: datetime | None = None
+    hardware: str | None = None
+    host: Host | None = None
+    provenance: Provenance | None = None
+    emulated: bool = False
+    lr: float | None = None
+    val_loss: float | None = None
+    step_seconds: float | None = None
+    samples_per_step: float | None = None
+    tokens_per_step: float | None = None
+    scatter: Scatter | None = None
+    shares: dict[str, float] = field(default_factory=dict)
+    memory: dict[str, int | None] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+    """The figures and metrics that only some cells have."""
+    curves: dict[str, Curve] = field(default_factory=dict)
+    """val_loss and a thinned train_loss; or every curve, whole, where that was asked for."""
+    evidence: tuple[tuple[str, str, str, bool], ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sample:
+    """A result's sample. `hosts` lets all samples from one machine share one description."""
+    timing = result.timing or Timing(samples_per_step=0)
+    memory = result.memory or Memory()
+    curves = {
+        name: Curve.of(series.steps, series.values)
+        for name, series in result.curves.items()
+        if whole_curves or name == "val_loss"
+    }
+    if "val_loss" not in curves and result.val_loss is not None:
+        curves["val_loss"] = Curve.of([result.trial.cell.train.steps], [result.val_loss])
+    if result.losses:
+        train = Curve(np.arange(1, len(result.losses) + 1), np.array(result.losses, dtype=float))
+        curves["train_loss"] = train if whole_curves else train.averaged(TRAIN_POINTS)
+    metrics = {
+        f"metric_{key}" if key in result.figures else key: value
+        for key, value in result.metrics.items()
+    }
+    host = result.host and hosts.setdefault(repr(result.host), result.host)
+    return Sample(
+        seed=result.trial.seed,
+        status=result.status,
+        reason=result.reason,
+        finished_at=result.finished_at,
+        hardware=host.hardware if host else None,
+        host=host,
+        provenance=result.provenance,
+        emulated=result.emulated,
+        lr=result.lr,
+        val_loss=result.val_loss,
+        step_seconds=timing.step_seconds if (timing.step_seconds or 0) > 0 else None,
+        samples_per_step=timing.samples_per_step or None,
+        tokens_per_step=timing.tokens_per_step,
+        scatter=Scatter.of(timing.blocks),
+        shares=timing.shares,
+        memory={key: getattr(memory, key) for key in MEMORY_KEYS},
+        extras=metrics | result.figures,
+        curves=curves,
+        evidence=tuple((e.technique, e.claim, e.observed, e.holds) for e in result.evidence),
+        notes=tuple(result.notes),
+    )

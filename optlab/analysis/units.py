@@ -1,0 +1,92 @@
+"""Quantities as people write and read them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from optlab.catalog.option import read_float
+from optlab.errors import InputError
+
+_SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE | re.DOTALL)
+
+
+def read_amount(text: str, option: str, minimum: float | None = 0) -> float:
+    try:
+        number = read_float(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
+    if minimum is not None and number < minimum:
+        raise InputError(f"{option}: must be at least {minimum:g}, not {text}")
+    return number
+
+
+def read_bytes(text: str, option: str) -> int:
+    """`24GB` is 24 x 10^9 bytes, and `24GiB` is 24 x 2^30."""
+    match = _SIZE.fullmatch(text.strip())
+    assert match
+    number, prefix, binary = match.groups()
+    try:
+        size = read_float(number)
+    except ValueError:
+        raise InputError(f"{option}: '{text}' is no size. Write 24GB, 512MB or 80GiB.") from None
+    if prefix:
+        size *= (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
+    elif number == text.strip() and 0 < size < 1024:
+        raise InputError(f"{option}: '{text}' has no unit. Write {number}GB or {number}MB.")
+    if not 1 <= size < math.inf:
+        raise InputError(f"{option}: must be a size of at least one byte, not {text}")
+    return round(size)
+
+
+def read_share(text: str, option: str) -> float:
+    """`5%` or `0.05`. A bare 5 could mean either, and is refused."""
+    if text.strip().endswith("%"):
+        return read_amount(text.strip()[:-1], option) / 100
+    share = read_amount(text, option)
+    if share >= 1:
+        raise InputError(f"{option}: '{text}' is ambiguous. Write {text}% or a share below 1.")
+    return share
+
+
+def digits(value: float) -> str:
+    """Three significant digits, with an exponent only for extreme values."""
+    if value == 0 or not 1e-3 <= abs(value) < 1e9:
+        return f"{value:.3g}"
+    rounded = float(f"{value:.3g}")
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def as_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= size * 0.9995:
+            return f"{digits(count / size)} {unit}"
+    return f"{count:.0f} B"
+
+
+def as_seconds(seconds: float) -> str:
+    if seconds == 0:
+        return "0 s"
+    steps = (("h", 3600, 7200), ("min", 60, 600), ("s", 1, 0.9995), ("ms", 1e-3, 0.9995e-3))
+    for unit, size, start in steps:
+        if seconds >= start:
+            return f"{digits(seconds / size)} {unit}"
+    return f"{digits(seconds * 1e6)} us"
+
+
+def as_loss(loss: float, sign: str = "") -> str:
+    return format(loss, f"{sign}.3f" if loss == 0 or 0.01 <= abs(loss) < 1e4 else f"{sign}.3g")
+
+
+def as_gap(gap: float) -> str:
+    return format(gap, "+.3f" if abs(gap) < 1e4 else "+.3g")
+
+
+def listing(names: Iterable[str], most: int = 6) -> str:
+    unique = list(dict.fromkeys(names))
+    if len(unique) <= most:
+        return ", ".join(unique)
+    return f"{', '.join(unique[: most - 1])} and {len(unique) - most + 1:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,86 @@
+"""`optlab recommend`."""
+
+import json
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from optlab.errors import InputError, suggest
+
+
+class Format(StrEnum):
+    TABLE = auto()
+    JSON = auto()
+    PYTHON = auto()
+
+
+class Objective(StrEnum):
+    TIME = auto()
+    LOSS = auto()
+    THROUGHPUT = auto()
+    MEMORY = auto()
+
+
+def recommend(
+    paths: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Result folders.")],
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The budget for one device, such as 24GB.")
+    ] = None,
+    target_loss: Annotated[
+        str | None,
+        typer.Option(metavar="L", help="By default the best loss that fits, plus min_effect."),
+    ] = None,
+    objective: Annotated[
+        Objective, typer.Option(case_sensitive=False, help="`time` is time to the target loss.")
+    ] = Objective.TIME,
+    workload: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="One of several workloads.")
+    ] = None,
+    format: Annotated[
+        Format, typer.Option(case_sensitive=False, help="`python` prints the winner's code alone.")
+    ] = Format.TABLE,
+) -> None:
+    """Name the best cell within a memory budget, its ties, and the code that sets it up."""
+    from rich.console import Console
+
+    from optlab.analysis import read_comparison
+    from optlab.analysis import recommend as ranking
+    from optlab.analysis.units import read_amount, read_bytes
+    from optlab.report.advice import advice_as_data, code_for, print_advice
+    from optlab.report.grid import warn
+
+    budget = None if memory is None else read_bytes(memory, "--memory")
+    target = None if target_loss is None else read_amount(target_loss, "--target-loss", None)
+    comparison = read_comparison(paths, warn)
+    for note in comparison.notes:
+        warn(note)
+    groups = comparison.groups
+    if workload is not None:
+        known = dict.fromkeys(group.baseline.names["workload"] or "" for group in groups)
+        if workload not in known:
+            raise InputError(f"--workload: no results for '{workload}'. {suggest(workload, known)}")
+        groups = [group for group in groups if group.baseline.names["workload"] == workload]
+    groups = [group for group in groups if group.ok] or groups
+    answers = [ranking.recommend(group, objective.value, budget, target) for group in groups]
+
+    if format is Format.JSON:
+        first, *others = [*map(advice_as_data, answers)] or [{"winner": None, "ties": []}]
+        typer.echo(json.dumps(first | {"other_groups": others}, indent=2))
+    elif format is Format.PYTHON:
+        if len(answers) > 1:
+            warn(f"This is for {answers[0].group.title}. Choose another with --workload.")
+        answers = answers[:1]
+        if answers and (code := code_for(answers[0])):
+            typer.echo(code.encode(), nl=False)
+        elif answers:
+            warn(f"There is no code to print. {answers[0].verdict}")
+    else:
+        console = Console()
+        for index, advice in enumerate(answers):
+            if index:
+                console.print()
+            print_advice(advice, console)
+    if not answers or not all(advice.winner for advice in answers):
+        raise typer.Exit(1)

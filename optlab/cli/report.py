@@ -1,0 +1,77 @@
+"""`optlab report`."""
+
+import sys
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from optlab.errors import InputError
+
+
+class Format(StrEnum):
+    TABLE = auto()
+    MARKDOWN = auto()
+    HTML = auto()
+    CSV = auto()
+    JSON = auto()
+    PARQUET = auto()
+    TENSORBOARD = auto()
+
+
+_SUFFIXES = {
+    ".md": Format.MARKDOWN,
+    ".markdown": Format.MARKDOWN,
+    ".html": Format.HTML,
+    ".htm": Format.HTML,
+    ".csv": Format.CSV,
+    ".json": Format.JSON,
+    ".parquet": Format.PARQUET,
+}
+
+
+def report(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Result folders, or pytest-benchmark JSON files."),
+    ],
+    format: Annotated[
+        Format | None,
+        typer.Option(case_sensitive=False, help="By default a table, or what -o's suffix says."),
+    ] = None,
+    trials: Annotated[bool, typer.Option("--trials", help="One row for each trial.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here.")
+    ] = None,
+    target_loss: Annotated[
+        str | None,
+        typer.Option(metavar="L", help="By default the best final loss, plus min_effect."),
+    ] = None,
+) -> None:
+    """Show stored results as a table, a page or data."""
+    from rich.console import Console
+
+    from optlab.analysis import read_comparison
+    from optlab.analysis.units import read_amount
+    from optlab.report import print_table, render, write
+    from optlab.report.grid import warn
+
+    if format is None:
+        format = _SUFFIXES.get(output.suffix.lower(), Format.TABLE) if output else Format.TABLE
+    if output is None and format in (Format.PARQUET, Format.TENSORBOARD):
+        raise InputError(f"--format {format} is not text. Name where to write it with -o.")
+    if output and output.resolve() in [path.resolve() for path in paths if path.is_file()]:
+        raise InputError(f"{output}: is one of the inputs, which the report would overwrite.")
+    target = None if target_loss is None else read_amount(target_loss, "--target-loss", None)
+    whole_curves = trials or format is Format.TENSORBOARD
+    comparison = read_comparison(paths, warn, whole_curves=whole_curves, target_loss=target)
+    if output:
+        write(comparison, format, output, trials)
+    elif format is Format.TABLE:
+        print_table(comparison, Console(), trials)
+    else:
+        # As bytes, so that the output is UTF-8 whatever the locale.
+        typer.echo(render(comparison, format, trials).encode(), file=sys.stdout.buffer, nl=False)
+    if not any(group.ok for group in comparison.groups):
+        raise typer.Exit(1)

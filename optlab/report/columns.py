@@ -1,0 +1,127 @@
+"""The columns of the tables, and how each figure is written."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from optlab.analysis.entry import Row
+from optlab.analysis.rows import KEYS
+from optlab.analysis.units import as_bytes, as_gap, as_loss, as_seconds, digits
+
+_SPEED_CALLS = {"better": "faster", "worse": "slower", "tie": "tie"}
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    write: Callable[[Row], str]
+    help: str = ""
+    verdict_key: str | None = None
+    """The row key that says whether this figure is better, worse or a tie."""
+
+
+def _figure(key: str, title: str, form: Callable[[Any], str], help: str, **more: Any) -> Column:
+    return Column(key, title, lambda r: "" if r.get(key) is None else form(r[key]), help, **more)
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}" if value == round(value) and abs(value) < 1e12 else digits(value)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def _loss_gap(row: Row) -> str:
+    if row["loss_gap"] is None:
+        return "baseline" if row["loss_vs_baseline"] and row["val_loss"] is not None else ""
+    return f"{as_gap(row['loss_gap'])} {row['loss_vs_baseline'] or ''}".strip()
+
+
+def _speedup(row: Row) -> str:
+    if row["speed_vs_baseline"] == "baseline":
+        return "baseline"
+    call = "emulated" if row["emulated"] else _SPEED_CALLS.get(row["speed_vs_baseline"], "")
+    if row["speedup"] is None:
+        return call if row["step_seconds"] else ""
+    ratio = f"{row['speedup']:.2f}" if row["speedup"] >= 0.1 else digits(row["speedup"])
+    return f"{ratio}x {call}".strip()
+
+
+def _to_target(row: Row) -> str:
+    if row["seconds_to_target"] is not None:
+        return as_seconds(row["seconds_to_target"])
+    missed = row["target_loss"] is not None and row["steps_to_target"] is None
+    return "never" if missed and row["val_loss"] is not None else ""
+
+
+def _payoff(row: Row) -> str:
+    steps = row["compile_payoff_steps"]
+    return "" if steps is None else f"step {steps:,}"
+
+
+def interval(row: Row, key: str) -> str:
+    """The 95% interval of `loss_gap` or `speedup`, where it has one."""
+    low, high = row.get(f"{key}_low"), row.get(f"{key}_high")
+    if low is None or high is None:
+        return ""
+    if key == "loss_gap":
+        return f"{as_gap(low)} to {as_gap(high)}"
+    return f"{digits(low)}x to {digits(high)}x"
+
+
+COLUMNS = (
+    _figure("val_loss", "loss", as_loss, "Final validation loss, averaged over seeds"),
+    Column(
+        "loss_gap",
+        "loss gap",
+        _loss_gap,
+        "Paired difference from the baseline; a tie is too close to call",
+        verdict_key="loss_vs_baseline",
+    ),
+    _figure("step_seconds", "step", as_seconds, "Time of one step, in the steady state"),
+    Column(
+        "speedup",
+        "speed",
+        _speedup,
+        "Throughput as a multiple of the baseline's; a tie is too close to call",
+        verdict_key="speed_vs_baseline",
+    ),
+    _figure("peak_bytes", "peak", as_bytes, "The most tensor memory on one device"),
+    _figure("state_bytes", "state", as_bytes, "Optimizer state, with master copies"),
+    Column("seconds_to_target", "to target", _to_target, "Time to the target loss, with compiling"),
+    _figure("samples_per_second", "samples/s", digits, "Over all ranks"),
+    _figure("lr", "lr", lambda lr: f"{lr:.3g}", "The peak learning rate"),
+    _figure("compile_cold_seconds", "compile", as_seconds, "Compile time with an empty cache"),
+    _figure("compile_warm_seconds", "cached", as_seconds, "Compile time with a filled cache"),
+    Column("compile_payoff_steps", "pays off", _payoff, "Where compiling has won back its time"),
+    _figure("skipped_steps", "skipped", _count, "Steps that an fp16 overflow skipped"),
+    _figure("lost_update_share", "lost updates", _percent, "Weight updates lost to rounding"),
+    _figure("fp8_share", "in fp8", _percent, "Share of the matmul work that ran in FP8"),
+    _figure("ranks", "ranks", _count, "Processes that trained together"),
+    _figure("scaling_efficiency", "scaling", _percent, "Throughput per rank, against one process"),
+    _figure("latency_p50_seconds", "p50", as_seconds, "Median latency"),
+    _figure("latency_p90_seconds", "p90", as_seconds, "90th percentile of latency"),
+    _figure("latency_p99_seconds", "p99", as_seconds, "99th percentile of latency"),
+    _figure("output_error", "error", lambda x: f"{x:.2g}", "Output error against the reference"),
+    _figure("bytes_per_parameter", "B/param", digits, "Bytes for each parameter"),
+    _figure("bandwidth_share", "bandwidth", _percent, "Share of the measured copy bandwidth"),
+    _figure("accuracy", "accuracy", _percent, "On the validation data"),
+)
+_KNOWN = {column.key for column in COLUMNS}.union(KEYS)
+
+
+def columns_for(rows: Sequence[Row]) -> list[Column]:
+    """The columns in which any of these rows has something to show."""
+    return [column for column in COLUMNS if any(map(column.write, rows))]
+
+
+def other_figures(row: Row) -> dict[str, str]:
+    """The figures that have no column, written by the unit in their name."""
+    forms = {"seconds": as_seconds, "bytes": as_bytes, "share": _percent}
+    return {
+        key: forms.get(key.rpartition("_")[2], _count)(value)
+        for key, value in row.items()
+        if key not in _KNOWN and value is not None
+    }

@@ -1,0 +1,56 @@
+"""Choosing a format, and writing it to a file."""
+
+import io
+from pathlib import Path
+
+from rich.console import Console
+
+from optlab.analysis.comparison import Comparison
+from optlab.errors import InputError, suggest
+from optlab.files import write_text
+from optlab.report import exports
+from optlab.report.markdown import render_markdown
+from optlab.report.terminal import print_table
+
+TEXT_FORMATS = ("table", "markdown", "html", "csv", "json")
+_FILE_WIDTH = 160
+
+
+def render(comparison: Comparison, format: str, trials: bool = False) -> str:
+    """The report as text. With `trials`, tables and data have a row for each trial."""
+    if format == "table":
+        out = io.StringIO()
+        print_table(comparison, Console(file=out, width=_FILE_WIDTH, color_system=None), trials)
+        return out.getvalue()
+    if format == "markdown":
+        return render_markdown(comparison, trials)
+    if format == "html":
+        from optlab.report.html import render_html
+
+        return render_html(comparison)
+    rows = comparison.trial_rows if trials else comparison.rows
+    if format == "csv":
+        return exports.rows_as_csv(comparison.keys(trials), rows)
+    if format == "json":
+        return exports.rows_as_json(rows)
+    raise InputError(f"unknown format '{format}'. {suggest(format, TEXT_FORMATS)}")
+
+
+def write(comparison: Comparison, format: str, path: Path, trials: bool = False) -> None:
+    """Write the report. Markdown gets a folder of SVG charts beside it."""
+    try:
+        if format == "tensorboard":
+            exports.write_tensorboard(comparison, path)
+        elif path.is_dir():
+            raise InputError(f"{path}: is a folder. Name a file for the report.")
+        elif format == "parquet":
+            rows = comparison.trial_rows if trials else comparison.rows
+            exports.write_parquet(comparison.keys(trials), rows, path)
+        elif format == "markdown":
+            from optlab.report.pictures import write_pictures
+
+            write_text(path, render_markdown(comparison, trials, write_pictures(comparison, path)))
+        else:
+            write_text(path, render(comparison, format, trials))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror or error}") from None

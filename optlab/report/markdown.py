@@ -1,0 +1,55 @@
+"""The report as Markdown."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import quote
+
+from optlab.analysis.comparison import Comparison
+from optlab.analysis.entry import Row
+from optlab.analysis.group import Group
+from optlab.analysis.recommend import recommend
+from optlab.report import summary
+from optlab.report.columns import Column, columns_for, interval
+from optlab.report.text import for_markdown
+
+Pictures = Mapping[Group, Sequence[tuple[str, str]]]
+"""For each group, the title and relative path of each chart."""
+
+
+def render_markdown(
+    comparison: Comparison, trials: bool = False, pictures: Pictures | None = None
+) -> str:
+    blocks = [f"# {for_markdown(comparison.name)}", *map(for_markdown, comparison.notes)]
+    for group in comparison.groups:
+        blocks += _section(comparison, group, trials)
+        blocks += (f"![{title}]({quote(path)})" for title, path in (pictures or {}).get(group, ()))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(comparison: Comparison, group: Group, trials: bool) -> Iterator[str]:
+    advice = recommend(group, target_loss=group.target_loss)
+    yield f"## {for_markdown(group.title)}"
+    yield f"**{for_markdown(advice.verdict)}** {for_markdown(advice.tie_sentence or '')}".strip()
+    yield for_markdown(f"{summary.subtitle(group)}. {summary.legend(group)}")
+    for warning in group.warnings:
+        yield f"> **Warning:** {for_markdown(warning)}"
+    yield _table(*summary.lines(comparison, group, trials))
+    remarks = [f"{labels} ({status}): {why}" for labels, status, why in summary.failures(group)]
+    if remarks := remarks + group.notes:
+        yield "\n".join(f"- {for_markdown(remark)}" for remark in remarks)
+
+
+def _table(labels: list[str], rows: list[Row]) -> str:
+    columns = columns_for(rows)
+    lines = [
+        ["cell", "status", *(column.title for column in columns)],
+        [":--", ":--", *("--:" for _ in columns)],
+    ]
+    for label, row in zip(labels, rows, strict=True):
+        figures = (_figure(column, row) for column in columns)
+        lines.append([for_markdown(label), for_markdown(row["status"]), *figures])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _figure(column: Column, row: Row) -> str:
+    bounds = interval(row, column.key)
+    return f"{column.write(row)} ({bounds})" if bounds else column.write(row)
