@@ -59,6 +59,9 @@ class PerParameter(Wrapper):
                 if "param_names" in group:
                     own["param_names"] = [group["param_names"][index]]
                 built[param] = self._build(own)
+        if self._ready and any(group.get("train_mode") for group in self.param_groups):
+            for optimizer in built.values():  # Schedule-free optimizers start in eval mode.
+                getattr(optimizer, "train", lambda: None)()
         self._optimizers.update(built)
         return [LinkedGroup(group, [(built[p], 0) for p in group["params"]]) for group in groups]
 
@@ -114,7 +117,9 @@ def sums_over_parameters(optimizer: Optimizer) -> bool:
     """
     if isinstance(optimizer, Wrapper):
         return any(map(sums_over_parameters, optimizer.inner_optimizers()))
-    estimates_d = {"d", "d0"} & {*optimizer.defaults, *optimizer.param_groups[0]}
+    keys = {*optimizer.defaults, *optimizer.param_groups[0]}
+    # `d` alone says nothing: it is also Adafactor's clipping threshold.
+    estimates_d = "d0" in keys or {"d", "k"} <= keys
     return bool(getattr(optimizer, "needs_all_gradients", estimates_d))
 
 

@@ -53,6 +53,13 @@ def test_resume_is_exact_with_state_in_groups_or_made_at_construction(name, make
     run_check("resume", lambda groups: wrap(groups, copy.deepcopy(make)), Capabilities(dtype=dtype))
 
 
+@each_wrapper
+def test_an_added_group_joins_schedule_free_in_train_mode(name):
+    dtype, wrap = WRAPPERS[name]
+    make = schedulefree.AdamWScheduleFree
+    run_check("add_param_group", lambda groups: wrap(groups, make), Capabilities(dtype=dtype))
+
+
 @unflattened
 def test_group_keys_reach_galore_and_it_resumes(name):
     dtype, wrap = WRAPPERS[name]

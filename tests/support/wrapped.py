@@ -57,3 +57,18 @@ def through_a_file(state):
 
 def assert_same(first, second):
     torch.testing.assert_close(list(first), list(second), rtol=0, atol=0)
+
+
+def regression(width=32, depth=2):
+    """A workload of equal square layers, whose weights outweigh its activations."""
+    from optlab import Workload
+
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)]
+    inputs = torch.randn(64, width)
+    data = torch.utils.data.TensorDataset(inputs, inputs.tanh() / 2)
+    return Workload(
+        nn.Sequential(*blocks),
+        lambda model, batch: (model(batch[0]).float() - batch[1]).square().mean(),
+        data,
+        data,
+    )
