@@ -8,17 +8,29 @@ import torch
 from optlab import catalog
 from optlab.catalog.technique import TensorShape
 from optlab.catalog.traits import Trait
+from optlab.measure.host import describe_host
 from optlab.optim import create
 from optlab.optim.per_parameter import sums_over_parameters
 from optlab.testing import Capabilities, check_optimizer
-
-pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU")
 
 ENTRIES = [
     entry
     for entry in catalog.techniques("optimizer").values()
     if Trait.COMPILES_ITSELF not in entry.traits
 ]
+
+
+@pytest.fixture(scope="module")
+def host():
+    return describe_host(torch.device("cpu"))
+
+
+@pytest.fixture(params=ENTRIES, ids=lambda entry: entry.name)
+def entry(request, host):
+    for need in request.param.needs:
+        if lack := need.lack(host):
+            pytest.skip(lack)
+    return request.param
 
 
 def closed_form(entry):
@@ -45,14 +57,10 @@ def capabilities(entry):
     )
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_optimizer_conforms(entry):
-    pytest.importorskip(entry.factory.partition(":")[0])
     assert "resume" in check_optimizer(partial(create, entry.name), capabilities(entry))
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_the_wrappers_refuse_the_same_optimizers_as_the_plan(entry):
-    pytest.importorskip(entry.factory.partition(":")[0])
     optimizer = create(entry.name, [{"params": [torch.nn.Parameter(torch.ones(8, 8))]}])
     assert sums_over_parameters(optimizer) == (Trait.ALL_GRADIENTS_FIRST in entry.traits)
