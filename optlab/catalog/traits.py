@@ -37,6 +37,16 @@ class Trait(StrEnum):
     # Layers, updates and distribution.
     FREEZES_WEIGHTS = auto()
     ADAPTER = auto()
+    REPLACES_LINEARS = auto()
+    FP8_LINEARS = auto()
+    DELAYED_SCALING = auto()
+    TRAINS_QUANTIZED = auto()
+    """Asks for quantized layers whose own weights train."""
+    FULL_EMBEDDING_STATE = auto()
+    """Asks bitsandbytes' optimizers to keep 32-bit state for the embeddings."""
+    FREEZES_EMBEDDINGS = auto()
+    CASTS_FROZEN = auto()
+    RECOMPUTES = auto()
     RELEASES_GRADIENTS = auto()
     FLATTENS = auto()
     """The optimizer sees flat vectors in place of the model's tensors."""
@@ -66,6 +76,7 @@ class Requirement:
 
 
 _FREES = "{a} frees each gradient as it arrives"
+_ASKS_32_BITS = "{a} asks bitsandbytes' own optimizers for 32-bit state for the embedding"
 
 RULES: tuple[Conflict | Requirement, ...] = (
     Conflict(
@@ -113,6 +124,45 @@ RULES: tuple[Conflict | Requirement, ...] = (
         Trait.FREEZES_WEIGHTS,
         Trait.ADAPTER,
         "{a} freezes the weights that it quantizes, so they would not train. Add adapter: lora.",
+    ),
+    Conflict(
+        Trait.REPLACES_LINEARS,
+        Trait.FP8_LINEARS,
+        "{a} and {b} both replace the linear layers, and a layer can only be one. Drop either.",
+    ),
+    Conflict(
+        Trait.DELAYED_SCALING,
+        Trait.COMPILED,
+        "{a} with delayed scaling does not support {b}. Set recipe to current.",
+    ),
+    Conflict(
+        Trait.TRAINS_QUANTIZED,
+        Trait.ADAPTER,
+        "{a} is set to train its weights, and {b} freezes them. Leave trainable out, or drop {b}.",
+    ),
+    Conflict(
+        Trait.CASTS_FROZEN,
+        Trait.HALF_WEIGHTS,
+        "{a} with cast_frozen keeps trainable weights in fp32; {b} stores them all in half. "
+        "Use bf16-mixed or fp16-mixed.",
+    ),
+    Requirement(
+        Trait.FULL_EMBEDDING_STATE,
+        Trait.BITSANDBYTES,
+        "{a} only changes the state of a bitsandbytes optimizer. Use one, such as adamw-8bit.",
+    ),
+    *(
+        Conflict(Trait.FULL_EMBEDDING_STATE, trait, f"{_ASKS_32_BITS}; {cause}")
+        for trait, cause in {
+            Trait.NEEDS_MATRICES: "{b} does not read that request. Use adamw-8bit.",
+            Trait.FP32_COPIES: "under {b} the optimizer gets copies in its place. Drop either.",
+            Trait.FLATTENS: "{b} hands the optimizer flat vectors in its place. Drop either.",
+            Trait.FREEZES_EMBEDDINGS: "{b} freezes it. Name it in modules_to_save, or drop either.",
+        }.items()
+    ),
+    *(
+        Requirement(trait, Trait.TRAINS, "{a} only acts in training. Drop it.", within=trait)
+        for trait in (Trait.RECOMPUTES, Trait.FULL_EMBEDDING_STATE)
     ),
     Conflict(
         Trait.INFERENCE_ONLY,

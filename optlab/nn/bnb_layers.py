@@ -100,6 +100,8 @@ class Embedding(_FullState, bnb.nn.Embedding):
 class StableEmbedding(_FullState, bnb.nn.StableEmbedding):
     """The same, followed by a LayerNorm (Dettmers et al., arXiv 2110.02861)."""
 
+    norm: nn.Module
+
     def forward(self, input: Tensor) -> Tensor:
         # The library's feeds fp32 to the norm, which fails once the model is cast to half.
         return self.norm(_EMBEDDING.forward(self, input))
@@ -132,7 +134,7 @@ def nf4_linear(layer: nn.Module, *, block_size: int, double_quant: bool) -> nn.M
 
 def embedding(layer: Any, *, stable: bool) -> nn.Module:
     kind = StableEmbedding if stable else Embedding
-    new = kind.__new__(kind)
+    new: Any = kind.__new__(kind)
     # Not the library's constructor, which registers by position and draws new weights.
     _EMBEDDING.__init__(
         new,

@@ -57,7 +57,7 @@ def convert(
         raise ValueError(f"recipe must be one of {', '.join(RECIPES)}, not {recipe!r}")
     name, check, multiple = RECIPES[recipe]
     if reason := why_unavailable(check):
-        raise RuntimeError(f"Transformer Engine cannot run the {recipe} recipe here: {reason}")
+        raise NotImplementedError(f"Transformer Engine cannot run {recipe} scaling here: {reason}")
     # Built once and outside any compiled code, where building one is an error.
     built = _build_recipe(name, settings)
     kind = TELinear if recipe == "delayed" else StatelessTELinear

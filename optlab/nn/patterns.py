@@ -12,10 +12,11 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern equals a run of whole parts of a dotted name; `*` and `?` are wildcards.
 
     `attn`, `blocks.0` and `*.qkv` all match `blocks.0.attn.qkv`. `blocks.1` misses `blocks.10`.
+    A leading `^` holds the pattern to the start of the name.
     """
     return any(
-        fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
-        for pattern in patterns
+        fnmatchcase(f".{name}.", f".{each[1:]}.*" if each.startswith("^") else f"*.{each}.*")
+        for each in patterns
     )
 
 
