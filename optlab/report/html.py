@@ -1,10 +1,167 @@
-"""The report as one HTML file."""
+"""The report as one HTML file, which needs no network."""
 
-from markupsafe import escape
+import json
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any
 
+import jinja2
+import vl_convert
+from markupsafe import Markup
+
+from optlab import __version__
+from optlab.analysis.changes import environment, settings
 from optlab.analysis.comparison import Comparison
-from optlab.report.formats import render
+from optlab.analysis.entry import Entry
+from optlab.analysis.group import Group
+from optlab.analysis.recommend import Objective, Recommendation, recommend
+from optlab.analysis.units import as_bytes, as_loss, as_seconds
+from optlab.catalog import AXES
+from optlab.report import charts, summary
+from optlab.report.advice import code_for
+from optlab.report.chart_data import cell_records, ranked, tuning_records
+from optlab.report.columns import Column, columns_for, interval, other_figures
+from optlab.report.text import visible
+
+_BESTS: tuple[tuple[Objective, str, str, Any], ...] = (
+    ("loss", "Lowest loss", "val_loss", as_loss),
+    ("throughput", "Fastest step", "step_seconds", as_seconds),
+    ("memory", "Least peak memory", "peak_bytes", as_bytes),
+)
 
 
 def render_html(comparison: Comparison) -> str:
-    return f'<!doctype html><meta charset="utf-8"><pre>{escape(render(comparison, "table"))}</pre>'
+    cells_in_all = len(comparison.entries)
+    sections = [_section(group, cells_in_all) for group in comparison.groups]
+    used = {figure.name: figure for section in sections for figure in section["figures"]}
+    data = {
+        "groups": [section["data"] for section in sections],
+        "figures": {
+            name: {"spec": f.spec, "needs": f.needs, "most": f.most, "source": f.source}
+            for name, f in used.items()
+        },
+        "light": charts.theme("#1f2933", "#e2e6ea"),
+        "dark": charts.theme("#dfe5eb", "#333c46"),
+    }
+    # With no "<" in it, nothing in the data can end its script element.
+    as_json = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return _template().render(
+        comparison=comparison,
+        sections=sections,
+        version=__version__,
+        data=Markup(as_json),
+        vega=Markup(_vega()),
+        style=Markup(_asset("page.css")),
+        script=Markup(_asset("page.js")),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("optlab.report") / "page" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    jinja = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+    )
+    return jinja.from_string(_asset("page.html.j2"))
+
+
+@cache
+def _vega() -> str:
+    return re.sub(r"<(?=/script|!--)", r"\\x3c", vl_convert.javascript_bundle(), flags=re.I)
+
+
+def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
+    advice = recommend(group, target_loss=group.target_loss)
+    order = ranked(advice)
+    data = {"cells": cell_records(group, order, cells_in_all), "tuning": tuning_records(group)}
+    columns = columns_for([entry.row for entry in order])
+    choices = {
+        key: list(dict.fromkeys(str(entry.row[key]) for entry in group.entries))
+        for key in ("status", *AXES)
+    }
+    filters = {key: values for key, values in choices.items() if len(values) > 1}
+    code = code_for(advice)
+    return {
+        "group": group,
+        "advice": advice,
+        "subtitle": summary.subtitle(group),
+        "legend": summary.legend(group),
+        "bests": _bests(group),
+        "code": code and Markup.escape(code),
+        "columns": columns,
+        "filters": filters,
+        "lines": (_line(advice, entry, columns, filters) for entry in order),
+        "figures": charts.figures_for(data),
+        "data": data,
+    }
+
+
+def _bests(group: Group) -> list[dict[str, Any]]:
+    found = []
+    for objective, title, key, form in _BESTS if len(group.ok) > 1 else ():
+        advice = recommend(group, objective)
+        if advice.winner:
+            value, label = form(advice.winner.row[key]), advice.winner.label
+            found.append({"title": title, "value": value, "label": label, "ties": len(advice.ties)})
+    return found
+
+
+def _line(
+    advice: Recommendation, entry: Entry, columns: list[Column], filters: dict[str, list[str]]
+) -> dict[str, Any]:
+    row = entry.row
+    role = "winner" if entry is advice.winner else "" if entry in advice.lost else "tie"
+    cells = [
+        (
+            column.write(row),
+            "" if row.get(column.key) is None else f"{row[column.key]:.8g}",
+            row.get(column.verdict_key or "") or "",
+            interval(row, column.key),
+        )
+        for column in (columns if entry.ok else ())
+    ]
+    # A failed observation from any seed matters more than one that held.
+    evidence = {e[:2]: e for s in reversed(entry.samples) for e in s.evidence}
+    evidence |= {e[:2]: e for s in entry.samples for e in s.evidence if not e[3]}
+    return {
+        "entry": entry,
+        "tags": [tag for tag in (role, "baseline" * (entry is advice.group.baseline)) if tag],
+        "filters": " ".join(str(values.index(str(row[key]))) for key, values in filters.items()),
+        "cells": cells,
+        "why": advice.lost.get(entry) if entry.ok else None,
+        "evidence": list(evidence.values()),
+        "seeds": [_seed(sample) for sample in entry.samples],
+        "facts": {
+            "Figures": _pairs(_figures(entry)),
+            "Settings": _pairs(settings(entry)),
+            "Environment": _pairs(environment(entry)),
+        },
+    }
+
+
+def _figures(entry: Entry) -> dict[str, str]:
+    row = entry.row
+    sizes = {k: as_bytes(v) for k, v in row.items() if k.endswith("_bytes") and v is not None}
+    counts = ("parameters", "tokens_per_second", "steps_to_target", "samples_to_target")
+    return {key: f"{row[key]:,.0f}" for key in counts if row[key]} | sizes | other_figures(row)
+
+
+def _seed(sample: Any) -> str:
+    parts = [sample.status, sample.reason]
+    if sample.val_loss is not None:
+        parts.append(f"loss {as_loss(sample.val_loss)}")
+    if sample.step_seconds:
+        parts.append(f"{as_seconds(sample.step_seconds)} a step")
+    return f"seed {sample.seed}: " * (sample.seed is not None) + ", ".join(filter(None, parts))
+
+
+def _pairs(facts: dict[str, str]) -> str:
+    return " · ".join(f"{key}: {value}" for key, value in facts.items())

@@ -1,0 +1,288 @@
+"""The charts, as Vega-Lite specifications without their data.
+
+Each reads the data set `cells` and the parameter `labels`, so the page can redraw it for any choice
+of cells, and Markdown draws the same one as SVG.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import altair as alt
+
+from optlab.analysis.rows import PHASES
+from optlab.report.chart_data import COMPONENTS, Record
+
+# Okabe and Ito's colours, with a grey and a darker yellow that show on light and dark alike.
+# Dashes differ too, so that no line is known by its colour alone.
+COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C", "#B8A400"]
+DASHES = [[1, 0], [7, 3], [2, 2], [9, 3, 2, 3], [4, 4]]
+LINES, BARS = 10, 24
+_LARGEST_MAP = 1200
+_LABELS = alt.ExprRef("labels")
+_BYTES = "format(datum.value, '~s') + 'B'"
+_ROWS = alt.Step(22)
+
+
+def theme(ink: str, faint: str) -> dict[str, Any]:
+    font = "system-ui, -apple-system, Segoe UI, Helvetica, Arial, sans-serif"
+    text = {"labelColor": ink, "titleColor": ink, "labelFontSize": 11, "titleFontWeight": "normal"}
+    return {
+        "font": font,
+        "view": {"stroke": None},
+        "axis": text | dict.fromkeys(("gridColor", "domainColor", "tickColor"), faint),
+        "legend": text | {"orient": "bottom", "labelLimit": 230, "title": None},
+        "title": {"color": ink, "anchor": "start"},
+        "text": {"color": ink, "fontSize": 11},
+        "rule": {"color": ink},
+        "tick": {"color": ink},
+    }
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[], Any]
+    needs: tuple[str, ...]
+    """It draws the cells that have all of these."""
+    most: int | None = None
+    source: str = "cells"
+    wide: bool = False
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        spec = self.draw().to_dict(validate=False)
+        return {key: value for key, value in spec.items() if key not in ("config", "$schema")}
+
+    def choose(self, records: list[Record]) -> list[Record]:
+        """The first records that it can draw, with the baseline among them. page.js does alike."""
+        usable = [r for r in records if all(r.get(key) not in (None, [], "") for key in self.needs)]
+        usable = [r for r in usable if r.get("timed") or "timed" not in self.needs]
+        if self.most is None or len(usable) <= self.most:
+            return usable
+        late = [record for record in usable[self.most :] if record["baseline"]]
+        return usable[: self.most - len(late)] + late
+
+
+def _cells() -> Any:
+    return alt.Chart(alt.NamedData("cells"))
+
+
+def _series() -> dict[str, Any]:
+    legend = alt.Legend(columns=2, symbolType="stroke", symbolSize=500, symbolOpacity=1)
+    return {
+        "color": alt.Color("label:N", scale=alt.Scale(domain=_LABELS, range=COLORS), legend=legend),
+        "strokeDash": alt.StrokeDash(
+            "label:N", scale=alt.Scale(domain=_LABELS, range=DASHES), legend=legend
+        ),
+    }
+
+
+def _loss(field: str, title: str) -> Any:
+    return alt.Y(f"{field}:Q", title=title, scale=alt.Scale(zero=False))
+
+
+def _curves(name: str, title: str, against_time: bool = False) -> Any:
+    parts = ["steps", "mean", "low", "high"]
+    base = _cells().transform_flatten([f"{name}_{part}" for part in parts], as_=parts)
+    x = alt.X("steps:Q", title="step", axis=alt.Axis(tickCount=6, tickMinStep=1))
+    if against_time:
+        base = base.transform_calculate(seconds="datum.compile + datum.steps * datum.ms / 1000")
+        x = alt.X("seconds:Q", title="seconds, with compiling", axis=alt.Axis(tickCount=6))
+    series = _series()
+    hints = ["label:N", "steps:Q", *(f"{part}:Q" for part in parts[1:])]
+    y = _loss("mean", title)
+    layers = [
+        base.mark_area(opacity=0.12).encode(x, _loss("low", title), series["color"], y2="high:Q"),
+        base.mark_line(strokeWidth=2).encode(x, y, **series),
+        base.mark_circle(size=24, opacity=1 if name == "val" else 0).encode(
+            x, y, series["color"], tooltip=hints
+        ),
+    ]
+    return alt.layer(*layers).properties(height=260)
+
+
+def _by_label() -> Any:
+    axis = alt.Axis(labelLimit=220, ticks=False, labelPadding=6)
+    return alt.Y("label:N", title=None, scale=alt.Scale(domain=_LABELS), axis=axis)
+
+
+def _stack(parts: list[str], x: Any) -> Any:
+    return (
+        _cells()
+        .transform_fold(parts, as_=["part", "amount"])
+        .transform_filter("isValid(datum.amount)")
+        .transform_calculate(place=f"indexof({parts!r}, datum.part)")
+        .mark_bar(height=14)
+        .encode(
+            x,
+            _by_label(),
+            color=alt.Color("part:N", scale=alt.Scale(domain=parts, range=COLORS)),
+            order="place:Q",
+            tooltip=["label:N", "part:N", alt.Tooltip("amount:Q", format=",")],
+        )
+    )
+
+
+def _memory() -> Any:
+    x = alt.X("amount:Q", title=None, axis=alt.Axis(labelExpr=_BYTES, tickCount=5))
+    peaks = _cells().transform_filter("isValid(datum.peak)").mark_tick(thickness=2, size=18)
+    hints = ["label:N", alt.Tooltip("peak_text:N", title="peak")]
+    peaks = peaks.encode(alt.X("peak:Q"), _by_label(), tooltip=hints)
+    return alt.layer(_stack(list(COMPONENTS), x), peaks).properties(height=_ROWS)
+
+
+def _split() -> Any:
+    x = alt.X("amount:Q", title="milliseconds", axis=alt.Axis(tickCount=5))
+    return _stack(list(PHASES), x).properties(height=_ROWS)
+
+
+def _throughput() -> Any:
+    base = _cells().encode(_by_label(), tooltip=["label:N", alt.Tooltip("rate:Q", format=",")])
+    x = alt.X("rate:Q", title="per second", axis=alt.Axis(tickCount=5))
+    opacity = alt.condition("datum.timed", alt.value(1), alt.value(0.3))
+    bars = base.mark_bar(height=14, color=COLORS[4]).encode(x, opacity=opacity)
+    seeds = base.mark_rule(strokeWidth=2).encode(
+        alt.X("slowest:Q", title=x["title"]), x2="fastest:Q"
+    )
+    return alt.layer(bars, seeds).properties(height=_ROWS)
+
+
+def _pareto(across: str, title: str, up: str, up_title: str) -> Any:
+    def axis(field: str) -> Any:
+        return alt.Axis(tickCount=5, **({"labelExpr": _BYTES} if field == "peak" else {}))
+
+    base = (
+        _cells()
+        .transform_window(
+            least=f"min({up})",
+            sort=[alt.SortField(across), alt.SortField(up)],
+            frame=[None, -1],
+            ignorePeers=True,
+            place="row_number()",
+        )
+        .transform_calculate(front=f"datum.place == 1 || datum.{up} < datum.least")
+        .encode(
+            alt.X(f"{across}:Q", title=title, axis=axis(across)).scale(zero=False, padding=24),
+            alt.Y(f"{up}:Q", title=up_title, axis=axis(up)).scale(zero=False, padding=24),
+        )
+    )
+    hints = [alt.Tooltip(f"{key}_text:N", title=key) for key in (across, up)]
+    front = base.transform_filter("datum.front")
+    names = front.transform_joinaggregate(count="count()", left=f"min({across})")
+    return alt.layer(
+        base.mark_point(size=45, color=COLORS[6]).encode(tooltip=["label:N", *hints]),
+        front.mark_line(interpolate="step-after", color=COLORS[0], strokeWidth=1.5),
+        front.mark_circle(size=90, color=COLORS[0], opacity=1).encode(tooltip=["label:N", *hints]),
+        names.transform_filter("datum.count <= 8")
+        .mark_text(align="left", dx=7, dy=-9, limit=190)
+        .encode(text="label:N"),
+    ).properties(height=260)
+
+
+def _sensitivity() -> Any:
+    series = _series()
+    x = alt.X("lr:Q", title="lr", scale=alt.Scale(type="log"), axis=alt.Axis(format="~e"))
+    base = _cells().encode(x, series["color"], tooltip=["label:N", "lr:Q", "loss:Q"])
+    ran = base.transform_filter("isValid(datum.loss)").encode(
+        _loss("loss", "loss after tuning run")
+    )
+    failed = base.transform_filter("!isValid(datum.loss)")
+    return alt.layer(
+        ran.mark_line(strokeWidth=2).encode(strokeDash=series["strokeDash"]),
+        ran.mark_circle(opacity=1).encode(
+            size=alt.condition("datum.chosen", alt.value(170), alt.value(25))
+        ),
+        failed.mark_point(shape="cross", angle=45, size=70, filled=True).encode(y=alt.value(6)),
+    ).properties(height=260)
+
+
+def _heat(field: str) -> Any:
+    order = alt.EncodingSortField("order", op="min")
+    columns = alt.Axis(
+        orient="top", labelAngle=0, labelExpr="split(datum.value, ' ')", labelLimit=80,
+        labelBaseline="bottom", ticks=False, domain=False, labelOverlap=False,
+        labelPadding=alt.ExprRef("12 * lines - 7"),
+    )  # fmt: skip
+    base = _cells().encode(
+        alt.X("column:N", title=None, sort=order, axis=columns),
+        alt.Y("row:N", title=None, sort=order, axis=alt.Axis(ticks=False, domain=False)),
+    )
+    # Ranks, since one stray value would leave all the others a single colour.
+    rated = f"datum.ok && isValid(datum.{field})" + " && datum.timed" * (field == "ms")
+    good = base.transform_filter(rated).transform_window(
+        shade="percent_rank()", sort=[alt.SortField(field)]
+    )
+    rest = base.transform_filter(f"!({rated})").transform_calculate(
+        text=f"datum.ok ? datum.{field}_text : datum.status", reason="datum.reason || ''"
+    )
+    shades = alt.Scale(domain=[0, 1], range=["#0b4f82", "#deebf7"], interpolate="lab")
+    ink = alt.condition("datum.shade < 0.42", alt.value("#ffffff"), alt.value("#111111"))
+    hints = ["label:N", "status:N", "reason:N"]
+    return alt.layer(
+        good.mark_rect().encode(alt.Color("shade:Q", scale=shades, legend=None), tooltip="label:N"),
+        good.mark_text().encode(text=f"{field}_text:N", color=ink, tooltip="label:N"),
+        rest.mark_rect(color=COLORS[6], opacity=0.12).encode(tooltip=hints),
+        rest.mark_text(fontStyle="italic").encode(text="text:N", tooltip=hints),
+    ).properties(width=alt.Step(84), height=alt.Step(24))
+
+
+_SEEDS = "The line is the mean, and the band spans the seeds."
+_FRONT = "No cell beats a filled point on both axes."
+_MAP = "Darker is better, by rank. Refused and failed cells show their status."
+# fmt: off
+FIGURES = (
+    Figure("loss-steps", "Validation loss against steps", _SEEDS,
+           lambda: _curves("val", "validation loss"), ("val_steps",), LINES),
+    Figure("loss-time", "Validation loss against time", f"{_SEEDS} Evaluation time is left out.",
+           lambda: _curves("val", "validation loss", True), ("val_steps", "timed"), LINES),
+    Figure("throughput", "Throughput", "In samples, or else steps. The rule spans the seeds; "
+           "a pale bar is not ranked.", _throughput, ("rate",), BARS),
+    Figure("time-split", "Where a step's time goes", "From the timed steps.",
+           _split, ("optimizer",), BARS),
+    Figure("memory", "Memory by component", "The tick is the peak. The components need not all "
+           "be alive at once.", _memory, ("weights",), BARS),
+    Figure("train-loss", "Training loss", _SEEDS,
+           lambda: _curves("train", "training loss"), ("train_steps",), LINES),
+    Figure("pareto-memory", "Pareto front: loss against memory", _FRONT,
+           lambda: _pareto("peak", "peak memory", "loss", "loss"), ("peak", "loss")),
+    Figure("pareto-speed", "Pareto front: loss against step time", _FRONT,
+           lambda: _pareto("ms", "milliseconds a step", "loss", "loss"), ("ms", "loss", "timed")),
+    Figure("pareto-cost", "Pareto front: step time against memory", _FRONT,
+           lambda: _pareto("peak", "peak memory", "ms", "milliseconds"), ("ms", "peak", "timed")),
+    Figure("lr", "Sensitivity to lr", "On the tuning seed. The large point was chosen; "
+           "a cross at the top failed.", _sensitivity, ("lr",), source="tuning"),
+    Figure("map-loss", "The matrix by loss", _MAP, lambda: _heat("loss"), ("row",), wide=True),
+    Figure("map-speed", "The matrix by step time", f"{_MAP} A starred time is not ranked.",
+           lambda: _heat("ms"), ("row",), wide=True),
+)
+# fmt: on
+
+
+def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
+    """The charts that have something to say about a group."""
+    cells = data["cells"]
+    has_loss = any(cell.get("loss") is not None for cell in cells)
+    mapped = 1 < len(cells) <= _LARGEST_MAP
+    wanted = {
+        "pareto-cost": not has_loss,
+        "map-loss": mapped and has_loss,
+        "map-speed": mapped and any(cell.get("ms") for cell in cells),
+    }
+    return [
+        figure
+        for figure in FIGURES
+        if wanted.get(figure.name, True)
+        and len(figure.choose(data[figure.source])) > figure.name.startswith("pareto")
+    ]
+
+
+def with_data(figure: Figure, records: list[Record]) -> dict[str, Any]:
+    """A whole specification. page.js does alike."""
+    labels = list(dict.fromkeys(record["label"] for record in records))
+    lines = max(len(record.get("column", "").split(" ")) for record in records)
+    params = [{"name": "labels", "value": labels}, {"name": "lines", "value": lines}]
+    return figure.spec | {"datasets": {"cells": records}, "params": params}
