@@ -94,8 +94,7 @@ class GaLoreOptimizer(Optimizer):
             if group["int8_weights"] and not isinstance(param, Int8Weight):
                 raise ValueError(
                     "int8_weights is set, but the optimizer was given float weights. Build the "
-                    "groups with galore_param_groups(model, int8_weights=True), and use neither "
-                    "MasterWeights nor MemoryEfficientFP16"
+                    "groups with galore_param_groups(model, int8_weights=True)"
                 )
 
     def _check_something_is_projected(self) -> None:

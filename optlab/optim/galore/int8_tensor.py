@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -100,10 +99,7 @@ class Int8Weight(Tensor):
                 return return_and_correct_aliasing(func, args, kwargs, views)
             if func is aten._to_copy.default:
                 dtype = kwargs.get("dtype") or first.dtype
-                # Widening a detached weight is how wrappers ask for a master copy, which must
-                # have the precision that its dtype says.
-                master = dtype.itemsize > first.dtype.itemsize and not isinstance(first, Parameter)
-                if dtype.is_floating_point and not master:
+                if dtype.is_floating_point:
                     return first._copied(dtype, kwargs.get("device"))
             if func is aten.copy_.default and first._is_twin(args[1]):
                 first._store(args[1].stored)

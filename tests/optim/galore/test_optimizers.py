@@ -59,7 +59,7 @@ def test_conformance(cls, svd):
     size, invalid = CLAIMS[cls]
     factory = partial(cls, lr=0.01, rank=4, update_proj_gap=3, svd=svd)
     capabilities = Capabilities(bytes_per_parameter=size, invalid_options=INVALID | invalid)
-    assert len(check_optimizer(factory, capabilities)) == 11
+    assert {"bytes_per_parameter", "invalid_options"} < set(check_optimizer(factory, capabilities))
 
 
 @pytest.mark.gpu

@@ -159,7 +159,7 @@ def test_an_overflow_on_a_refresh_step_never_reaches_the_svd(wrap, bad):
 @pytest.mark.parametrize("wrap", [MasterWeights, MemoryEfficientFP16])
 def test_int8_weights_refuse_an_fp32_stand_in(wrap):
     groups = galore_param_groups(small_model(dtype=torch.bfloat16), 2, int8_weights=True)
-    with pytest.raises(ValueError, match=f"int8_weights.*{wrap.__name__}"):
+    with pytest.raises(ValueError, match="quantized weight"):
         wrap(groups, QGaLoreAdamW8bit)
 
 
