@@ -17,6 +17,8 @@ from optlab.optim.fused.scalars import Scalars, minimum
 from optlab.optim.groups import Group, Params
 from optlab.optim.state import load_state_exactly
 
+_PACKAGE = __name__.rpartition(".")[0]
+
 
 class Work(NamedTuple):
     """One group at one step."""
@@ -67,7 +69,7 @@ class FusedOptimizer(Optimizer):
         raise NotImplementedError
 
     def _format(self) -> str:
-        family = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(__package__))
+        family = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(_PACKAGE))
         return f"{family.__name__}/{VERSION}"
 
     @property
@@ -92,9 +94,10 @@ class FusedOptimizer(Optimizer):
                 self._check_dtype(param)
         for device in {param.device for param in group["params"]}:
             choose_backend(self._requested, device)
+        group["format"] = self.defaults["format"]
         self.param_groups.append(group)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # Unlike torch.compiler.disable, this imports nothing until it is called.
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,
@@ -220,7 +223,9 @@ class FusedOptimizer(Optimizer):
         self._check_state(param, layout, state)
         if CORRECTION not in layout:
             state.pop(CORRECTION.name, None)
-        state["step"] = torch.as_tensor(state.get("step", 0)).to(param.device, torch.int64)
+        if "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
+        state["step"] = torch.as_tensor(state["step"]).to(param.device, torch.int64).reshape(())
         for field in layout:
             if field.name not in state:
                 state[field.name] = shards.new_state(param, field)

@@ -5,6 +5,7 @@ last block may be short. `codes.py` and `rounding.py` say what the stored bits m
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -34,6 +35,7 @@ class Field:
 CORRECTION = Field("correction", torch.int8, shaped=True)
 
 
+@cache
 def momentum_fields(bits: int) -> tuple[Field, ...]:
     return (
         Field("momentum_codes", torch.uint8, per=8 // bits),
@@ -41,6 +43,7 @@ def momentum_fields(bits: int) -> tuple[Field, ...]:
     )
 
 
+@cache
 def adam_fields(bits: int) -> tuple[Field, ...]:
     return (
         *momentum_fields(bits),
@@ -49,6 +52,7 @@ def adam_fields(bits: int) -> tuple[Field, ...]:
     )
 
 
+@cache
 def float_field(name: str, *, every: int = 1, from_weights: bool = False) -> Field:
     """fp32 state, for every element or for a strided sample of them."""
     return Field(name, torch.float32, per=every, shaped=every == 1, from_weights=from_weights)

@@ -36,5 +36,7 @@ class Table:
         addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (weights, grads)]
         if addresses == self._addresses:
             return False
+        if (np.any(np.array(addresses) == 0, axis=0) & (self.rows[:, SIZE] > 0)).any():
+            raise ValueError("a parameter or gradient has no memory of its own: was it freed?")
         self.rows[:, WEIGHTS], self.rows[:, GRAD] = self._addresses = addresses
         return True

@@ -4,7 +4,7 @@
 #include "codes.h"
 #include "rules.h"
 
-enum { VECTORS = BLOCK / LANES, SUM_LANES = 16, AHEAD = 4 * BLOCK };
+enum { VECTORS = BLOCK / LANES, SUM_LANES = 16, AHEAD = 6 * BLOCK };
 
 typedef struct { int rule, weight_type, grad_type, rounding, bits; } Kind;
 
@@ -98,6 +98,9 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
     const uint32_t grid = storage == ADAM_CODES ? *(uint32_t *)b.state[3] : 0;
     vu dither = short_dither(p->draw, 0), peak = {0}, high = {0}, small = {0};
 
+#if LANES == 16
+    UNROLLED
+#endif
     for (int v = 0; v < VECTORS; v += GROUP) {
         const int at = v * LANES;
         vf w[GROUP], g[GROUP], s[3][GROUP], sums[2][GROUP];

@@ -44,7 +44,7 @@ INLINE vu from_fixed(vu fixed, int type) {
 
 INLINE vf load_values(const char *values, const int8_t *correction, int i, int type, int rounding) {
     if (type == FP32) return (vf)load32(values + 4 * i);
-    if (type == BF16 && rounding != CORRECTION) return (vf)load_high(values + 2 * i);
+    if (type == BF16 && rounding != CORRECTION) return (vf)(load_u16(values + 2 * i) << 16);
 #if LANES > 4
     if (rounding != CORRECTION) return load_fp16(values + 2 * i);
 #endif

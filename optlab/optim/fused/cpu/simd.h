@@ -39,11 +39,7 @@ INLINE vu load_u16(const void *at) { return (vu)_mm512_cvtepu16_epi32(_mm256_loa
 INLINE void store8(void *at, vu x) { _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE void store16(void *at, vu x) { _mm256_storeu_si256(at, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE vf load_fp16(const void *at) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(at)); }
-/* The high half of each lane, from and to memory: bf16 without rounding. */
-INLINE vu load_high(const void *at) {
-    const vu from = (vu){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
-    return (vu)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)from, _mm512_castsi256_si512(_mm256_loadu_si256(at)));
-}
+/* The high half of each lane: bf16, without rounding. */
 INLINE void store_high(void *at, vu x) {
     const vh from = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
     _mm256_storeu_si256(at, _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)from, (__m512i)x)));
@@ -167,7 +163,6 @@ INLINE vf limit(vf x, float size) {
 }
 INLINE vu raise_peak(vu peak, vf x) { return most(peak, magnitude(x)); }
 INLINE void largest3(vu a, vu b, vu c, uint32_t *out) { out[0] = largest(a), out[1] = largest(b), out[2] = largest(c); }
-INLINE vu load_high(const void *at) { return load_u16(at) << 16; }
 INLINE void store_high(void *at, vu x) { store16(at, x >> 16); }
 
 #endif

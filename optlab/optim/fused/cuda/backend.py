@@ -86,7 +86,9 @@ class TritonLauncher:
         """A table of the graph's own. Memory cannot be pinned now, so some was put by."""
         host, self._spare = self._spare, None
         if host is None:
-            raise RuntimeError("take one step outside a CUDA graph before each step that you capture")
+            raise RuntimeError(
+                "take one step outside a CUDA graph before each step that you capture"
+            )
         host.numpy()[:] = self._table.rows
         rows = host.to(self._device, non_blocking=True)
         _CAPTURED.append((host, rows, self._owners, self._owns, self._coefficients, self._sums))

@@ -1,0 +1,253 @@
+"""Checkpoints, and everything that can change under a cached table of addresses."""
+
+import copy
+import hashlib
+import pickle
+
+import pytest
+import torch
+from support.fused import (
+    SIX,
+    assert_agrees,
+    assert_identical,
+    build,
+    parameters,
+    set_gradients,
+    snapshot,
+    train,
+)
+
+from optlab.optim import fused
+
+SHAPES = [(300,), (3, 5)]
+
+
+def trained(name="adamw", dtype=torch.bfloat16, shapes=SHAPES, steps=2, **options):
+    params = parameters(shapes, dtype)
+    optimizer = build(name, params, **options)
+    train(optimizer, params, range(steps))
+    return optimizer, params
+
+
+@pytest.mark.parametrize("name", SIX)
+@pytest.mark.parametrize(("saver", "loader"), [("torch", "auto"), ("auto", "torch")])
+def test_a_state_from_one_back_end_goes_on_in_another(name, saver, loader, tmp_path):
+    unbroken, params = trained(name, backend=saver, rounding="correction", seed=3)
+    torch.save(unbroken.state_dict(), tmp_path / "state.pt")
+    copies = [torch.nn.Parameter(param.detach().clone()) for param in params]
+    resumed = build(name, copies, backend=loader)
+    resumed.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    train(unbroken, params, [2, 3])
+    train(resumed, copies, [2, 3])
+    assert resumed.backends_used != unbroken.backends_used
+    assert_agrees(name, snapshot(resumed), snapshot(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [("adamw", "05e3f75db8a6"), ("adamw-4bit", "00ba645b29b4"), ("lion", "2dfa5e776a41")],
+)
+def test_format_version_1_keeps_its_bits(name, digest):
+    """If this fails, saved states have changed their meaning: raise `format.VERSION`, and migrate."""
+    ramp = (torch.arange(300) * 37 % 101 - 50) / 64
+    param = torch.nn.Parameter(ramp.bfloat16())
+    optimizer = build(name, [param], rounding="correction")
+    for step in range(4):
+        param.grad = ramp.roll(step).bfloat16()
+        optimizer.step()
+    tensors = [
+        value.flatten().view(torch.uint8) for _, value in sorted(snapshot(optimizer).items())
+    ]
+    assert hashlib.sha256(torch.cat(tensors).numpy()).hexdigest()[:12] == digest
+
+
+def newer():
+    saved = trained()[0].state_dict()
+    saved["param_groups"][0]["format"] = "CompactAdamW/2"
+    return saved
+
+
+def cast_by_torch():
+    saved = trained()[0].state_dict()
+    saved["state"][0]["rms_codes"] = saved["state"][0]["rms_codes"].bfloat16()
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (newer, "version 2.*upgrade"),
+        (cast_by_torch, "rms_codes"),
+        (lambda: trained("lion")[0].state_dict(), "saved by CompactLion"),
+        (lambda: torch.optim.AdamW(parameters(SHAPES)).state_dict(), "another optimizer"),
+        (lambda: trained(shapes=[(200,), (3, 5)])[0].state_dict(), "another model"),
+        (lambda: trained(shapes=[(300,)])[0].state_dict(), "size"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(make, cause):
+    optimizer, _ = trained(steps=3, lr=0.5)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=cause):
+        optimizer.load_state_dict(make())
+    assert_identical(snapshot(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_steps_its_own_tensors(duplicate):
+    optimizer, params = trained("prodigy", backend="cpu-portable")
+    before, twin = snapshot(optimizer), duplicate(optimizer)
+    train(twin, twin.param_groups[0]["params"], [2])
+    assert_identical(snapshot(optimizer), before)
+    train(optimizer, params, [2])
+    assert_identical(snapshot(twin), snapshot(optimizer))
+    assert twin.backend == "cpu-portable"
+
+
+def move_weights(optimizer, param):
+    param.data = param.data.clone()
+
+
+def move_state_tensor(optimizer, param):
+    optimizer.state[param]["rms_codes"] = optimizer.state[param]["rms_codes"].clone()
+
+
+def move_state_storage(optimizer, param):
+    optimizer.state[param]["momentum_codes"].share_memory_()
+
+
+def replace_state(optimizer, param):
+    optimizer.state[param] = copy.deepcopy(optimizer.state[param])
+
+
+def count_in_python(optimizer, param):
+    optimizer.state[param]["step"] = int(optimizer.state[param]["step"])
+
+
+def transpose_memory(optimizer, param):
+    param.data = param.data.t().contiguous().t()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        move_weights,
+        move_state_tensor,
+        move_state_storage,
+        replace_state,
+        count_in_python,
+        transpose_memory,
+    ],
+)
+def test_tensors_may_move_between_steps(change):
+    optimizer, params = trained()
+    change(optimizer, params[1])
+    train(optimizer, params, [2, 3])
+    assert_identical(snapshot(optimizer), snapshot(trained(steps=4)[0]))
+
+
+def test_the_dtype_may_change_between_steps():
+    results = []
+    for backend in ("auto", "torch"):
+        optimizer, params = trained(dtype=torch.float32, backend=backend)
+        params[0].data = params[0].data.half()
+        train(optimizer, params, [2])
+        results.append(snapshot(optimizer))
+    assert_identical(*results)
+
+
+def test_fp32_gradients_serve_bf16_weights():
+    (param,) = parameters([(200,)], torch.bfloat16)
+    expected = (param.detach().float() - 0.123456).bfloat16()
+    param.grad_dtype = torch.float32
+    param.grad = torch.full((200,), 0.123456)
+    fused.CompactSGD([param], lr=1, rounding="nearest").step()
+    assert torch.equal(param, expected)
+
+
+def test_cleared_state_starts_again():
+    optimizer, params = trained()
+    optimizer.state.clear()
+    train(optimizer, params, [2])
+    assert int(optimizer.state[params[0]]["step"]) == 1
+
+
+def test_what_no_longer_fits_is_refused_before_a_kernel_runs():
+    optimizer, params = trained()
+    params[0].data = torch.zeros(5000, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="momentum_codes"):
+        train(optimizer, params, [2])
+
+    optimizer, params = trained("adamw-4bit")
+    optimizer.param_groups[0]["state_bits"] = 8
+    with pytest.raises(ValueError, match="other options"):
+        optimizer.step()
+
+    optimizer, params = trained()
+    params[0].grad.data = torch.zeros(3, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="does not fit"):
+        optimizer.step()
+
+    optimizer, params = trained()
+    params[0].grad = params[0].grad.to_sparse()
+    with pytest.raises(ValueError, match="sparse"):
+        optimizer.step()
+
+    optimizer, params = trained()
+    params[0].grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        optimizer.step()
+
+
+def test_autograd_notices_a_step_between_forward_and_backward():
+    optimizer, params = trained()
+    loss = params[0].square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_rounding_differs_between_tensors_and_seeds_and_uses_no_global_generator():
+    def run(seed):
+        params = [torch.nn.Parameter(torch.ones(256, dtype=torch.bfloat16)) for _ in range(2)]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        fused.CompactSGD(params, seed=seed).step()
+        return params
+
+    before = torch.get_rng_state()
+    assert not torch.equal(*run(0))
+    assert not torch.equal(run(0)[0], run(1)[0])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("adamw", "amsgrad", True),
+        ("adamw", "differentiable", True),
+        ("adamw", "betas", (0.9, 1.0)),
+        ("adamw", "eps", float("nan")),
+        ("adamw", "lr", "1e-3"),
+        ("lion", "state_bits", 2),
+        ("sgd", "nesterov", True),
+        ("prodigy", "slice_p", 0),
+        ("prodigy", "lr", 0.0),
+        ("dadapt", "d0", 0.0),
+        ("schedule-free", "betas", (0.0, 0.9)),
+    ],
+)
+def test_a_bad_option_is_named(name, option, value):
+    with pytest.raises(ValueError, match=option):
+        build(name, parameters(SHAPES), **{option: value})
+
+
+def test_a_bad_group_is_refused_and_not_kept():
+    optimizer, params = trained()
+    with pytest.raises(ValueError, match="float64"):
+        optimizer.add_param_group({"params": parameters(SHAPES, torch.float64)})
+    with pytest.raises(ValueError, match="state_bits"):
+        optimizer.add_param_group({"params": parameters(SHAPES), "state_bits": 3})
+    assert len(optimizer.param_groups) == 1
+    set_gradients(params, 2)
+    optimizer.step()
