@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from optlab.catalog.host import package
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import lora
 from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
@@ -35,5 +36,6 @@ ENTRIES: tuple[Technique, ...] = (
         traits=(Trait.ADAPTER,),
         needs=(package("peft", 'pip install "torch-optlab[hf]"'),),
         when=_lora_traits,
+        recipe=lora,
     ),
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from optlab.catalog.host import package
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import int8, qat
 from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
@@ -53,6 +54,7 @@ ENTRIES: tuple[Technique, ...] = (
         },
         needs=_BNB,
         when=_int8_traits,
+        recipe=int8,
     ),
     _linear(
         "nf4",
@@ -95,6 +97,7 @@ ENTRIES: tuple[Technique, ...] = (
             "start_step": Option("int", 0, "steps taken before quantization starts"),
         },
         validate=_qat_fault,
+        recipe=qat,
         aliases=("qat",),
     ),
 )

@@ -38,6 +38,8 @@ class Int8Linear(bnb.nn.Linear8bitLt):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         # The library's backward pass takes matrices only.
         out = bnb.matmul(x.reshape(-1, self.in_features), weight, bias=bias, state=state)
+        if not state.has_fp16_weights and not torch.compiler.is_compiling() and x.numel():
+            _release_input(out.grad_fn)
         return out.reshape(*x.shape[:-1], self.out_features)
 
 
@@ -152,6 +154,15 @@ def embedding(layer: Any, *, stable: bool) -> nn.Module:
         new.norm = nn.LayerNorm(layer.embedding_dim, **like)
         new.norm.requires_grad_(layer.weight.requires_grad)
     return new
+
+
+def _release_input(node: Any) -> None:
+    """The library pins each input to its graph node, where checkpointing cannot free it.
+
+    Only the weight's gradient reads it, and a frozen layer has none.
+    """
+    if node is not None:
+        node.A, node.tensors = None, (None, None, None)
 
 
 def _not_the_cast_notice(record: logging.LogRecord) -> bool:

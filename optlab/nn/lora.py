@@ -82,7 +82,11 @@ def lora_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _is_dense(module: nn.Module) -> bool:
     packed = is_quantized(module) and not surgery.is_embedding(module)
-    return surgery.is_linear(module) or is_te_module(module) or packed
+    return surgery.is_linear(module) or _is_te_linear(module) or packed
+
+
+def _is_te_linear(module: nn.Module) -> bool:
+    return is_te_module(module) and any(base.__name__ == "Linear" for base in type(module).__mro__)
 
 
 def _is_adaptable(module: nn.Module) -> bool:
@@ -149,12 +153,14 @@ def _weight_dtype(model: nn.Module) -> torch.dtype:
 def _inject(model: nn.Module, names: tuple[str, ...], **settings: Any) -> None:
     try:
         import peft
-    except ImportError as error:
-        raise ImportError('LoRA needs peft: pip install "torch-optlab[hf]"') from error
+    except (ImportError, RuntimeError) as error:  # It imports Transformer Engine, broken or not.
+        raise ImportError(
+            f'LoRA needs peft, which cannot load ({error}). Run: pip install "torch-optlab[hf]"'
+        ) from error
 
     # One exact expression: in a list, peft would match each name against the end of every other.
     config = peft.LoraConfig(target_modules="|".join(map(re.escape, names)), **settings)
-    te_classes = {type(module) for module in model.modules() if is_te_module(module)}
+    te_classes = {type(module) for module in model.modules() if _is_te_linear(module)}
     if te_classes:  # Only recent releases of peft know Transformer Engine's layers.
         config._register_custom_module(dict.fromkeys(te_classes, peft.tuners.lora.Linear))
     # peft uses its bitsandbytes layers, the ones that can merge, only on a model marked like this.

@@ -97,6 +97,9 @@ class Int8(LinearSwap):
         # In training there, bitsandbytes decodes the weights and multiplies in floating point.
         self.decodes = run.trains and run.device.type in ("cpu", "xpu")
         run.recorder.emulated |= self.decodes
+        if run.has(Trait.RECOMPUTES) and not self.freezes():
+            note = "Trainable int8 layers hold on to their inputs, which checkpointing cannot free."
+            run.recorder.notes.append(note)
 
     def freezes(self) -> bool:
         return self.options.get("trainable") is False

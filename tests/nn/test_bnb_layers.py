@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.tiny_models import fit, lm_loss, relative_error, tied_lm, tokens
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import optlab.nn as onn
 
@@ -39,6 +40,17 @@ def test_frozen_layers_match_the_librarys_own(kind):
     ours = onn.convert_linear(plain, kind)
     assert torch.equal(ours(x), theirs.to("cpu")(x))
     assert ours.weight.nbytes == {"int8": 64 * 48, "nf4": 64 * 48 // 2}[kind]
+
+
+def test_frozen_int8_does_not_hold_its_input():
+    layer = onn.convert_linear(nn.Linear(8, 8), "int8", trainable=False)
+    leaf = torch.randn(2, 8, requires_grad=True)
+    x = leaf + 1
+    storage, out = StorageWeakRef(x.untyped_storage()), layer(x)
+    del x
+    assert storage.expired()
+    out.sum().backward()
+    assert leaf.grad.abs().sum() > 0
 
 
 def test_nf4_still_trains_after_an_evaluation():

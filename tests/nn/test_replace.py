@@ -104,6 +104,8 @@ def test_patterns_choose_whole_parts_of_names():
     assert report.skipped["blocks.1.down"] == "excluded"
     assert report.skipped["blocks.10.up"] == "not included"
     assert "replaced 1 of 23" in str(report)
+    nested = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)))
+    assert onn.replace_linear(nested, "bitnet", exclude="^0").replaced == ("1.0",)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import optlab
+
 
 class Block(nn.Module):
     def __init__(self, width, dropout):
@@ -36,6 +38,12 @@ class TiedLM(nn.Module):
 def tied_lm(**options):
     torch.manual_seed(0)
     return TiedLM(**options)
+
+
+def workload(**options):
+    """The tied model as a suite's workload, on 32 sequences of tokens."""
+    data = list(tokens(32, 15))
+    return optlab.Workload(model=TiedLM(**options), loss=lm_loss, train=data, val=data[:4])
 
 
 def tokens(batch=3, length=7):
