@@ -7,6 +7,7 @@ from typing import Any
 
 from optlab.catalog.host import Need
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import Writer
 from optlab.catalog.traits import Trait
 
 
@@ -39,6 +40,8 @@ class Technique:
     It takes `(options, folder)`, and returns the options with absolute paths, and a digest for
     each option that names an input. It raises InputError for one that cannot be had.
     """
+    recipe: Writer | None = None
+    """Adds its lines to the code that `optlab recommend` prints, where its traits do not say."""
 
     def with_defaults(self, given: Options) -> dict[str, Any]:
         """The options in force: the defaults, then the named size, then those given."""

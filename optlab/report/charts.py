@@ -160,11 +160,11 @@ def _pareto(across: str, title: str, up: str, up_title: str) -> Any:
         .transform_window(
             least=f"min({up})",
             sort=[alt.SortField(across), alt.SortField(up)],
-            frame=[None, -1],
+            frame=[None, 0],
             ignorePeers=True,
-            place="row_number()",
         )
-        .transform_calculate(front=f"datum.place == 1 || datum.{up} < datum.least")
+        .transform_window(before="lag(least)", sort=[alt.SortField(across), alt.SortField(up)])
+        .transform_calculate(front=f"!isValid(datum.before) || datum.{up} < datum.before")
         .encode(
             alt.X(f"{across}:Q", title=title, axis=axis(across)).scale(zero=False, padding=24),
             alt.Y(f"{up}:Q", title=up_title, axis=axis(up)).scale(zero=False, padding=24),
@@ -172,7 +172,7 @@ def _pareto(across: str, title: str, up: str, up_title: str) -> Any:
     )
     hints = [alt.Tooltip(f"{key}_text:N", title=key) for key in (across, up)]
     front = base.transform_filter("datum.front")
-    names = front.transform_joinaggregate(count="count()", left=f"min({across})")
+    names = front.transform_joinaggregate(count="count()")
     return alt.layer(
         base.mark_point(size=45, color=COLORS[6]).encode(tooltip=["label:N", *hints]),
         front.mark_line(interpolate="step-after", color=COLORS[0], strokeWidth=1.5),
@@ -187,9 +187,7 @@ def _sensitivity() -> Any:
     series = _series()
     x = alt.X("lr:Q", title="lr", scale=alt.Scale(type="log"), axis=alt.Axis(format="~e"))
     base = _cells().encode(x, series["color"], tooltip=["label:N", "lr:Q", "loss:Q"])
-    ran = base.transform_filter("isValid(datum.loss)").encode(
-        _loss("loss", "loss after tuning run")
-    )
+    ran = base.transform_filter("isValid(datum.loss)").encode(_loss("loss", "validation loss"))
     failed = base.transform_filter("!isValid(datum.loss)")
     return alt.layer(
         ran.mark_line(strokeWidth=2).encode(strokeDash=series["strokeDash"]),
@@ -239,20 +237,20 @@ FIGURES = (
            lambda: _curves("val", "validation loss"), ("val_steps",), LINES),
     Figure("loss-time", "Validation loss against time", f"{_SEEDS} Evaluation time is left out.",
            lambda: _curves("val", "validation loss", True), ("val_steps", "timed"), LINES),
-    Figure("throughput", "Throughput", "In samples, or else steps. The rule spans the seeds; "
-           "a pale bar is not ranked.", _throughput, ("rate",), BARS),
-    Figure("time-split", "Where a step's time goes", "From the timed steps.",
-           _split, ("optimizer",), BARS),
-    Figure("memory", "Memory by component", "The tick is the peak. The components need not all "
-           "be alive at once.", _memory, ("weights",), BARS),
-    Figure("train-loss", "Training loss", _SEEDS,
-           lambda: _curves("train", "training loss"), ("train_steps",), LINES),
     Figure("pareto-memory", "Pareto front: loss against memory", _FRONT,
            lambda: _pareto("peak", "peak memory", "loss", "loss"), ("peak", "loss")),
     Figure("pareto-speed", "Pareto front: loss against step time", _FRONT,
            lambda: _pareto("ms", "milliseconds a step", "loss", "loss"), ("ms", "loss", "timed")),
     Figure("pareto-cost", "Pareto front: step time against memory", _FRONT,
            lambda: _pareto("peak", "peak memory", "ms", "milliseconds"), ("ms", "peak", "timed")),
+    Figure("memory", "Memory by component", "The tick is the peak. The components need not all "
+           "be alive at once.", _memory, ("weights",), BARS),
+    Figure("time-split", "Where a step's time goes", "From the timed steps.",
+           _split, ("optimizer",), BARS),
+    Figure("throughput", "Throughput", "In samples, or else steps. The rule spans the seeds; "
+           "a pale bar is not ranked.", _throughput, ("rate",), BARS),
+    Figure("train-loss", "Training loss", _SEEDS,
+           lambda: _curves("train", "training loss"), ("train_steps",), LINES),
     Figure("lr", "Sensitivity to lr", "On the tuning seed. The large point was chosen; "
            "a cross at the top failed.", _sensitivity, ("lr",), source="tuning"),
     Figure("map-loss", "The matrix by loss", _MAP, lambda: _heat("loss"), ("row",), wide=True),

@@ -14,6 +14,7 @@ from optlab.catalog.optimizers.tuning_free import (
     SCHEDULE_FREE_ADAMW_OPTIONS,
 )
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import seeded_optimizer
 from optlab.catalog.technique import OptimizerTechnique, TensorShape
 from optlab.catalog.traits import Trait
 
@@ -79,6 +80,7 @@ def _entry(
         target="optlab.techniques.fused:FusedTreatment",
         factory=f"optlab.optim.fused:{cls}",
         options=options | _SHARED,
+        recipe=seeded_optimizer,
         state_bytes=state_bytes,
         **more,
     )

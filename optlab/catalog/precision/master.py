@@ -1,6 +1,7 @@
 """Half-precision weights with fp32 updates."""
 
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import wrapped_precision
 from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
@@ -38,6 +39,7 @@ ENTRIES = (
         traits=(Trait.HALF_WEIGHTS, Trait.FP32_COPIES),
         when=_flattens,
         aliases=("bfloat16-master",),
+        recipe=wrapped_precision("MasterWeights"),
     ),
     Technique(
         axis="precision",
@@ -50,6 +52,7 @@ ENTRIES = (
         when=_flattens,
         validate=_scaler_fault,
         aliases=("float16-master",),
+        recipe=wrapped_precision("MasterWeights"),
     ),
     Technique(
         axis="precision",
@@ -67,5 +70,6 @@ ENTRIES = (
         ),
         validate=_scaler_fault,
         aliases=("float16-lean", "memory-efficient-fp16"),
+        recipe=wrapped_precision("MemoryEfficientFP16"),
     ),
 )

@@ -2,6 +2,7 @@
 
 from optlab.catalog.host import cuda
 from optlab.catalog.option import Option
+from optlab.catalog.recipe import tf32
 from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
@@ -18,6 +19,7 @@ ENTRIES = (
         name="tf32",
         summary="fp32 weights, with TensorFloat-32 matmuls and convolutions",
         target="optlab.techniques.precision:TensorFloat32",
+        recipe=tf32,
         needs=(cuda((8, 0), "Elsewhere the setting changes nothing."),),
     ),
     Technique(

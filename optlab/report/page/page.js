@@ -42,6 +42,7 @@
       datasets: { cells: records },
       params: [{ name: "labels", value: labels }, { name: "lines", value: lines }],
     });
+    if (spec.autosize && spec.height.step) spec.height = spec.height.step * labels.length;
     const options = { actions: false, renderer: "svg", tooltip: { theme: root.dataset.theme } };
     box.drawn = await vegaEmbed(box, spec, { ...options, mode: "vega-lite" });
   }
