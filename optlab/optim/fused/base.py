@@ -97,7 +97,7 @@ class FusedOptimizer(Optimizer):
         group["format"] = self.defaults["format"]
         self.param_groups.append(group)
 
-    @torch._disable_dynamo  # Unlike torch.compiler.disable, this imports nothing until it is called.
+    @torch._disable_dynamo  # torch.compiler.disable would import dynamo with this module.
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,

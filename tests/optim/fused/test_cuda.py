@@ -1,4 +1,4 @@
-"""The Triton back end on a GPU. Its square roots and quotients are approximate, by an ulp or two."""
+"""The Triton back end on a GPU. Its square roots and quotients may be an ulp or two off."""
 
 import pytest
 import torch

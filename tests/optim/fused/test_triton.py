@@ -27,7 +27,7 @@ def test_in_the_interpreter(marks):
 
 
 def check_machine_code(folder, rule, capability, dtype, read, written, **options):
-    """`read` and `written` are bytes for each element, all of which a full tile moves 16 at a time."""
+    """`read` and `written` are the bytes of an element that a full tile moves 16 at a time."""
     compiled = compile_update(rule, capability, dtype, **options)
     instructions, usage = machine_code(compiled, folder)
     per_thread = 16 if rule.storage in ("momentum", "adam") else 8
@@ -66,7 +66,7 @@ def test_compiles_to_16_byte_accesses_without_spills(
         (rules.SGD_MOMENTUM, FP32, 9, 5, {}),
         (rules.ADAMW, FP32, 10, 6, {}),
         (rules.ADAMW, FP16, 7, 5, {"rounding": "correction"}),
-        # A thread's sixteen 4-bit codes are one 8-byte access, and so is not counted.
+        # A thread's sixteen 4-bit codes are one 8-byte access, which is not counted.
         (rules.ADAMW, BF16, 4, 2, {"bits": 4}),
         (rules.LION, BF16, 4, 2, {"bits": 4}),
         (rules.PRODIGY_ESTIMATE, FP32, 8, 4, {"stride": 11}),

@@ -53,10 +53,7 @@ def advance(
     MOVES: tl.constexpr,
 ):
     """Host numbers travel as arguments, so nothing is copied and a CUDA graph can hold them."""
-    if skip is None:
-        skipped = tl.full((), 0, tl.int1)
-    else:
-        skipped = tl.load(skip) != 0
+    skipped = tl.full((), 0, tl.int1) if skip is None else tl.load(skip) != 0
     if tl.program_id(0) == 0:
         for i in tl.static_range(SKIP):
             tl.store(c + i, values[i])
