@@ -4,7 +4,7 @@
 #include "job.h"
 
 int optlab_best_instructions(void);
-void optlab_run(const Job *job, int instructions, int threads, double *totals);
+void optlab_run(const Job *job, int instructions, int threads, Pool *pool, double *totals);
 
 enum { SIZE = CHUNK + 301, BLOCKS = (SIZE + BLOCK - 1) / BLOCK };
 static uint64_t sum;
@@ -38,7 +38,7 @@ static void run(int instructions, int rule, int type, int rounding, int bits) {
     fill(AT(void, at[0]), type, 1);
     for (uint32_t seed = 2; seed < 5; seed++) {
         fill(AT(void, at[1]), type, seed);
-        optlab_run(&job, instructions, 2, totals);
+        optlab_run(&job, instructions, 2, 0, totals);
         add(totals, sizeof totals);
     }
     for (int i = 0; i < 7; i++) add(AT(void, at[i]), sizes[i]), free(AT(void, at[i]));

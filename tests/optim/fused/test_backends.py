@@ -23,6 +23,7 @@ from support.fused import (
 from torch.profiler import ProfilerActivity, profile
 
 from optlab.optim.fused import CompactAdamW, backends
+from optlab.optim.fused.cpu import backend as cpu_backend
 from optlab.optim.fused.cpu.backend import instruction_sets
 
 
@@ -79,9 +80,10 @@ LARGE = {"shapes": [(400_001,), (50,)], "dtype": torch.bfloat16, "rounding": "st
 
 
 @pytest.mark.parametrize("name", ["adamw", "prodigy"])
-def test_the_thread_count_changes_no_result(name, set_threads):
+def test_the_thread_count_changes_no_result(name, set_threads, monkeypatch):
     results = []
-    for threads in (1, 3):
+    for threads, pool in [(1, None), (3, None), (2, cpu_backend.torch_thread_pool())]:
+        monkeypatch.setattr(cpu_backend, "torch_thread_pool", lambda pool=pool: pool)
         params = parameters(LARGE["shapes"], torch.bfloat16)
         optimizer = build(name, params)
         set_gradients(params, 0)
@@ -90,7 +92,7 @@ def test_the_thread_count_changes_no_result(name, set_threads):
             optimizer.step()
         set_threads(1)
         results.append(snapshot(optimizer))
-    assert_identical(*results)
+        assert_identical(results[-1], results[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

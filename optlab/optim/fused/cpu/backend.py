@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from optlab.optim.fused.table import Table
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 CHUNK = 16384
-# Starting a thread costs about as much as updating a few tens of thousands of elements.
-ELEMENTS_PER_THREAD = 131072
+# Under this many elements, waking other threads costs more than it saves.
+PARALLEL_FROM = 4 * CHUNK
 
 
 class _Job(ctypes.Structure):
@@ -36,6 +37,15 @@ def instruction_sets() -> tuple[str, ...]:
     if isinstance(library, str):
         return ()
     return INSTRUCTION_SETS[: library.optlab_best_instructions() + 1]
+
+
+@cache
+def torch_thread_pool() -> ctypes.c_void_p | None:
+    """The entry point of the OpenMP runtime that torch itself uses, if it uses one."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+    except (OSError, AttributeError):
+        return None
 
 
 class CpuLauncher:
@@ -70,7 +80,7 @@ class CpuLauncher:
         job = self._job
         job.beta1, job.beta2 = call.betas
         job.c[: len(call.coefficients)] = [float(value) for value in call.coefficients]
-        threads = max(1, min(torch.get_num_threads(), self._table.elements // ELEMENTS_PER_THREAD))
+        threads = torch.get_num_threads() if self._table.elements >= PARALLEL_FROM else 1
         totals = (ctypes.c_double * 2)()
-        self._run(ctypes.byref(job), self._instructions, threads, totals)
+        self._run(ctypes.byref(job), self._instructions, threads, torch_thread_pool(), totals)
         return totals[0], totals[1]

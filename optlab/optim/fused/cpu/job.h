@@ -27,5 +27,8 @@ typedef struct {
 
 #define AT(type, address) ((type *)(uintptr_t)(address))
 
+/* GOMP_parallel, which the OpenMP runtimes of GCC, LLVM and Intel all export. */
+typedef void Pool(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+
 typedef void Kernel(const Job *job, int64_t chunk);
 Kernel optlab_chunk_portable, optlab_chunk_avx2, optlab_chunk_avx512;

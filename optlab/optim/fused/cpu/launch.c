@@ -1,7 +1,11 @@
 /* The library's entry points: choose the instruction set, and share a job's chunks among threads.
  *
- * Threads live for one call, so a forked child inherits no pool and no lock. Chunks are fixed by
- * the tensors alone and their sums are added in order, so the thread count changes no result.
+ * torch's OpenMP threads spin for milliseconds after each operation, and would take the cores from
+ * any threads of ours. So we borrow them where we can. They do not survive a fork: a forked child,
+ * like a torch without OpenMP, gets threads that live for one call.
+ *
+ * Chunks are fixed by the tensors alone and their sums are added in order, so neither the number of
+ * threads nor their kind changes a result.
  */
 #include <pthread.h>
 #include <stdatomic.h>
@@ -38,17 +42,34 @@ typedef struct {
     _Atomic int64_t next;
 } Queue;
 
-static void *work(void *argument) {
+static void work(void *argument) {
     Queue *queue = argument;
     const int64_t count = queue->job->chunk_count;
     for (int64_t first; (first = atomic_fetch_add(&queue->next, queue->grain)) < count;)
         for (int64_t chunk = first; chunk < first + queue->grain && chunk < count; chunk++)
             queue->kernel(queue->job, chunk);
+}
+
+static void *help(void *queue) {
+    work(queue);
     return 0;
 }
 
-EXPORT void optlab_run(const Job *job, int instructions, int threads, double *totals) {
-    if (threads > MAX_THREADS) threads = MAX_THREADS;
+static void work_in_new_threads(Queue *queue, int threads) {
+    pthread_t helpers[MAX_THREADS];
+    int started = 0;
+    /* If a thread cannot start, the others take its share. */
+    while (started < threads - 1 && started < MAX_THREADS && !pthread_create(&helpers[started], 0, help, queue))
+        started++;
+    work(queue);
+    while (started) pthread_join(helpers[--started], 0);
+}
+
+static int forked;
+static void note_fork(void) { forked = 1; }
+__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(0, 0, note_fork); }
+
+EXPORT void optlab_run(const Job *job, int instructions, int threads, Pool *pool, double *totals) {
     Queue queue = {job, optlab_chunk_portable, job->chunk_count / (32 * threads) + 1, 0};
 #if defined(__x86_64__)
     if (instructions == AVX2) queue.kernel = optlab_chunk_avx2;
@@ -56,12 +77,8 @@ EXPORT void optlab_run(const Job *job, int instructions, int threads, double *to
 #else
     (void)instructions;
 #endif
-    pthread_t helpers[MAX_THREADS];
-    int started = 0;
-    /* If a thread cannot start, the others take its share. */
-    while (started < threads - 1 && pthread_create(&helpers[started], 0, work, &queue) == 0) started++;
-    work(&queue);
-    while (started) pthread_join(helpers[--started], 0);
+    if (threads > 1 && pool && !forked) pool(work, &queue, (unsigned)threads, 0);
+    else work_in_new_threads(&queue, threads);
 
     if (job->moves)
         for (int64_t i = 0; i < job->row_count; i++) ++*AT(int64_t, job->rows[i].step);
