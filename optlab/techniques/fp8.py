@@ -64,8 +64,8 @@ class FP8(Precision):
     def apply(self) -> None:
         super().apply()
         run = self.run
-        self.work = _Work(swapped(self, self._convert), run)
-        self._first: Any = self.work.layers[0]
+        layers = swapped(self, self._convert)
+        self.work, self._first = _Work(layers, run), layers[0]
         if self.options["backend"] == "ao":
             run.recorder.emulated |= self._first.config.emulate
         if self.options["recipe"] == "rowwise_with_gw_hp" and run.trains:
