@@ -6,7 +6,10 @@ from collections.abc import Iterator
 
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import Group
-from optlab.analysis.units import listing
+from optlab.analysis.units import counted, listing
+
+_LARGE_GAP = 10
+"""In multiples of min_effect."""
 
 
 def warnings_on(group: Group) -> Iterator[str]:
@@ -49,6 +52,13 @@ def _fairness(group: Group) -> Iterator[str]:
     cells = [entry for entry in group.ok if entry.cell]
     if len(cells) > 1 and all(len(entry.samples) == 1 for entry in cells):
         yield "One seed, so no gap can be told from chance. Add seeds=[0,1,2] for intervals."
+    unsure = [entry for entry in cells if entry.row["loss_vs_baseline"] == "tie"]
+    if any(abs(entry.row["loss_gap"]) > _LARGE_GAP * group.min_effect.loss for entry in unsure):
+        seeds = counted(min(len(entry.samples) for entry in unsure), "seed")
+        yield (
+            f"With {seeds} and {counted(len(cells) - 1, 'comparison')}, even some large gaps in "
+            "loss are too close to call. Add seeds, or compare fewer cells."
+        )
     trained = [entry for entry in cells if entry.losses]
     untuned = [entry for entry in trained if entry.tuning is None]
     if len(trained) > 1 and len(untuned) == len(trained):

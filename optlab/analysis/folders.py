@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from optlab.analysis.entry import Entry
@@ -98,17 +99,18 @@ def split_by_hardware(same: list[Entry]) -> Iterator[Entry]:
     if any(sample.status != "unavailable" for sample in samples):
         # The cell has run since, or on another machine, so a refusal says nothing of its seeds.
         samples = [sample for sample in samples if sample.status != "unavailable"]
-    kinds = list(dict.fromkeys(s.hardware for s in samples if s.hardware)) or [None]
+    kinds: list[str | None] = [s.hardware for s in samples if s.hardware]
+    kinds = list(dict.fromkeys(kinds)) or [None]
     by_kind: dict[str | None, dict[int | None, Sample]] = defaultdict(dict)
     for sample in sorted(samples, key=lambda s: s.finished_at.timestamp() if s.finished_at else 0):
         by_kind[sample.hardware or kinds[0]][sample.seed] = sample
     for kind in kinds:
         own = sorted(by_kind[kind].values(), key=lambda sample: sample.seed or 0)
-        changes = {
-            "hardware": kind,
-            "samples": own,
-            "controls": [sample for sample in controls if sample.hardware == kind],
-            "missing_seeds": min(entry.missing_seeds for entry in same),
-            "row": {},
-        }
-        yield Entry(**(vars(same[0]) | changes))
+        yield replace(
+            same[0],
+            hardware=kind,
+            samples=own,
+            controls=[sample for sample in controls if sample.hardware == kind],
+            missing_seeds=min(entry.missing_seeds for entry in same),
+            row={},
+        )

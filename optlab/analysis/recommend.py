@@ -1,6 +1,5 @@
 """Which cell to use: the winner within a budget, its ties, and why each other cell lost."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,12 +8,12 @@ import numpy as np
 
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
-from optlab.analysis.intervals import BySeed, paired_gap, pooled_spread
-from optlab.analysis.target import default_target, log_seconds_by_seed, reach
-from optlab.analysis.units import as_bytes, as_gap, as_loss, as_seconds, listing
+from optlab.analysis.intervals import paired_gap, pooled_spread
+from optlab.analysis.objectives import SCALES, Scale, by_steps
+from optlab.analysis.target import default_target, reach
+from optlab.analysis.units import as_bytes, as_loss, listing
 
 Objective = Literal["time", "loss", "throughput", "memory"]
-MEMORY_TIE = 0.01
 
 
 @dataclass(kw_only=True)
@@ -27,6 +26,8 @@ class Recommendation:
     ties: list[Entry] = field(default_factory=list)
     lost: dict[Entry, str] = field(default_factory=dict)
     """The other cells, the runners-up first, each with why it lost."""
+    near_misses: list[Entry] = field(default_factory=list)
+    """Cells that missed the target, though their final loss cannot be told from the winner's."""
     verdict: str = ""
     notes: list[str] = field(default_factory=list)
     _rows: dict[Entry, Row] = field(default_factory=dict)
@@ -40,20 +41,12 @@ class Recommendation:
 
     @property
     def tie_sentence(self) -> str | None:
-        labels = listing(entry.label for entry in self.ties)
-        return f"Too close to call against it: {labels}." if self.ties else None
-
-
-@dataclass(frozen=True)
-class _Scale:
-    """How one objective orders cells. Lower scores are better."""
-
-    score: Callable[[Row], float]
-    by_seed: Callable[[Entry], BySeed]
-    floor: float
-    pooled: bool
-    won: Callable[[Row], str]
-    behind: Callable[[Row, Row], str]
+        openings = {
+            "Too close to call against it": self.ties,
+            "Short of the target, but not clearly worse in loss": self.near_misses,
+        }
+        named = {start: listing(e.label for e in cells) for start, cells in openings.items()}
+        return " ".join(f"{start}: {labels}." for start, labels in named.items() if labels) or None
 
 
 def recommend(
@@ -79,15 +72,17 @@ def recommend(
         target_loss = default_target(timed or fitting, group.min_effect.loss)
     advice.target_loss = target_loss
     cells = keep(fitting, lambda entry: _short_of_target(advice, entry))
+    missed = [entry for entry in timed if entry in out and entry.losses]
 
     if objective == "time" and cells and all(map(group.why_untimed, cells)):
         advice.notes.append("No cell that reaches the target has a ranked speed, so steps decide.")
-        scale = _by_steps(advice)
+        scale = by_steps(group, target_loss or 0.0)
     else:
         cells = keep(cells, lambda entry: _unmeasured(group, objective, entry))
-        scale = _SCALES[objective](advice)
+        scale = SCALES[objective](group, target_loss or 0.0)
     if cells:
         _rank(advice, cells, scale)
+        advice.near_misses = _tied_in_loss(advice, missed, len(fitting) - 1)
     else:
         advice.verdict = _no_winner(advice, ok, fitting)
     order = sorted(out, key=lambda e: (not e.ok, e.row["val_loss"] is None, e.row["val_loss"]))
@@ -95,7 +90,7 @@ def recommend(
     return advice
 
 
-def _rank(advice: Recommendation, cells: list[Entry], scale: _Scale) -> None:
+def _rank(advice: Recommendation, cells: list[Entry], scale: Scale) -> None:
     def order(entry: Entry) -> tuple[float, float]:
         return scale.score(advice.row(entry)), entry.row["val_loss"] or 0.0
 
@@ -115,6 +110,13 @@ def _rank(advice: Recommendation, cells: list[Entry], scale: _Scale) -> None:
     budget = advice.memory_bytes
     within = f"Within {as_bytes(budget)}, " if budget else ""
     advice.winner, advice.verdict = winner, f"{within}{winner.label} {scale.won(best)}."
+
+
+def _tied_in_loss(advice: Recommendation, cells: list[Entry], comparisons: int) -> list[Entry]:
+    best, floor = advice.winner.losses if advice.winner else {}, advice.group.min_effect.loss
+    gaps = {entry: paired_gap(entry.losses, best, comparisons) for entry in cells}
+    tied = [entry for entry, gap in gaps.items() if gap and gap.call(floor) == "tie"]
+    return sorted(tied, key=lambda entry: entry.row["val_loss"])
 
 
 def _failure(entry: Entry) -> str | None:
@@ -160,85 +162,3 @@ def _no_winner(advice: Recommendation, ok: list[Entry], fitting: list[Entry]) ->
     if advice.target_loss is not None and all(_short_of_target(advice, e) for e in fitting):
         return f"{cell} reaches a loss of {as_loss(advice.target_loss)}."
     return f"{cell} can be ranked by {advice.objective}."
-
-
-def _log(value: float) -> float:
-    return math.log(max(value, 1e-12))
-
-
-def _by_time(advice: Recommendation) -> _Scale:
-    target = advice.target_loss or 0.0
-
-    def behind(row: Row, best: Row) -> str:
-        seconds, least = row["seconds_to_target"], best["seconds_to_target"]
-        return f"takes {as_seconds(seconds)} to reach the target, against {as_seconds(least)}"
-
-    return _Scale(
-        score=lambda row: _log(row["seconds_to_target"]),
-        by_seed=lambda entry: log_seconds_by_seed(entry, target),
-        floor=advice.group.speed_floor,
-        pooled=True,
-        won=lambda row: (
-            f"reaches a loss of {as_loss(target)} soonest: "
-            f"{as_seconds(row['seconds_to_target'])}, at step {row['steps_to_target']:,}"
-        ),
-        behind=behind,
-    )
-
-
-def _by_steps(advice: Recommendation) -> _Scale:
-    target = as_loss(advice.target_loss or 0.0)
-    return _Scale(
-        score=lambda row: row["steps_to_target"],
-        by_seed=lambda entry: {},
-        floor=0,
-        pooled=False,
-        won=lambda row: f"reaches a loss of {target} first, at step {row['steps_to_target']:,}",
-        behind=lambda row, best: (
-            f"takes {row['steps_to_target']:,} steps, against {best['steps_to_target']:,}"
-        ),
-    )
-
-
-def _by_loss(advice: Recommendation) -> _Scale:
-    return _Scale(
-        score=lambda row: row["val_loss"],
-        by_seed=lambda entry: entry.losses,
-        floor=advice.group.min_effect.loss,
-        pooled=False,
-        won=lambda row: f"ends at the lowest loss: {as_loss(row['val_loss'])}",
-        behind=lambda row, best: (
-            f"ends at {as_loss(row['val_loss'])} ({as_gap(row['val_loss'] - best['val_loss'])})"
-        ),
-    )
-
-
-def _by_throughput(advice: Recommendation) -> _Scale:
-    def seconds(row: Row) -> float:
-        """Per sample, since a step on several ranks takes more of them."""
-        return 1 / row["samples_per_second"] if row["samples_per_second"] else row["step_seconds"]
-
-    return _Scale(
-        score=lambda row: _log(seconds(row)),
-        by_seed=lambda entry: entry.log_times,
-        floor=advice.group.speed_floor,
-        pooled=True,
-        won=lambda row: f"is the fastest: {as_seconds(row['step_seconds'])} a step",
-        behind=lambda row, best: f"takes {seconds(row) / seconds(best):.2f} times as long",
-    )
-
-
-def _by_memory(advice: Recommendation) -> _Scale:
-    return _Scale(
-        score=lambda row: _log(row["peak_bytes"]),
-        by_seed=lambda entry: {},
-        floor=math.log1p(MEMORY_TIE),
-        pooled=False,
-        won=lambda row: f"needs the least memory: {as_bytes(row['peak_bytes'])} at its peak",
-        behind=lambda row, best: (
-            f"needs {as_bytes(row['peak_bytes'])}, against {as_bytes(best['peak_bytes'])}"
-        ),
-    )
-
-
-_SCALES = {"time": _by_time, "loss": _by_loss, "throughput": _by_throughput, "memory": _by_memory}

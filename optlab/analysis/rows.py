@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from optlab.analysis.entry import Entry, Row
+from optlab.analysis.intervals import spread_of
 from optlab.analysis.sample import MEMORY_KEYS, Sample
 from optlab.catalog import AXES
 
@@ -35,8 +36,8 @@ def cell_row(entry: Entry) -> Row:
         row |= _footprint(entry.samples)
     if entry.ok:
         row |= _outcome(entry.samples)
-        losses = list(entry.losses.values())
-        row["val_loss_std"] = stdev(losses) if len(losses) > 1 else None
+        spread = spread_of([list(entry.losses.values())])
+        row["val_loss_std"] = math.sqrt(spread.variance) if spread.degrees else None
     return row
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,14 +51,17 @@ class Scatter(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[int, float]]) -> "Scatter | None":
-        timed = np.array([block for block in blocks if block[0] > 0 and block[1] > 0])
+        timed = [(steps, seconds) for steps, seconds in blocks if steps > 0 and seconds > 0]
         if len(timed) < 2:
             return None
-        steps, seconds = timed.T
-        relative = (seconds / steps) / (seconds.sum() / steps.sum())
-        variance = (steps * (relative - 1) ** 2).sum() / (len(timed) - 1) / steps.sum()
-        deviation = 1.4826 * np.median(np.abs(relative - np.median(relative)))
-        return cls(len(timed), math.sqrt(variance), float(deviation) / math.sqrt(len(timed)))
+        counts, times = zip(*timed, strict=True)
+        mean = sum(times) / sum(counts)
+        relative = [seconds / steps / mean for steps, seconds in timed]
+        squares = sum(steps * (x - 1) ** 2 for steps, x in zip(counts, relative, strict=True))
+        error = math.sqrt(squares / (len(timed) - 1) / sum(counts))
+        middle = median(relative)
+        deviation = 1.4826 * median(abs(x - middle) for x in relative)
+        return cls(len(timed), error, deviation / math.sqrt(len(timed)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

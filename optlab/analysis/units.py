@@ -78,7 +78,7 @@ def as_loss(loss: float, sign: str = "") -> str:
 
 
 def as_gap(gap: float) -> str:
-    return format(gap, "+.3f" if abs(gap) < 1e4 else "+.3g")
+    return format(gap, "+z.3f" if abs(gap) < 1e4 else "+.3g")
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:

@@ -3,7 +3,7 @@
 import json
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -63,7 +63,8 @@ def recommend(
             raise InputError(f"--workload: no results for '{workload}'. {suggest(workload, known)}")
         groups = [group for group in groups if group.baseline.names["workload"] == workload]
     groups = [group for group in groups if group.ok] or groups
-    answers = [ranking.recommend(group, objective.value, budget, target) for group in groups]
+    aim = cast(ranking.Objective, objective.value)
+    answers = [ranking.recommend(group, aim, budget, target) for group in groups]
 
     if format is Format.JSON:
         first, *others = [*map(advice_as_data, answers)] or [{"winner": None, "ties": []}]

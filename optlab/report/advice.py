@@ -13,7 +13,7 @@ from optlab.report import summary
 from optlab.report.columns import columns_for
 from optlab.report.grid import print_grid, say
 
-_KEYS = ("val_loss", "seconds_to_target", "step_seconds", "peak_bytes", "lr")
+_KEYS = ("val_loss", "step_seconds", "peak_bytes", "lr")
 
 
 def code_for(advice: Recommendation) -> str | None:
@@ -52,7 +52,8 @@ def print_advice(advice: Recommendation, console: Console) -> None:
     if advice.winner:
         best = [advice.winner, *advice.ties]
         rows = [advice.row(entry) for entry in best]
-        shown = [column for column in columns_for(rows) if column.key in _KEYS]
+        keys = _KEYS if advice.target_loss is None else (*_KEYS, "seconds_to_target")
+        shown = [column for column in columns_for(rows) if column.key in keys]
         columns = [(column.title, [Text(column.write(row)) for row in rows]) for column in shown]
         print_grid(console, [entry.label for entry in best], columns, len(columns))
     if advice.lost:

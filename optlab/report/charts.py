@@ -171,15 +171,24 @@ def _pareto(across: str, title: str, up: str, up_title: str) -> Any:
         )
     )
     hints = [alt.Tooltip(f"{key}_text:N", title=key) for key in (across, up)]
-    front = base.transform_filter("datum.front")
-    names = front.transform_joinaggregate(count="count()")
+    # Labels beside the points would overlap, so the points get numbers and the legend the labels.
+    front = (
+        base.transform_filter("datum.front")
+        .transform_window(number="row_number()", sort=[alt.SortField(across)])
+        .transform_calculate(name="datum.number + '  ' + datum.label")
+    )
+    names = alt.Color(
+        "name:N",
+        sort=alt.EncodingSortField("number", op="min"),
+        scale=alt.Scale(range=COLORS[:1]),
+        legend=alt.Legend(columns=2, symbolLimit=16, symbolSize=60),
+    )
+    hints = ["label:N", *hints]
     return alt.layer(
-        base.mark_point(size=45, color=COLORS[6]).encode(tooltip=["label:N", *hints]),
+        base.mark_point(size=45, color=COLORS[6]).encode(tooltip=hints),
         front.mark_line(interpolate="step-after", color=COLORS[0], strokeWidth=1.5),
-        front.mark_circle(size=90, color=COLORS[0], opacity=1).encode(tooltip=["label:N", *hints]),
-        names.transform_filter("datum.count <= 8")
-        .mark_text(align="left", dx=7, dy=-9, limit=190)
-        .encode(text="label:N"),
+        front.mark_circle(size=260, opacity=1, stroke="white", strokeWidth=0.6).encode(names),
+        front.mark_text(color="white", fontSize=10).encode(text="number:Q", tooltip=hints),
     ).properties(height=260)
 
 
@@ -229,7 +238,7 @@ def _heat(field: str) -> Any:
 
 
 _SEEDS = "The line is the mean, and the band spans the seeds."
-_FRONT = "No cell beats a filled point on both axes."
+_FRONT = "No cell beats a numbered one on both axes."
 _MAP = "Darker is better, by rank. Refused and failed cells show their status."
 # fmt: off
 FIGURES = (

@@ -39,10 +39,14 @@ def render(comparison: Comparison, format: str, trials: bool = False) -> str:
 def write(comparison: Comparison, format: str, path: Path, trials: bool = False) -> None:
     """Write the report. Markdown gets a folder of SVG charts beside it."""
     try:
+        # The file is renamed into place, which must not replace a link, a pipe or a device.
+        path = path.resolve() if path.is_symlink() else path
         if format == "tensorboard":
             exports.write_tensorboard(comparison, path)
         elif path.is_dir():
             raise InputError(f"{path}: is a folder. Name a file for the report.")
+        elif path.exists() and not path.is_file():
+            raise InputError(f"{path}: is not a regular file. Without -o, the report is printed.")
         elif format == "parquet":
             rows = comparison.trial_rows if trials else comparison.rows
             exports.write_parquet(comparison.keys(trials), rows, path)

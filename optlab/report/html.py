@@ -75,7 +75,9 @@ def _template() -> jinja2.Template:
 
 @cache
 def _vega() -> str:
-    return re.sub(r"<(?=/script|!--)", r"\\x3c", vl_convert.javascript_bundle(), flags=re.I)
+    # Its stub wrongly requires `snippet`; without one, the bundle defines `vegaEmbed`.
+    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    return re.sub(r"<(?=/script|!--)", r"\\x3c", bundle, flags=re.IGNORECASE)
 
 
 def _section(group: Group, cells_in_all: int) -> dict[str, Any]:

@@ -75,6 +75,7 @@ def test_a_lead_inside_the_spread_of_seeds_is_a_tie(tmp_path):
     trials = [*repeats(cell("a"), [2.0, 2.4, 2.1]), *repeats(cell("b"), [2.3, 2.1, 2.4])]
     advice = recommend(read(write(tmp_path, trials)).groups[0], "loss")
     assert (advice.winner.label, advice.ties[0].label) == ("a", "b")
+    assert recommend(advice.group).tie_sentence.endswith("not clearly worse in loss: b.")
 
 
 def test_without_a_loss_the_fastest_wins(tmp_path):

@@ -15,6 +15,7 @@ def test_a_row_averages_seeds_and_takes_the_most_memory(tmp_path):
     [row] = read(write(tmp_path, trials)).rows
     expected = {"val_loss": 2.5, "step_seconds": 0.02, "samples_per_second": 800, "lr": 0.001}
     expected |= {"peak_bytes": 1600, "state_bytes": 400, "skipped_steps": 1.5}
+    expected |= {"val_loss_std": 0.5**0.5}
     assert {key: row[key] for key in expected} == pytest.approx(expected)
     assert (row["optimizer"], row["precision"], row["workload"]) == ("adamw", "fp32", "gpt")
 
@@ -54,6 +55,7 @@ def test_pairing_finds_a_small_gap_under_large_differences_between_seeds(tmp_pat
     write(tmp_path, [r for name, values in losses.items() for r in repeats(cell(name), values)])
     calls = [row["loss_vs_baseline"] for row in read(tmp_path).rows]
     assert calls == ["baseline", "better", "worse", "tie", "tie", "tie"]
+    assert read(tmp_path).groups[0].notes[0].startswith("With 3 seeds and 5 comparisons")
 
 
 def test_the_suites_min_effect_decides_ties(tmp_path):
