@@ -1,7 +1,7 @@
 """The fused optimizers beside their peers: step time and memory, as ratios in one run.
 
 Run `pytest bench/test_fused.py` on a quiet machine with 10 GB of memory. It prints a table, and
-saves it as results/bench/fused.json. A test fails if it misses its target. Add `-m slow` for torchao,
+saves it as results/bench/fused.json. A test fails if it misses its target. `-m slow` runs torchao,
 which compiles for minutes. OPTLAB_BENCH_SMOKE=1 checks the benchmark itself on small tensors, with
 no targets and no file.
 """

@@ -17,14 +17,17 @@ static void add(const void *data, size_t bytes) {
 static void fill(void *values, int type, uint32_t seed) {
     for (int i = 0; i < SIZE; i++) {
         seed = seed * 1664525u + 1013904223u;
-        uint32_t bits = i % 7 == 3 ? 0 : type == FP16 ? seed & 0xbfff0000u : (seed & 0x87ffffffu) | 0x38000000u;
+        uint32_t bits = i % 7 == 3     ? 0
+                        : type == FP16 ? seed & 0xbfff0000u
+                                       : (seed & 0x87ffffffu) | 0x38000000u;
         if (type == FP32) ((uint32_t *)values)[i] = bits;
         else ((uint16_t *)values)[i] = (uint16_t)(bits >> 16);
     }
 }
 
 static void run(int instructions, int rule, int type, int rounding, int bits) {
-    size_t weights = SIZE * (type == FP32 ? 4 : 2), floats = 4 * SIZE, codes = (SIZE * bits + 7) / 8;
+    size_t weights = SIZE * (type == FP32 ? 4 : 2), floats = 4 * SIZE,
+           codes = (SIZE * bits + 7) / 8;
     size_t each = rule <= ADAMW ? codes : floats, other = rule <= ADAMW ? 4 * BLOCKS : floats;
     size_t sizes[7] = {weights, weights, SIZE, each, other, each, other};
     uint64_t at[7];
@@ -33,8 +36,12 @@ static void run(int instructions, int rule, int type, int rounding, int bits) {
     int32_t owners[2] = {0, 0};
     double sums[4] = {0}, totals[2];
     Row row = {at[0], at[1], SIZE, 0, 5, (uintptr_t)&step, at[2], {at[3], at[4], at[5], at[6]}};
-    Job job = {&row, owners, sums, 1, 2, 1, rule, type, type, rounding, bits, 1, 0.5, 0.75,
-               {0.5f, 0.01f, 0.9f, 0.01f, 0.9f, 0.1f, 0.99f, 0.01f, 0.001f, 0.7f, 0.1f}};
+    Job job = {
+        &row,     owners, sums,
+        1,        2,      1,
+        rule,     type,   type,
+        rounding, bits,   1,
+        0.5,      0.75,   {0.5f, 0.01f, 0.9f, 0.01f, 0.9f, 0.1f, 0.99f, 0.01f, 0.001f, 0.7f, 0.1f}};
     fill(AT(void, at[0]), type, 1);
     for (uint32_t seed = 2; seed < 5; seed++) {
         fill(AT(void, at[1]), type, seed);
@@ -50,7 +57,8 @@ int main(void) {
         for (int rule = SQUARES; rule <= SCHEDULE_FREE; rule++)
             for (int type = FP32; type <= FP16; type++)
                 for (int rounding = STOCHASTIC; rounding <= NEAREST; rounding++)
-                    for (int bits = 4; bits <= 8; bits += 4) run(instructions, rule, type, rounding, bits);
+                    for (int bits = 4; bits <= 8; bits += 4)
+                        run(instructions, rule, type, rounding, bits);
         printf("%llx\n", (unsigned long long)sum);
     }
 }

@@ -10,12 +10,15 @@ INLINE vf decode_rms(vu code, uint32_t grid) {
     return (vf)if_at_least(code, splat(1), (code << shift_count(shift)) + below);
 }
 
-/* Lanes keep the largest of these, which belongs to the smallest value at or above the floor. */
-INLINE vu smallness(vu rms) { return (RMS_FLOOR - 1) - rms; }
+/* A block's smallest rms at or above the floor. Those below it wrap around, and lose. */
+INLINE uint32_t smallest_live(const vu *rms) {
+    vu best = {0};
+    for (int v = 0; v < BLOCK / LANES; v++) best = most(best, (RMS_FLOOR - 1) - rms[v]);
+    return (RMS_FLOOR - 1) - largest(best);
+}
 
-INLINE uint32_t fit_grid(uint32_t high, uint32_t most_smallness, int bits) {
+INLINE uint32_t fit_grid(uint32_t high, uint32_t low, int bits) {
     if (high < RMS_FLOOR) return RMS_FLOOR | 7;
-    uint32_t low = (RMS_FLOOR - 1) - most_smallness;
     uint32_t ratio = bits == 8 ? (high - low) / 253 : (high - low) / 13;
     uint32_t shift = 32 - (uint32_t)__builtin_clz(ratio | 64);
     if (shift > 23) shift = 23;
@@ -24,14 +27,17 @@ INLINE uint32_t fit_grid(uint32_t high, uint32_t most_smallness, int bits) {
     return (uint32_t)(first > reach ? first : reach) << shift | shift;
 }
 
-/* Values under the floor come out at or below zero. Only at 4 bits can others lie under the grid. */
+/* Values under the floor come out at or below zero. Only at 4 bits can others lie under the grid.
+ */
 INLINE vi encode_rms(vu rms, uint32_t grid, vu dither, int bits) {
     uint32_t shift = grid & 31, low = grid & ~31u;
     if (bits == 4) rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, splat(low)));
-    return (vi)(rms - (low - (1u << shift)) + (dither >> shift_count(32 - shift))) >> (vi)shift_count(shift);
+    return (vi)(rms - (low - (1u << shift)) + (dither >> shift_count(32 - shift))) >>
+           (vi)shift_count(shift);
 }
 
-/* For a block whose largest magnitude has the bits `peak`: the scale to store, and the encoder's factor. */
+/* For a block whose largest magnitude has the bits `peak`: the scale to store, and the encoder's
+ * factor. */
 INLINE float fit_scale(uint32_t peak, int bits, int squared, float *factor) {
     float top = (float)signed_top(bits), size = from_bits(peak);
     *factor = peak < SCALE_FLOOR ? 0 : (squared ? top * top : top * 65536 - 2) / size;
@@ -66,5 +72,6 @@ INLINE void unpack(uint8_t *restrict codes, const uint8_t *restrict packed, int 
 }
 
 INLINE void pack(uint8_t *restrict packed, const uint8_t *restrict codes) {
-    for (int i = 0; i < BLOCK / 2; i++) packed[i] = (uint8_t)((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
+    for (int i = 0; i < BLOCK / 2; i++)
+        packed[i] = (uint8_t)((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
 }

@@ -30,7 +30,8 @@ EXPORT int optlab_best_instructions(void) {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         return AVX512;
     unsigned a, b, c, d;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C)) return AVX2;
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))
+        return AVX2;
 #endif
     return PORTABLE;
 }
@@ -59,7 +60,8 @@ static void work_in_new_threads(Queue *queue, int threads) {
     pthread_t helpers[MAX_THREADS];
     int started = 0;
     /* If a thread cannot start, the others take its share. */
-    while (started < threads - 1 && started < MAX_THREADS && !pthread_create(&helpers[started], 0, help, queue))
+    while (started < threads - 1 && started < MAX_THREADS &&
+           !pthread_create(&helpers[started], 0, help, queue))
         started++;
     work(queue);
     while (started) pthread_join(helpers[--started], 0);

@@ -6,7 +6,9 @@
 
 enum { VECTORS = BLOCK / LANES, SUM_LANES = 16, AHEAD = 6 * BLOCK };
 
-typedef struct { int rule, weight_type, grad_type, rounding, bits; } Kind;
+typedef struct {
+    int rule, weight_type, grad_type, rounding, bits;
+} Kind;
 
 /* Where one block lies. Coded rules use state[0] and state[2] for their codes. */
 typedef struct {
@@ -41,14 +43,16 @@ INLINE Block locate(Kind k, const Row *row, int64_t at, int64_t stride) {
         .correction = AT(int8_t, row->correction + at * stride),
     };
     UNROLLED for (int s = 0; s < SLOTS; s++) {
-        int64_t offset = slot_bytes(k, s, 1) ? slot_bytes(k, s, at) : (int64_t)((uint64_t)at / BLOCK * 4);
+        int64_t offset =
+            slot_bytes(k, s, 1) ? slot_bytes(k, s, at) : (int64_t)((uint64_t)at / BLOCK * 4);
         b.state[s] = AT(char, row->state[s] + offset);
     }
     return b;
 }
 
 INLINE void fetch(const void *at, int64_t ahead, int64_t bytes) {
-    UNROLLED for (int i = 0; i < bytes; i += 64) __builtin_prefetch(AT(char, (uintptr_t)at + ahead + i));
+    UNROLLED for (int i = 0; i < bytes; i += 64)
+        __builtin_prefetch(AT(char, (uintptr_t)at + ahead + i));
 }
 
 /* Hardware prefetchers stop at page ends, and one core cannot fill the memory bus without help. */
@@ -56,7 +60,8 @@ INLINE void prefetch(Kind k, Block b, int ahead) {
     int w = element_bytes(k.weight_type), g = element_bytes(k.grad_type);
     if (k.rule != SQUARES) fetch(b.weights, ahead * w, BLOCK * w);
     fetch(b.grad, ahead * g, BLOCK * g);
-    UNROLLED for (int s = 0; s < SLOTS; s++) fetch(b.state[s], slot_bytes(k, s, ahead), slot_bytes(k, s, BLOCK));
+    UNROLLED for (int s = 0; s < SLOTS; s++)
+        fetch(b.state[s], slot_bytes(k, s, ahead), slot_bytes(k, s, BLOCK));
 }
 
 /* Encodes the GROUP of vectors that starts at `v`. */
@@ -65,7 +70,8 @@ INLINE void encode(Kind k, Pending *p, int v) {
     if (!adam && storage_of(k.rule) != MOMENTUM_CODES) return;
     const float factor = p->factor;
     const uint32_t grid = adam ? p->grid : 0;
-    vu dither = short_dither(p->draw * MOMENTUM_STREAM, v), rms_dither = long_dither(p->draw * RMS_STREAM, v);
+    vu dither = short_dither(p->draw * MOMENTUM_STREAM, v),
+       rms_dither = long_dither(p->draw * RMS_STREAM, v);
     vi momentum[GROUP], rms[GROUP];
     EACH {
         if (adam) {
@@ -86,8 +92,10 @@ INLINE void encode(Kind k, Pending *p, int v) {
 
 /* Updates one block, and encodes the one before it meanwhile. That work needs no divider, and does
  * not have to wait for this block's scale. */
-INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before, vf (*totals)[SUM_LANES / LANES]) {
-    const int storage = storage_of(k.rule), coded = storage == MOMENTUM_CODES || storage == ADAM_CODES;
+INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
+                   vf (*totals)[SUM_LANES / LANES]) {
+    const int storage = storage_of(k.rule),
+              coded = storage == MOMENTUM_CODES || storage == ADAM_CODES;
     const uint8_t *momentum_codes = (uint8_t *)b.state[0], *rms_codes = (uint8_t *)b.state[2];
     if (coded && k.bits == 4) {
         unpack(p->codes[0], momentum_codes, 1);
@@ -96,7 +104,7 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
     }
     const float scale = coded ? *(float *)b.state[1] : 0;
     const uint32_t grid = storage == ADAM_CODES ? *(uint32_t *)b.state[3] : 0;
-    vu dither = short_dither(p->draw, 0), peak = {0}, high = {0}, small = {0};
+    vu dither = short_dither(p->draw, 0), peak = {0}, high = {0}, low = ~splat(0);
 
 #if LANES == 16
     UNROLLED
@@ -105,51 +113,68 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
         const int at = v * LANES;
         vf w[GROUP], g[GROUP], s[3][GROUP], sums[2][GROUP];
         load_group(g, b.grad, 0, at, k.grad_type, NEAREST);
-        if (storage == ADAM_CODES) EACH s[1][j] = decode_rms(load_u8(rms_codes + at + j * LANES), grid);
-        if (storage == ADAM_CODES) EACH s[0][j] = to_float(load_i8(momentum_codes + at + j * LANES)) * scale;
-        if (storage == MOMENTUM_CODES) EACH s[0][j] = decode_squared(load_i8(momentum_codes + at + j * LANES), scale);
-        UNROLLED for (int n = 0; n < floats_read(k.rule); n++) EACH s[n][j] = (vf)load32(b.state[n] + 4 * (at + j * LANES));
+        if (storage == ADAM_CODES)
+            EACH s[1][j] = decode_rms(load_u8(rms_codes + at + j * LANES), grid);
+        if (storage == ADAM_CODES)
+            EACH s[0][j] = to_float(load_i8(momentum_codes + at + j * LANES)) * scale;
+        if (storage == MOMENTUM_CODES)
+            EACH s[0][j] = decode_squared(load_i8(momentum_codes + at + j * LANES), scale);
+        UNROLLED for (int n = 0; n < floats_read(k.rule); n++)
+            EACH s[n][j] = (vf)load32(b.state[n] + 4 * (at + j * LANES));
         load_group(w, b.weights, b.correction, at, k.weight_type, k.rounding);
 
         apply(k.rule, c, w, g, s, sums);
         if (before) encode(k, before, v);
 
-        if (storage == ADAM_CODES) EACH {
-            vu rms = p->rms[v + j] = (vu)s[1][j];
-            high = most(high, rms), small = most(small, smallness(rms));
-            p->momentum[v + j] = s[0][j], peak = raise_peak(peak, s[0][j]);
-        }
-        if (storage == MOMENTUM_CODES) EACH p->momentum[v + j] = s[0][j], peak = most(peak, magnitude(s[0][j]));
-        UNROLLED for (int n = 0; n < floats_written(k.rule); n++) EACH store32(b.state[n] + 4 * (at + j * LANES), (vu)s[n][j]);
+        if (storage == ADAM_CODES)
+            EACH {
+                vu rms = p->rms[v + j] = (vu)s[1][j];
+                high = most(high, rms), low = least(low, rms);
+                p->momentum[v + j] = s[0][j], peak = raise_peak(peak, s[0][j]);
+            }
+        if (storage == MOMENTUM_CODES)
+            EACH p->momentum[v + j] = s[0][j], peak = most(peak, magnitude(s[0][j]));
+        UNROLLED for (int n = 0; n < floats_written(k.rule); n++)
+            EACH store32(b.state[n] + 4 * (at + j * LANES), (vu)s[n][j]);
         /* Element i always joins total i % SUM_LANES, so sums do not depend on the vector width. */
-        if (has_sums(k.rule)) EACH totals[0][j % (SUM_LANES / LANES)] += sums[0][j];
-        if (has_sums(k.rule) && k.rule != SQUARES) EACH totals[1][j % (SUM_LANES / LANES)] += sums[1][j];
-        if (moves_weights(k.rule)) store_group(b.weights, b.correction, at, w, &dither, k.weight_type, k.rounding);
+        if (has_sums(k.rule))
+            EACH totals[0][j % (SUM_LANES / LANES)] += sums[0][j];
+        if (has_sums(k.rule) && k.rule != SQUARES)
+            EACH totals[1][j % (SUM_LANES / LANES)] += sums[1][j];
+        if (moves_weights(k.rule))
+            store_group(b.weights, b.correction, at, w, &dither, k.weight_type, k.rounding);
     }
-    if (storage == MOMENTUM_CODES) *(float *)b.state[1] = fit_scale(largest(peak), k.bits, 1, &p->factor);
+    if (storage == MOMENTUM_CODES)
+        *(float *)b.state[1] = fit_scale(largest(peak), k.bits, 1, &p->factor);
     if (storage == ADAM_CODES) {
         uint32_t tops[4];
-        largest3(peak, high, small, tops);
+        largest3(peak, high, ~low, tops);
+        const uint32_t smallest = ~tops[2] >= RMS_FLOOR ? ~tops[2] : smallest_live(p->rms);
         *(float *)b.state[1] = fit_scale(tops[0], k.bits, 0, &p->factor);
-        *(uint32_t *)b.state[3] = p->grid = fit_grid(tops[1], tops[2], k.bits);
+        *(uint32_t *)b.state[3] = p->grid = fit_grid(tops[1], smallest, k.bits);
     }
     p->targets[0] = (uint8_t *)b.state[0], p->targets[1] = (uint8_t *)b.state[2];
 }
 
 /* A block that is short or strided is copied here and padded with zeros, which change no result. */
-typedef struct { float weights[BLOCK], grad[BLOCK], state[SLOTS][BLOCK]; int8_t correction[BLOCK]; } Padded;
+typedef struct {
+    float weights[BLOCK], grad[BLOCK], state[SLOTS][BLOCK];
+    int8_t correction[BLOCK];
+} Padded;
 
 static void gather(void *to, const void *from, int64_t count, int bytes, int64_t stride) {
     memset(to, 0, (size_t)(BLOCK * bytes));
     if (stride == 1) memcpy(to, from, (size_t)(count * bytes));
-    else for (int64_t i = 0; i < count; i++) {
-        if (bytes == 4) memcpy((char *)to + 4 * i, (const char *)from + 4 * i * stride, 4);
-        else if (bytes == 2) memcpy((char *)to + 2 * i, (const char *)from + 2 * i * stride, 2);
-        else ((char *)to)[i] = ((const char *)from)[i * stride];
-    }
+    else
+        for (int64_t i = 0; i < count; i++) {
+            if (bytes == 4) memcpy((char *)to + 4 * i, (const char *)from + 4 * i * stride, 4);
+            else if (bytes == 2) memcpy((char *)to + 2 * i, (const char *)from + 2 * i * stride, 2);
+            else ((char *)to)[i] = ((const char *)from)[i * stride];
+        }
 }
 
-static __attribute__((noinline)) void pad(Kind k, const Row *row, int64_t at, int64_t count, int64_t stride, Padded *room) {
+static __attribute__((noinline)) void pad(Kind k, const Row *row, int64_t at, int64_t count,
+                                          int64_t stride, Padded *room) {
     Block b = locate(k, row, at, stride);
     gather(room->weights, b.weights, count, element_bytes(k.weight_type), stride);
     gather(room->grad, b.grad, count, element_bytes(k.grad_type), stride);
@@ -169,20 +194,23 @@ INLINE Block padded(Kind k, Block b, Padded *room) {
 }
 
 /* Only rules that leave the weights alone are ever strided. */
-static __attribute__((noinline)) void unpad(Kind k, const Row *row, int64_t at, int64_t count, const Padded *room) {
+static __attribute__((noinline)) void unpad(Kind k, const Row *row, int64_t at, int64_t count,
+                                            const Padded *room) {
     Block b = locate(k, row, at, 1);
     if (moves_weights(k.rule)) {
         memcpy(b.weights, room->weights, (size_t)(count * element_bytes(k.weight_type)));
         if (corrected(k)) memcpy(b.correction, room->correction, (size_t)count);
     }
     for (int s = 0; s < SLOTS; s++)
-        if (slot_bytes(k, s, 1)) memcpy(b.state[s], room->state[s], (size_t)slot_bytes(k, s, count));
+        if (slot_bytes(k, s, 1))
+            memcpy(b.state[s], room->state[s], (size_t)slot_bytes(k, s, count));
 }
 
 /* Small tensors lie apart, and each would start with a wait for memory. */
 static __attribute__((noinline)) void prefetch_start(Kind k, const Row *row) {
     Block first = locate(k, row, 0, 1);
-    for (int ahead = 0; ahead < AHEAD && ahead < (int64_t)row->size; ahead += BLOCK) prefetch(k, first, ahead);
+    for (int ahead = 0; ahead < AHEAD && ahead < (int64_t)row->size; ahead += BLOCK)
+        prefetch(k, first, ahead);
     for (int s = 0; s < SLOTS; s++) __builtin_prefetch(first.state[s]);
     __builtin_prefetch(AT(char, row->step));
     __asm__ volatile(""); /* Or the call is dropped for having no effect. */
@@ -199,7 +227,8 @@ INLINE void run(Kind k, const Job *job, int64_t chunk) {
     memcpy(c, job->c, sizeof c);
     at_step(k.rule, c, job, step);
 
-    if (end == (int64_t)row.size && chunk + 1 < job->chunk_count) prefetch_start(k, &job->rows[job->owners[chunk + 1]]);
+    if (end == (int64_t)row.size && chunk + 1 < job->chunk_count)
+        prefetch_start(k, &job->rows[job->owners[chunk + 1]]);
 
     vf totals[2][SUM_LANES / LANES] = {{{0}}};
     Pending pending[2], *before = 0;
@@ -210,7 +239,8 @@ INLINE void run(Kind k, const Job *job, int64_t chunk) {
         Pending *now = &pending[block & 1];
         Block b = locate(k, &row, at, stride);
         if (at + AHEAD < (int64_t)row.size) prefetch(k, b, AHEAD);
-        if (count < BLOCK || stride > 1) pad(k, &row, at, count, stride, &room), b = padded(k, b, &room);
+        if (count < BLOCK || stride > 1)
+            pad(k, &row, at, count, stride, &room), b = padded(k, b, &room);
         now->draw = mix(key + block);
         update(k, c, b, now, before, totals);
         if (stride > 1) unpad(k, &row, at, count, &room);
@@ -230,16 +260,28 @@ INLINE void run(Kind k, const Job *job, int64_t chunk) {
 INLINE void run_rule(int rule, const Job *job, int64_t chunk) {
     Kind k = {rule, job->weight_type, job->grad_type, job->rounding, job->bits};
     int usual = rule >= SGD_MOMENTUM && rule <= ADAMW && k.weight_type == k.grad_type;
-    if (usual && k.weight_type == FP32) run((Kind){rule, FP32, FP32, NEAREST, k.bits}, job, chunk);
-    else if (usual && k.weight_type == BF16 && k.rounding == STOCHASTIC)
-        run((Kind){rule, BF16, BF16, STOCHASTIC, k.bits}, job, chunk);
+    if (usual && k.bits == 8 && k.weight_type == FP32)
+        run((Kind){rule, FP32, FP32, NEAREST, 8}, job, chunk);
+    else if (usual && k.bits == 8 && k.weight_type == BF16 && k.rounding == STOCHASTIC)
+        run((Kind){rule, BF16, BF16, STOCHASTIC, 8}, job, chunk);
     else run(k, job, chunk);
 }
 
 void KERNEL(const Job *job, int64_t chunk) {
-#define CASE(rule) case rule: run_rule(rule, job, chunk); break;
+#define CASE(rule) \
+    case rule: \
+        run_rule(rule, job, chunk); \
+        break;
     switch (job->rule) {
-        CASE(SQUARES) CASE(SGD) CASE(SGD_MOMENTUM) CASE(LION) CASE(ADAMW) CASE(PRODIGY_ESTIMATE)
-        CASE(PRODIGY_RMS) CASE(PRODIGY_ADAM) CASE(DADAPT_ADAM) CASE(SCHEDULE_FREE)
+        CASE(SQUARES)
+        CASE(SGD)
+        CASE(SGD_MOMENTUM)
+        CASE(LION)
+        CASE(ADAMW)
+        CASE(PRODIGY_ESTIMATE)
+        CASE(PRODIGY_RMS)
+        CASE(PRODIGY_ADAM)
+        CASE(DADAPT_ADAM)
+        CASE(SCHEDULE_FREE)
     }
 }

@@ -17,12 +17,17 @@ INLINE vu lanes(void) {
     UNROLLED for (int i = 0; i < LANES; i++) x[i] = (uint32_t)i;
     return x;
 }
-INLINE vu long_dither(uint32_t draw, int v) { return lanes() * GOLDEN + (draw + (uint32_t)v * LANES * GOLDEN); }
+INLINE vu long_dither(uint32_t draw, int v) {
+    return lanes() * GOLDEN + (draw + (uint32_t)v * LANES * GOLDEN);
+}
 INLINE vu next_long_dither(vu dither) { return dither + LANES * GOLDEN; }
 INLINE vu short_dither(uint32_t draw, int v) {
-    return (lanes() * (GOLDEN >> 16) + ((draw >> 16) + (uint32_t)v * LANES * (GOLDEN >> 16))) & 0xffffu;
+    return (lanes() * (GOLDEN >> 16) + ((draw >> 16) + (uint32_t)v * LANES * (GOLDEN >> 16))) &
+           0xffffu;
 }
-INLINE vu next_short_dither(vu dither) { return (vu)((vh)dither + (vh)splat(LANES * (GOLDEN >> 16) & 0xffff)); }
+INLINE vu next_short_dither(vu dither) {
+    return (vu)((vh)dither + (vh)splat(LANES * (GOLDEN >> 16) & 0xffff));
+}
 
 INLINE int element_bytes(int type) { return type == FP32 ? 4 : 2; }
 INLINE int dropped_bits(int type) { return type == BF16 ? 16 : 13; }
@@ -31,7 +36,8 @@ INLINE vu to_fixed(vf x, int type) {
     vu size = magnitude(x);
     if (type == BF16) return size;
     vu small = (vu)((vf)size + 0x1p-14f) - FP16_NORMAL;
-    vu fixed = least(choose((vi)size < (int32_t)FP16_NORMAL, small, size - (112u << 23)), splat(0x7c00u << 13));
+    vu fixed = least(choose((vi)size < (int32_t)FP16_NORMAL, small, size - (112u << 23)),
+                     splat(0x7c00u << 13));
     return choose((vi)size > 0x7f800000, splat(0x7e00u << 13), fixed);
 }
 
@@ -57,7 +63,8 @@ INLINE vf load_values(const char *values, const int8_t *correction, int i, int t
     return (vf)(from_fixed(fixed, type) | (half & 0x8000u) << 16);
 }
 
-INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dither, int type, int rounding) {
+INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dither, int type,
+                          int rounding) {
     if (type == FP32) {
         store32(values + 4 * i, (vu)x);
         return;
@@ -82,16 +89,23 @@ INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dith
 }
 
 /* fp32 and plain bf16 are a few instructions. The other formats share one copy of their code. */
-static __attribute__((noinline)) void load_rare(vf *x, const char *values, const int8_t *correction, int at, int type, int rounding) {
-    if (rounding != CORRECTION) EACH x[j] = load_values(values, 0, at + j * LANES, FP16, NEAREST);
-    else if (type == BF16) EACH x[j] = load_values(values, correction, at + j * LANES, BF16, CORRECTION);
-    else EACH x[j] = load_values(values, correction, at + j * LANES, FP16, CORRECTION);
+static __attribute__((noinline)) void load_rare(vf *x, const char *values, const int8_t *correction,
+                                                int at, int type, int rounding) {
+    if (rounding != CORRECTION)
+        EACH x[j] = load_values(values, 0, at + j * LANES, FP16, NEAREST);
+    else if (type == BF16)
+        EACH x[j] = load_values(values, correction, at + j * LANES, BF16, CORRECTION);
+    else
+        EACH x[j] = load_values(values, correction, at + j * LANES, FP16, CORRECTION);
 }
 
-INLINE void load_group(vf *x, const char *values, const int8_t *correction, int at, int type, int rounding) {
+INLINE void load_group(vf *x, const char *values, const int8_t *correction, int at, int type,
+                       int rounding) {
     vf rare[GROUP];
-    if (type == FP32) EACH x[j] = load_values(values, 0, at + j * LANES, FP32, NEAREST);
-    else if (type == BF16 && rounding != CORRECTION) EACH x[j] = load_values(values, 0, at + j * LANES, BF16, NEAREST);
+    if (type == FP32)
+        EACH x[j] = load_values(values, 0, at + j * LANES, FP32, NEAREST);
+    else if (type == BF16 && rounding != CORRECTION)
+        EACH x[j] = load_values(values, 0, at + j * LANES, BF16, NEAREST);
     else {
         load_rare(rare, values, correction, at, type, rounding);
         EACH x[j] = rare[j];
@@ -99,14 +113,18 @@ INLINE void load_group(vf *x, const char *values, const int8_t *correction, int 
 }
 
 #define STORE_GROUP(type, rounding) \
-    EACH store_weights(values, correction, at + j * LANES, x[j], *dither, type, rounding), *dither = next_short_dither(*dither)
+    EACH \
+    store_weights(values, correction, at + j * LANES, x[j], *dither, type, rounding), \
+        *dither = next_short_dither(*dither)
 
-static __attribute__((noinline)) void store_rare(char *values, int8_t *correction, int at, const vf *x, vu *dither, int type, int rounding) {
+static __attribute__((noinline)) void store_rare(char *values, int8_t *correction, int at,
+                                                 const vf *x, vu *dither, int type, int rounding) {
     if (type == BF16) STORE_GROUP(BF16, rounding);
     else STORE_GROUP(FP16, rounding);
 }
 
-INLINE void store_group(char *values, int8_t *correction, int at, const vf *x, vu *dither, int type, int rounding) {
+INLINE void store_group(char *values, int8_t *correction, int at, const vf *x, vu *dither, int type,
+                        int rounding) {
     if (type == FP32) STORE_GROUP(FP32, NEAREST);
     else if (type == BF16 && rounding == STOCHASTIC) STORE_GROUP(BF16, STOCHASTIC);
     else {

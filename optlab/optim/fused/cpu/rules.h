@@ -5,7 +5,10 @@
 enum { STATELESS, MOMENTUM_CODES, ADAM_CODES, FLOATS };
 
 INLINE int storage_of(int rule) {
-    return rule <= SGD ? STATELESS : rule <= LION ? MOMENTUM_CODES : rule == ADAMW ? ADAM_CODES : FLOATS;
+    return rule <= SGD     ? STATELESS
+           : rule <= LION  ? MOMENTUM_CODES
+           : rule == ADAMW ? ADAM_CODES
+                           : FLOATS;
 }
 INLINE int floats_read(int rule) {
     return storage_of(rule) != FLOATS ? 0 : rule == PRODIGY_RMS ? 1 : rule == DADAPT_ADAM ? 3 : 2;
@@ -20,18 +23,24 @@ INLINE void at_step(int rule, float *c, const Job *job, int64_t step) {
     if (rule == ADAMW) {
         double second = __builtin_sqrt(1 - __builtin_pow(job->beta2, (double)step));
         c[3] *= (float)(second / (1 - __builtin_pow(job->beta1, (double)step)));
-        c[10] = __builtin_fmaxf(c[8] * (float)__builtin_sqrt(1 - __builtin_pow(job->beta2, (double)(step - 1))), LEAST_EPS);
+        c[10] = __builtin_fmaxf(
+            c[8] * (float)__builtin_sqrt(1 - __builtin_pow(job->beta2, (double)(step - 1))),
+            LEAST_EPS);
         c[8] = __builtin_fmaxf(c[8] * (float)second, LEAST_EPS);
     }
 }
 
 INLINE vf sign(vf x) { return to_float((x < 0) - (x > 0)) + x * 0; }
 
-/* Updates the weights `w` and the state `s` of a group, and leaves any terms to add up in `sums`. */
+/* Updates the weights `w` and the state `s` of a group, and leaves any terms to add up in `sums`.
+ */
 INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*sums)[GROUP]) {
     vf *a = s[0], *b = s[1], *third = s[2], rms[GROUP];
-    if (c[0] != 1) EACH g[j] = g[j] * c[0];
-    if (rule != SQUARES && rule != LION && rule != ADAMW && rule != SCHEDULE_FREE) EACH g[j] = g[j] + w[j] * c[1];
+    /* The branch also makes compilers load the gradients first, which is measurably faster. */
+    if (c[0] != 1)
+        EACH g[j] = g[j] * c[0];
+    if (rule != SQUARES && rule != LION && rule != ADAMW && rule != SCHEDULE_FREE)
+        EACH g[j] = g[j] + w[j] * c[1];
     switch (rule) {
     case SQUARES:
         EACH sums[0][j] = g[j] * g[j];
@@ -49,8 +58,10 @@ INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*s
         break;
     case ADAMW:
         EACH rms[j] = root(b[j] * b[j] * c[6] + g[j] * c[7] * g[j]);
+        COMPUTE_NOW(rms);
         EACH a[j] = a[j] * (b[j] + c[10]) * c[4] + g[j] * c[5];
         EACH b[j] = rms[j], a[j] = a[j] / (rms[j] + c[8]);
+        COMPUTE_NOW(a);
         EACH w[j] = w[j] * c[2] - a[j] * c[3], a[j] = limit(a[j], c[9]);
         break;
     case PRODIGY_ESTIMATE:

@@ -10,7 +10,18 @@
 /* One vector's way from memory through a square root and a division takes about a hundred cycles,
  * more than the processor can look past. So each stage is done for a GROUP before the next. */
 #define GROUP 4
-#define EACH UNROLLED for (int j = 0; j < GROUP; j++)
+#define EACH \
+    UNROLLED \
+    for (int j = 0; j < GROUP; j++)
+
+/* Stops the compiler from putting a stage off until its result is used. */
+#if LANES == 16
+#define COMPUTE_NOW(x) \
+    EACH \
+    __asm__ volatile("" : "+v"(x[j]))
+#else
+#define COMPUTE_NOW(x)
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
@@ -19,13 +30,21 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(4 * LANES))); /* the halves of each lane */
 
 INLINE vu splat(uint32_t x) { return (vu){0} + x; }
-INLINE vu load32(const void *at) { vu x; __builtin_memcpy(&x, at, sizeof x); return x; }
+INLINE vu load32(const void *at) {
+    vu x;
+    __builtin_memcpy(&x, at, sizeof x);
+    return x;
+}
 INLINE void store32(void *at, vu x) { __builtin_memcpy(at, &x, sizeof x); }
 INLINE vu choose(vi mask, vu yes, vu no) { return (yes & (vu)mask) | (no & ~(vu)mask); }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vi to_int(vf x) { return __builtin_convertvector(x, vi); }
 INLINE vu magnitude(vf x) { return (vu)x & 0x7fffffffu; }
-INLINE float from_bits(uint32_t x) { float f; __builtin_memcpy(&f, &x, 4); return f; }
+INLINE float from_bits(uint32_t x) {
+    float f;
+    __builtin_memcpy(&f, &x, 4);
+    return f;
+}
 
 #if LANES == 16
 
@@ -42,12 +61,14 @@ INLINE vf load_fp16(const void *at) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si
 /* The high half of each lane: bf16, without rounding. */
 INLINE void store_high(void *at, vu x) {
     const vh from = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    _mm256_storeu_si256(at, _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)from, (__m512i)x)));
+    _mm256_storeu_si256(
+        at, _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)from, (__m512i)x)));
 }
 /* Four vectors as bytes. Signed values must fit; unsigned ones below zero become zero. */
 INLINE void store_codes(void *at, const vi *x, int is_signed) {
     const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    __m512i a = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]), b = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+    __m512i a = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
+            b = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
     a = is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b);
     _mm512_storeu_si512(at, _mm512_permutexvar_epi32((__m512i)order, a));
 }
@@ -58,7 +79,9 @@ INLINE vu shift_count(uint32_t count) {
     return x;
 }
 /* x with its magnitude cut to `size`, and the larger of `peak` and a finite magnitude. */
-INLINE vf limit(vf x, float size) { return (vf)_mm512_range_ps((__m512)x, _mm512_set1_ps(size), 2); }
+INLINE vf limit(vf x, float size) {
+    return (vf)_mm512_range_ps((__m512)x, _mm512_set1_ps(size), 2);
+}
 INLINE vu raise_peak(vu peak, vf x) { return (vu)_mm512_range_ps((__m512)peak, (__m512)x, 11); }
 /* Three reductions for little more than the price of one. */
 INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
@@ -67,7 +90,8 @@ INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
     z = _mm512_max_epu32(z, _mm512_srli_epi64(z, 32));
     x = _mm512_max_epu32(_mm512_unpacklo_epi64(x, z), _mm512_unpackhi_epi64(x, z));
     __m256i half = _mm256_max_epu32(_mm512_castsi512_si256(x), _mm512_extracti64x4_epi64(x, 1));
-    _mm_storeu_si128((void *)out, _mm_max_epu32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1)));
+    _mm_storeu_si128((void *)out, _mm_max_epu32(_mm256_castsi256_si128(half),
+                                                _mm256_extracti128_si256(half, 1)));
 }
 /* x where a >= b, and zero elsewhere. All three are below 2^31. */
 INLINE vu if_at_least(vu a, vu b, vu x) {
@@ -98,9 +122,12 @@ INLINE void store8(void *at, vu x) {
     x = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
     _mm_storel_epi64(at, _mm_unpacklo_epi32(low_half(x), high_half(x)));
 }
-INLINE void store16(void *at, vu x) { _mm_storeu_si128(at, _mm_packus_epi32(low_half(x), high_half(x))); }
+INLINE void store16(void *at, vu x) {
+    _mm_storeu_si128(at, _mm_packus_epi32(low_half(x), high_half(x)));
+}
 INLINE void store_codes(void *at, const vi *x, int is_signed) {
-    __m256i a = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), b = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    __m256i a = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+            b = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
     a = is_signed ? _mm256_packs_epi16(a, b) : _mm256_packus_epi16(a, b);
     _mm256_storeu_si256(at, _mm256_permutevar8x32_epi32(a, (__m256i)(vi){0, 4, 1, 5, 2, 6, 3, 7}));
 }
@@ -133,7 +160,9 @@ INLINE uint32_t largest(vu x) {
 }
 
 #if defined(__x86_64__) /* GCC converts such short vectors one element at a time. */
-INLINE vu load_u16(const void *at) { return (vu)_mm_unpacklo_epi16(_mm_loadl_epi64(at), _mm_setzero_si128()); }
+INLINE vu load_u16(const void *at) {
+    return (vu)_mm_unpacklo_epi16(_mm_loadl_epi64(at), _mm_setzero_si128());
+}
 INLINE vu load_u8(const void *at) {
     int32_t bytes;
     __builtin_memcpy(&bytes, at, 4);
@@ -152,7 +181,8 @@ INLINE void store8(void *at, vu x) {
 }
 INLINE void store16(void *at, vu x) { *(vu16 *)at = __builtin_convertvector(x, vu16); }
 INLINE void store_codes(void *at, const vi *x, int is_signed) {
-    UNROLLED for (int j = 0; j < 4; j++) store8((char *)at + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
+    UNROLLED for (int j = 0; j < 4; j++)
+        store8((char *)at + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
 }
 
 #endif
@@ -162,7 +192,9 @@ INLINE vf limit(vf x, float size) {
     return (vf)(least(magnitude(x), (vu)((vf){0} + size)) | ((vu)x & 0x80000000u));
 }
 INLINE vu raise_peak(vu peak, vf x) { return most(peak, magnitude(x)); }
-INLINE void largest3(vu a, vu b, vu c, uint32_t *out) { out[0] = largest(a), out[1] = largest(b), out[2] = largest(c); }
+INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
+    out[0] = largest(a), out[1] = largest(b), out[2] = largest(c);
+}
 INLINE void store_high(void *at, vu x) { store16(at, x >> 16); }
 
 #endif
