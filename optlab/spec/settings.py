@@ -29,7 +29,7 @@ Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 class Schedule(Record):
     name: Annotated[Literal["constant", "linear", "cosine", "wsd"], Lower] = "cosine"
     warmup: Amount = 0.05
-    """Updates of linear warm-up; below 1, a share of the steps."""
+    """Updates of linear warm-up; below 1, a share of the steps. `constant` has none unless set."""
     min_ratio: Share = 0.0
     """The last lr as a share of the peak."""
     decay: Share = 0.2
@@ -38,7 +38,10 @@ class Schedule(Record):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        value = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and str(value.get("name")).lower() == "constant":
+            return {"warmup": 0} | value
+        return value
 
     def warmup_steps(self, steps: int) -> int:
         return round(self.warmup * steps if self.warmup < 1 else self.warmup)

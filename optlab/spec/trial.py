@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from optlab import catalog
 from optlab.catalog import Technique
+from optlab.catalog.host import Need
 from optlab.catalog.traits import Trait
 from optlab.spec.settings import Record, Train
 
@@ -40,6 +41,10 @@ class Choice(Record):
     @cached_property
     def traits(self) -> frozenset[Trait]:
         return self.technique.traits_with(self.options)
+
+    @cached_property
+    def needs(self) -> tuple[Need, ...]:
+        return self.technique.needs_with(self.options)
 
     @cached_property
     def id(self) -> str:

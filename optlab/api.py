@@ -1,0 +1,49 @@
+"""Running a suite from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from optlab.analysis import load, read_comparison
+from optlab.files import write_text
+from optlab.launch.listener import Listener
+from optlab.launch.suite_run import run_suite
+from optlab.report import render
+from optlab.report.progress import ProgressDisplay
+from optlab.spec.suite import Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from optlab.analysis import Comparison
+
+
+def run(
+    suite: Source = "quickstart",
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Iterable[str] = (),
+    device: str = "auto",
+    retry: bool = False,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Run what is missing of a suite, as `optlab run` does, and return a row for each cell.
+
+    `suite` is a file, a built-in name or a mapping. Bad input raises `optlab.InputError`.
+    """
+    with ProgressDisplay(quiet=not progress) as listener:
+        finished = run_suite(
+            suite, overrides, out=out, device=device, retry=retry, listener=listener
+        )
+    write_report(finished.folder, listener)
+    return load(finished.folder)
+
+
+def write_report(folder: Path, listener: Listener) -> Comparison:
+    """Write the folder's `report.html`."""
+    comparison = read_comparison([folder], listener.warn)
+    write_text(folder / "report.html", render(comparison, "html"))
+    return comparison

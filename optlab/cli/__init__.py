@@ -1,0 +1,48 @@
+"""The `optlab` command. Each command imports what it needs when it is called."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from optlab import __version__
+from optlab.cli.compare import compare
+from optlab.cli.doctor import doctor
+from optlab.cli.init import init
+from optlab.cli.listing import list_techniques
+from optlab.cli.plan import plan
+from optlab.cli.recommend import recommend
+from optlab.cli.report import report
+from optlab.cli.run import run
+from optlab.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (run, plan, report, recommend, compare, doctor, init):
+    app.command()(command)
+app.command("list")(list_techniques)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"optlab {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _optlab(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Which optimizer, precision and compiler should I use, and can I trust the answer?"""
+
+
+def main() -> None:
+    try:
+        app(prog_name="optlab")
+    except InputError as error:
+        from optlab.report.text import visible
+
+        lines = map(visible, str(error).splitlines())
+        print("error:", "\n".join(lines), file=sys.stderr)
+        sys.exit(2)

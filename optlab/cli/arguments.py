@@ -1,0 +1,21 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+SuiteAndOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[SUITE] [KEY=VALUE]...",
+        help="A file or a built-in name (quickstart by default), then overrides: train.steps=50.",
+    ),
+]
+Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")]
+
+
+def split_suite(words: list[str] | None) -> tuple[str, list[str]]:
+    first = words[0] if words else "="
+    if "=" in first and not first.lower().endswith((".yaml", ".yml", ".json")):
+        return "quickstart", words or []
+    return first, (words or [])[1:]

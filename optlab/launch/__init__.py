@@ -1,0 +1,1 @@
+"""Starting trials and collecting their results. No torch."""

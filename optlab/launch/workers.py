@@ -1,0 +1,135 @@
+"""The parent's side of the fork server."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+
+from optlab.catalog.host import Host
+from optlab.errors import InputError
+from optlab.spec.trial import Choice
+
+# Not multiprocessing's own fork server, which imports the caller's script again in every child.
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from optlab.measure.server import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
+)
+
+
+class ServerDiedError(InputError):
+    def __init__(self, exit_code: int, output: str) -> None:
+        last = output.strip().splitlines()[-1:] or [f"exit status {exit_code}"]
+        super().__init__(f"The process that starts trials ended: {last[0]}. Try `optlab doctor`.")
+        self.exit_code = exit_code
+
+
+class Workers:
+    """Runs one job at a time, each in fresh processes. The server starts with the first job."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        target: str,
+        payload: dict[str, Any],
+        *,
+        timeout: float | None = None,
+        ranks: int = 1,
+        progress: Callable[[dict[str, Any]], None] = lambda progress: None,
+    ) -> dict[str, Any]:
+        """Call `target(job)` in each rank, and return the supervisor's account of how it ended."""
+        if self._process is None:
+            self._start()
+        try:
+            self._send({"target": target, "payload": payload, "timeout": timeout, "ranks": ranks})
+            try:
+                return self._wait(progress)
+            except KeyboardInterrupt:
+                # The trial may save a checkpoint. A second interrupt does not wait for it.
+                self.interrupt()
+                try:
+                    self._wait(progress)
+                except KeyboardInterrupt:
+                    self.interrupt()
+                raise
+        except (EOFError, BrokenPipeError):
+            assert self._process is not None
+            self._output.seek(0)
+            error = ServerDiedError(
+                self._process.wait(), self._output.read().decode(errors="replace")
+            )
+            self.close()
+            raise error from None
+
+    def call(self, target: str, payload: dict[str, Any]) -> dict[str, Any]:
+        """The answer of a job that is expected to work."""
+        [answer] = (ended := self.run(target, payload))["ranks"]
+        if "input_error" in answer:
+            raise InputError(answer["input_error"])
+        if "error" in answer or "exit_code" in answer:
+            cause = answer.get("error") or f"exit status {answer['exit_code']}\n{ended['log']}"
+            raise InputError(f"A worker failed: {cause}")
+        return answer
+
+    def host(self, device: str, imports: Sequence[Choice] = ()) -> Host:
+        """What this machine has, once the users' code among `imports` is loaded."""
+        code = [choice.model_dump() for choice in imports if choice.target]
+        answer = self.call("optlab.measure.jobs:host", {"device": device, "imports": code})
+        return TypeAdapter(Host).validate_python(answer["host"])
+
+    def interrupt(self) -> None:
+        """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""
+        if self._process is not None:
+            with suppress(OSError):
+                self._send({"stop": True})
+
+    def close(self) -> None:
+        """The server ends when its command pipe closes, as it does if this process is killed."""
+        if self._process is not None:
+            process, self._process = self._process, None
+            self._commands.close()
+            self._events.close()
+            process.wait()
+            self._output.close()
+
+    def _start(self) -> None:
+        if os.name != "posix":
+            raise InputError("Running trials needs Linux or macOS. On Windows, use WSL.")
+        their_commands, commands = os.pipe()
+        events, their_events = os.pipe()
+        self._commands = Connection(commands, readable=False)
+        self._events = Connection(events, writable=False)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        path = json.dumps([os.path.abspath(folder) for folder in sys.path])
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _BOOT, path, str(their_commands), str(their_events)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=(their_commands, their_events),
+            start_new_session=True,  # Ctrl-C reaches this process alone, which stops the rest
+        )
+        os.close(their_commands)
+        os.close(their_events)
+
+    def _send(self, command: dict[str, Any]) -> None:
+        self._commands.send_bytes(json.dumps(command).encode())
+
+    def _wait(self, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+        while "ended" not in (event := json.loads(self._events.recv_bytes())):
+            progress(event["progress"])
+        return event["ended"]

@@ -1,0 +1,1 @@
+"""Timing, memory, and the process in which a trial runs."""

@@ -1,0 +1,65 @@
+"""The fork server: it imports torch once, and gives every job fresh processes.
+
+It exchanges JSON with its parent over two pipes. It never touches a device,
+because a child that is forked after CUDA starts cannot use it.
+"""
+
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from optlab.measure.supervisor import Supervisor
+
+_PRELOADED = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.profiler",
+    "torch._inductor.config",
+    "optlab.measure.jobs",
+    "optlab.train.loop",
+    "optlab.techniques.precision",
+    "optlab.techniques.optimizer",
+)
+
+
+def serve(commands_fd: int, events_fd: int) -> None:
+    commands = Connection(commands_fd, writable=False)
+    events = Connection(events_fd, readable=False)
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # A scheduler signals every process of a job. The parent and the trial act on it; this one
+    # must outlive them to clean up.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    context = multiprocessing.get_context("fork" if _preload() else "spawn")
+
+    def emit(event: dict[str, Any]) -> None:
+        try:
+            events.send_bytes(json.dumps(event).encode())
+        except OSError:
+            pass  # the parent is gone, which the closed command pipe also shows
+
+    while True:
+        try:
+            command = json.loads(commands.recv_bytes())
+        except EOFError:
+            os._exit(0)  # an orderly exit would spend a second unloading torch
+        if "target" in command:
+            emit({"ended": Supervisor(context, command, (commands, events), emit).run()})
+
+
+def _preload() -> bool:
+    """Import what every trial needs. False if it is not safe to fork."""
+    if sys.platform != "linux":
+        return False
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    sys.modules["optlab.measure.host"].installed_packages()
+    sys.modules["optlab.catalog.plugins"].installed()
+    gc.freeze()
+    return not sys.modules["torch"].cuda.is_initialized()

@@ -1,0 +1,69 @@
+"""The life of one job's process."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from optlab.errors import InputError
+from optlab.targets import load_target
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a job's function is given. It returns a mapping of JSON values."""
+
+    payload: dict[str, Any]
+    rank: int
+    ranks: int
+    scratch: Path
+    progress: Callable[[dict[str, Any]], None]
+
+
+def work(
+    command: dict[str, Any],
+    rank: int,
+    scratch: str,
+    messages: Connection,
+    output: Connection,
+    inherited: tuple[Connection, ...],
+) -> None:
+    os.setsid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for connection in inherited:
+        connection.close()
+    os.dup2(output.fileno(), 1)
+    os.dup2(output.fileno(), 2)
+    faulthandler.enable(2, all_threads=False)
+
+    def send(message: dict[str, Any]) -> None:
+        messages.send_bytes(json.dumps(message).encode())
+
+    job = Job(
+        payload=command["payload"],
+        rank=rank,
+        ranks=command.get("ranks", 1),
+        scratch=Path(scratch),
+        progress=lambda progress: send({"progress": progress}),
+    )
+    try:
+        answer = load_target(command["target"])(job)
+    except InputError as error:
+        answer = {"failed": True, "input_error": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        answer = {"failed": True, "error": f"{type(error).__name__}: {error}"}
+    send(answer)
+    signal.pause()  # the supervisor ends this process, after it has found its descendants

@@ -1,0 +1,82 @@
+"""Any optimizer of the catalog, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optlab.optim.groups import Group, Params, split_by_decay
+from optlab.targets import load_target
+
+if TYPE_CHECKING:
+    from optlab.catalog import OptimizerTechnique
+
+
+def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Optimizer:
+    """Build the optimizer that a suite would, with the same defaults.
+
+    A model or a list of tensors is grouped so that biases and norms take no weight decay. Groups
+    are used as they are. A schedule-free optimizer comes back ready to train.
+
+    >>> optimizer = create("prodigy", nn.Linear(4, 2), weight_decay=0.1)
+    """
+    entry, options = _resolve(name, options)
+    if isinstance(model_or_params, nn.Module):
+        return construct(entry, group_model(entry, model_or_params, options), options)
+    if isinstance(model_or_params, Tensor):
+        raise TypeError(
+            "model_or_params must be a model or an iterable of parameters, not a tensor"
+        )
+    items: list[Any] = list(model_or_params)
+    if items and not isinstance(items[0], dict):
+        items = split_by_decay(item[1] if isinstance(item, tuple) else item for item in items)
+    return construct(entry, items, options)
+
+
+def param_groups(name: str, model: nn.Module, **options: Any) -> list[Group]:
+    """The groups that `create` would make of a model, for a wrapper such as MasterWeights."""
+    entry, options = _resolve(name, options)
+    return group_model(entry, model, options)
+
+
+def group_model(
+    entry: OptimizerTechnique, model: nn.Module, options: Mapping[str, Any]
+) -> list[Group]:
+    return load_target(entry.grouping)(model, **options)
+
+
+def construct(entry: OptimizerTechnique, groups: Any, options: Mapping[str, Any]) -> Optimizer:
+    arguments = {
+        # Suites have lists where optimizers expect tuples.
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in options.items()
+        if key not in entry.grouping_options
+    }
+    optimizer = load_target(entry.factory)(groups, **arguments)
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+        optimizer.train()
+    return optimizer
+
+
+def _resolve(name: str, given: dict[str, Any]) -> tuple[OptimizerTechnique, dict[str, Any]]:
+    from optlab import catalog
+    from optlab.errors import suggest
+
+    entry = catalog.find("optimizer", name)
+    assert isinstance(entry, catalog.OptimizerTechnique)
+    checked = {}
+    for key, value in given.items():
+        if key not in entry.options and not entry.open_options:
+            raise ValueError(f"{entry.name} has no option '{key}'. {suggest(key, entry.options)}")
+        as_it_is = key not in entry.options or isinstance(value, Tensor)
+        try:
+            checked[key] = value if as_it_is else entry.options[key].read(value)
+        except ValueError as error:
+            raise ValueError(f"{entry.name}: {key} {error}") from None
+    options = entry.with_defaults(checked)
+    if fault := entry.validate(options):
+        raise ValueError(f"{entry.name}: {fault}")
+    return entry, options | dict(entry.fixed)

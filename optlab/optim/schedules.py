@@ -1,0 +1,28 @@
+"""The learning-rate schedules of suites, as a factor that `LambdaLR` takes too."""
+
+import math
+
+
+def lr_factor(
+    update: int,
+    name: str,
+    steps: int,
+    warmup: int = 0,
+    min_ratio: float = 0.0,
+    decay: float = 0.2,
+) -> float:
+    """The share of the peak lr for an update, counted from 0, in a run of `steps` updates.
+
+    Warm-up is linear, and its last update has the peak. `linear` and `cosine` then fall towards
+    `min_ratio`; `wsd` holds the peak, and falls linearly over the last `decay` of the run.
+    """
+    if name not in ("constant", "linear", "cosine", "wsd"):
+        raise ValueError(f"name must be constant, linear, cosine or wsd, not {name!r}")
+    if update < warmup:
+        return (update + 1) / warmup
+    start = max(warmup, steps - round(decay * steps)) if name == "wsd" else warmup
+    if name == "constant" or update < start:
+        return 1.0
+    done = min(1.0, (update - start) / max(1, steps - start))
+    left = (1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done
+    return min_ratio + (1 - min_ratio) * left

@@ -1,0 +1,1 @@
+"""Expanding a suite into cells, and deciding which can run. No torch."""

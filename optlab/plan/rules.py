@@ -1,0 +1,54 @@
+"""Every reason against running a cell on a host."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from optlab.catalog.host import Host
+from optlab.catalog.traits import RULES, Conflict, Trait
+from optlab.spec.trial import Cell, Choice
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["runnable", "invalid", "unavailable"]
+    """`invalid` anywhere, or `unavailable` on this host."""
+    reason: str | None = None
+
+
+def judge(cell: Cell, host: Host) -> Verdict:
+    conflicts = list(_conflicts(cell))
+    lacks = [
+        f"{choice.name} {lack}"
+        for choice in _choices(cell)
+        for need in choice.needs
+        if (lack := need.lack(host))
+    ]
+    if not conflicts and not lacks:
+        return Verdict("runnable")
+    reason = " ".join(dict.fromkeys(conflicts + lacks))
+    return Verdict("invalid" if conflicts else "unavailable", reason)
+
+
+def _choices(cell: Cell) -> tuple[Choice, ...]:
+    return (cell.workload, cell.measure, *cell.choices.values())
+
+
+def _conflicts(cell: Cell) -> Iterator[str]:
+    holders = {trait: _holder(choice) for choice in _choices(cell) for trait in choice.traits}
+    if Trait.TRAINS in holders and cell.train.clip:
+        holders[Trait.CLIPS] = "gradient clipping"
+    if Trait.TRAINS in holders and cell.train.accumulation > 1:
+        holders[Trait.ACCUMULATES] = "train.accumulation"
+    for rule in RULES:
+        if rule.a not in holders:
+            continue
+        if isinstance(rule, Conflict):
+            if rule.b in holders:
+                yield rule.reason.format(a=holders[rule.a], b=holders[rule.b])
+        elif rule.within in holders and rule.needs not in holders:
+            yield rule.reason.format(a=holders[rule.a])
+
+
+def _holder(choice: Choice) -> str:
+    return f"measure: {choice.name}" if choice.axis == "measure" else choice.name

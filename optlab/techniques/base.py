@@ -1,0 +1,84 @@
+"""The hooks through which a technique takes part in a trial."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+
+from optlab.spec.result import Evidence
+from optlab.spec.trial import Choice
+from optlab.train.run import Run
+
+Context = AbstractContextManager[Any] | None
+
+
+class Treatment:
+    """Applies one technique, and observes that it took effect. This base does nothing.
+
+    The hooks stand in the order of their first call. Raise InvalidError or UnavailableError to
+    refuse a cell for what only the model or the device shows. Figures, notes and details go to
+    `run.recorder`.
+    """
+
+    period = 1
+    """Steps between a cost that recurs. Speed is taken over whole periods."""
+
+    def __init__(self, run: Run, choice: Choice) -> None:
+        self.run = run
+        self.choice = choice
+        self.options: dict[str, Any] = {**choice.options, **choice.technique.fixed}
+
+    def apply(self) -> None:
+        """Change the run, at this axis's place in the build order."""
+
+    def watch_rehearsal(self) -> Context:
+        """Around one eager forward pass, once the model has its final layers."""
+        return None
+
+    def ready(self) -> None:
+        """The updater exists, and no step has been taken."""
+
+    def evaluation_context(self) -> Context:
+        """Around each evaluation. Random state and buffers are restored afterwards."""
+        return None
+
+    def before_step(self, step: int) -> None:
+        """`step` steps are done. This is timed, so it must not wait for the device."""
+
+    def micro_batch_context(self, last: bool) -> Context:
+        """Around a micro-batch's forward and backward passes."""
+        return None
+
+    def forward_context(self) -> Context:
+        """Around every forward pass, in training and in evaluation."""
+        return None
+
+    def before_inspected_update(self) -> None:
+        """In a few steps, between backward and the update, with the clock paused."""
+
+    def after_inspected_update(self) -> None:
+        """In those steps, after an update that was applied."""
+
+    def curves(self) -> dict[str, Tensor | float]:
+        """Values to record after a step. This is timed: return a copy of a tensor, not its item."""
+        return {}
+
+    def timing_starts(self) -> None:
+        """The untimed steps are over."""
+
+    def evidence(self) -> list[Evidence]:
+        """What the label claims, beside what was observed. Asked once, after the last step."""
+        return []
+
+    def saw(self, claim: str, observed: str, holds: bool) -> Evidence:
+        """Evidence that reads as "expected <claim>; saw <observed>"."""
+        return Evidence(
+            technique=self.choice.name, claim=claim, observed=observed, holds=bool(holds)
+        )
+
+
+def in_words(shares: dict[str, float] | dict[str, int]) -> str:
+    """Amounts by name as shares: "98% uint8, 2% float32"."""
+    total = sum(shares.values())
+    ordered = sorted(shares.items(), key=lambda item: -item[1])
+    return ", ".join(f"{x / total:.0%} {name}" for name, x in ordered) if total else "none"

@@ -1,0 +1,55 @@
+"""The one order in which a trial is put together."""
+
+import torch
+
+from optlab.errors import InvalidError
+from optlab.measure.outcome import seed_everything
+from optlab.measure.recorder import TrialContext
+from optlab.spec.trial import Choice
+from optlab.targets import load_target
+from optlab.train.rehearsal import rehearse
+from optlab.train.run import Run
+from optlab.workloads.workload import Workload
+
+SHAPING = ("precision", "layers", "adapter", "checkpointing")
+"""The axes that change the model itself."""
+
+
+def build(context: TrialContext) -> Run:
+    """Seeded initialisation, cast, layers, adapters, checkpointing, compile, optimizer."""
+    run = start(context)
+    apply(run, *SHAPING)
+    rehearse(run)
+    apply(run, "compile", "update", "parallel", "optimizer")
+    run.updater = run.make_updater(run)
+    for treatment in run.treatments.values():
+        treatment.ready()
+    return run
+
+
+def start(context: TrialContext) -> Run:
+    """A run with its workload built from the trial's seed, and no technique applied yet."""
+    if threads := context.trial.cell.train.threads:
+        torch.set_num_threads(threads)
+    run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    run.model.train(run.trains)
+    return run
+
+
+def make_workload(choice: Choice, seed: int) -> Workload:
+    make = load_target(choice.technique.target)
+    seed_everything(seed)  # after the import, which may itself draw or seed
+    workload = make(**choice.technique.fixed, **choice.options)
+    if not isinstance(workload, Workload):
+        raise InvalidError(
+            f"{choice.technique.target} must return an optlab.Workload, "
+            f"not {type(workload).__name__}"
+        )
+    return workload
+
+
+def apply(run: Run, *axes: str) -> None:
+    for axis in axes:
+        choice = run.cell.choices[axis]
+        run.treatments[axis] = load_target(choice.technique.target)(run, choice)
+        run.treatments[axis].apply()

@@ -1,0 +1,49 @@
+"""Running one cell in this process, which is much quicker than a worker's."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from optlab.measure.devices import choose_device
+from optlab.measure.host import describe_host
+from optlab.measure.outcome import run_trial
+from optlab.measure.recorder import TrialContext
+from optlab.plan.cells import expand
+from optlab.plan.rules import judge
+from optlab.spec.suite import load_suite
+from optlab.spec.trial import Trial
+
+GPT = {"name": "gpt", "size": "tiny"}
+
+
+@cache
+def host(device="cpu"):
+    return describe_host(choose_device(device))
+
+
+def cell(workload=GPT, train=None, measure=None, device="cpu", **axes):
+    suite = {
+        "workload": workload,
+        "measure": measure,
+        "train": {"steps": 12, "batch_size": 4, "eval_samples": 16, **(train or {})},
+        "matrix": {axis: [value] for axis, value in axes.items()},
+    }
+    return expand(load_suite(suite), host(device))[0]
+
+
+def verdict(*args, **settings):
+    made = cell(*args, **settings)
+    return judge(made, host(made.device))
+
+
+def context(*args, seed=0, folder=None, scratch=None, **settings):
+    made = cell(*args, **settings)
+    device = choose_device(made.device)
+    planned = Trial(cell=made, seed=seed)
+    return TrialContext(planned, host(made.device), device, folder=folder, scratch=scratch)
+
+
+def trial(*args, **settings):
+    """The cell's Result. The planner is not asked, so a cell that it would refuse runs too."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return run_trial(context(*args, scratch=Path(scratch), **settings))
