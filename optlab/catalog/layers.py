@@ -52,6 +52,7 @@ ENTRIES: tuple[Technique, ...] = (
                 "float", 0.0, "larger activations stay in floating point; 0 is off"
             ),
         },
+        traits=(Trait.PACKS_WEIGHTS,),
         needs=_BNB,
         when=_int8_traits,
         recipe=int8,
@@ -66,7 +67,7 @@ ENTRIES: tuple[Technique, ...] = (
             ),
             "double_quant": Option("bool", True, "store the scales in 8 bits"),
         },
-        traits=(Trait.FREEZES_WEIGHTS,),
+        traits=(Trait.FREEZES_WEIGHTS, Trait.PACKS_WEIGHTS),
         needs=_BNB,
     ),
     Technique(

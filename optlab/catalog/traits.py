@@ -17,6 +17,8 @@ class Trait(StrEnum):
     # Optimizers.
     ALL_GRADIENTS_FIRST = auto()
     """Sums over every gradient before it updates any parameter."""
+    SUMS_OVER_RANKS = auto()
+    """Those sums cover every shard of a DTensor."""
     NEEDS_MATRICES = auto()
     LEARNING_RATE_FREE = auto()
     SCHEDULE_FREE = auto()
@@ -50,6 +52,17 @@ class Trait(StrEnum):
     RELEASES_GRADIENTS = auto()
     FLATTENS = auto()
     """The optimizer sees flat vectors in place of the model's tensors."""
+    PACKS_WEIGHTS = auto()
+    """Its weights are bitsandbytes' parameters, with scales that belong to the whole tensor."""
+    DISTRIBUTED = auto()
+    SHARDS_STATE = auto()
+    """Each rank's optimizer updates a part of the weights."""
+    SHARDS_WEIGHTS = auto()
+    DTENSORS = auto()
+    PARTITIONS = auto()
+    """Each rank steps a slice of one flat vector per group, one group at a time."""
+    ENGINE = auto()
+    """A library's engine owns the master weights, the loss scale and the step."""
 
     # Compilers.
     COMPILED = auto()
@@ -163,6 +176,56 @@ RULES: tuple[Conflict | Requirement, ...] = (
     *(
         Requirement(trait, Trait.TRAINS, "{a} only acts in training. Drop it.", within=trait)
         for trait in (Trait.RECOMPUTES, Trait.FULL_EMBEDDING_STATE)
+    ),
+    Requirement(
+        Trait.DISTRIBUTED,
+        Trait.TRAINS,
+        "{a} is only measured in training. Use measure: train, or drop it.",
+        within=Trait.DISTRIBUTED,
+    ),
+    *(
+        Conflict(a, b, reason)
+        for (a, b), reason in {
+            (Trait.RELEASES_GRADIENTS, Trait.DISTRIBUTED): f"{_FREES}, before {{b}} has averaged "
+            "it over the ranks. Drop either.",
+            (Trait.SHARDS_STATE, Trait.NEEDS_MATRICES): "{a} gives each rank's optimizer a part of "
+            "the weights; {b} works on whole matrices. Use ddp.",
+            (Trait.SHARDS_WEIGHTS, Trait.PACKS_WEIGHTS): "{a} would cut the weights of {b} off "
+            "from their quantization scales. Use ddp.",
+            (Trait.DTENSORS, Trait.BITSANDBYTES): "{a} shards weights as DTensors, which the "
+            "kernels of {b} do not take. Use compact-adamw, or ddp.",
+            (Trait.DTENSORS, Trait.FLATTENS): "{a} shards each tensor apart; {b} with flatten "
+            "joins them. Leave flatten out.",
+            (Trait.PARTITIONS, Trait.ALL_GRADIENTS_FIRST): "{a} steps each rank's slice of each "
+            "group apart, so {b} would find a step size for each. Use ddp, or stage 0.",
+            (Trait.PARTITIONS, Trait.FULL_EMBEDDING_STATE): "{a} hands the optimizer flat vectors, "
+            "in which it cannot find the embedding of {b}. Drop either.",
+            (Trait.PARTITIONS, Trait.SCHEDULE_FREE): "{a} hands the optimizer flat copies, so the "
+            "averaged weights of {b} would never reach evaluation. Use ddp or fsdp2.",
+            (Trait.ENGINE, Trait.FLATTENS): "{a} lays out the master weights itself, so flatten "
+            "would do nothing for {b}. Leave flatten out.",
+            (Trait.ENGINE, Trait.ONE_TENSOR_AT_A_TIME): "{a} keeps fp32 master weights, which {b} "
+            "is meant to do without. Use fp16-master.",
+        }.items()
+    ),
+    Requirement(
+        Trait.ALL_GRADIENTS_FIRST,
+        Trait.SUMS_OVER_RANKS,
+        "{a} does not sum over the shards of other ranks, so their step sizes would drift apart. "
+        "Use prodigy-fused or dadapt-adamw-fused, or ddp.",
+        within=Trait.DTENSORS,
+    ),
+    Requirement(
+        Trait.HALF_WEIGHTS,
+        Trait.FP32_COPIES,
+        "{a} has no master weights, and DeepSpeed keeps them for half precision. Use bf16-master.",
+        within=Trait.ENGINE,
+    ),
+    Requirement(
+        Trait.SCALES_LOSS,
+        Trait.HALF_WEIGHTS,
+        "{a} steps through torch's GradScaler, and DeepSpeed takes the step. Use fp16-master.",
+        within=Trait.ENGINE,
     ),
     Conflict(
         Trait.INFERENCE_ONLY,

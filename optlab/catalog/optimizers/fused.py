@@ -125,7 +125,7 @@ ENTRIES = (
         _prodigy_bytes,
         name="prodigy-fused",
         summary="our Prodigy, in two passes; lr multiplies the step size that it finds",
-        traits=LEARNING_RATE_FREE,
+        traits=(*LEARNING_RATE_FREE, Trait.SUMS_OVER_RANKS),
     ),
     _entry(
         "FusedDAdaptAdam",
@@ -134,7 +134,7 @@ ENTRIES = (
         name="dadapt-adamw-fused",
         summary="our D-Adaptation Adam with decoupled decay, in one pass",
         fixed={"decouple": True},
-        traits=LEARNING_RATE_FREE,
+        traits=(*LEARNING_RATE_FREE, Trait.SUMS_OVER_RANKS),
     ),
     _entry(
         "FusedScheduleFreeAdamW",
