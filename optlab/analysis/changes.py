@@ -29,7 +29,7 @@ def settings(entry: Entry) -> dict[str, str]:
     cell = entry.cell
     found = dict(_flat("train", cell.train.model_dump(exclude={"timeout"}, exclude_none=True)))
     for choice in (cell.workload, cell.measure, *cell.choices.values()):
-        hashes = {key: f"sha256 {digest[:8]}" for key, digest in choice.digests.items()}
+        hashes = {key: f"hash {digest[-8:]}" for key, digest in choice.digests.items()}
         found |= _flat(choice.axis, choice.options | hashes)
     return found
 

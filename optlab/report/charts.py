@@ -71,8 +71,9 @@ def _cells() -> Any:
     return alt.Chart(alt.NamedData("cells"))
 
 
-def _series() -> dict[str, Any]:
-    legend = alt.Legend(columns=2, symbolType="stroke", symbolSize=500, symbolOpacity=1)
+def _series(listed: str = "labels") -> dict[str, Any]:
+    look = {"columns": 2, "symbolType": "stroke", "symbolSize": 500, "symbolOpacity": 1}
+    legend = alt.Legend(values=alt.ExprRef(listed), **look)
     return {
         "color": alt.Color("label:N", scale=alt.Scale(domain=_LABELS, range=COLORS), legend=legend),
         "strokeDash": alt.StrokeDash(
@@ -90,9 +91,11 @@ def _curves(name: str, title: str, against_time: bool = False) -> Any:
     base = _cells().transform_flatten([f"{name}_{part}" for part in parts], as_=parts)
     x = alt.X("steps:Q", title="step", axis=alt.Axis(tickCount=6, tickMinStep=1))
     if against_time:
+        # Cells are dropped here, so that the others keep the colours of the chart beside it.
+        base = base.transform_filter("datum.timed")
         base = base.transform_calculate(seconds="datum.compile + datum.steps * datum.ms / 1000")
         x = alt.X("seconds:Q", title="seconds, with compiling", axis=alt.Axis(tickCount=6))
-    series = _series()
+    series = _series("timed" if against_time else "labels")
     hints = ["label:N", "steps:Q", *(f"{part}:Q" for part in parts[1:])]
     y = _loss("mean", title)
     layers = [
@@ -153,7 +156,8 @@ def _throughput() -> Any:
 
 def _pareto(across: str, title: str, up: str, up_title: str) -> Any:
     def axis(field: str) -> Any:
-        return alt.Axis(tickCount=5, **({"labelExpr": _BYTES} if field == "peak" else {}))
+        labels = _BYTES if field == "peak" else "format(datum.value, ',.5~g')"
+        return alt.Axis(tickCount=5, labelExpr=labels)
 
     base = (
         _cells()
@@ -203,7 +207,7 @@ def _sensitivity() -> Any:
         ran.mark_circle(opacity=1).encode(
             size=alt.condition("datum.chosen", alt.value(170), alt.value(25))
         ),
-        failed.mark_point(shape="cross", angle=45, size=70, filled=True).encode(y=alt.value(6)),
+        failed.mark_point(shape="cross", angle=45, size=150, filled=True).encode(y=alt.value(6)),
     ).properties(height=260)
 
 
@@ -244,8 +248,9 @@ _MAP = "Darker is better, by rank. Refused and failed cells show their status."
 FIGURES = (
     Figure("loss-steps", "Validation loss against steps", _SEEDS,
            lambda: _curves("val", "validation loss"), ("val_steps",), LINES),
-    Figure("loss-time", "Validation loss against time", f"{_SEEDS} Evaluation time is left out.",
-           lambda: _curves("val", "validation loss", True), ("val_steps", "timed"), LINES),
+    Figure("loss-time", "Validation loss against time",
+           f"{_SEEDS} Evaluations and unranked speeds are left out.",
+           lambda: _curves("val", "validation loss", True), ("val_steps",), LINES),
     Figure("pareto-memory", "Pareto front: loss against memory", _FRONT,
            lambda: _pareto("peak", "peak memory", "loss", "loss"), ("peak", "loss")),
     Figure("pareto-speed", "Pareto front: loss against step time", _FRONT,
@@ -275,6 +280,7 @@ def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
     has_loss = any(cell.get("loss") is not None for cell in cells)
     mapped = 1 < len(cells) <= _LARGEST_MAP
     wanted = {
+        "loss-time": any(cell.get("timed") for cell in cells),
         "pareto-cost": not has_loss,
         "map-loss": mapped and has_loss,
         "map-speed": mapped and any(cell.get("ms") for cell in cells),
@@ -291,5 +297,7 @@ def with_data(figure: Figure, records: list[Record]) -> dict[str, Any]:
     """A whole specification. page.js does alike."""
     labels = list(dict.fromkeys(record["label"] for record in records))
     lines = max(len(record.get("column", "").split(" ")) for record in records)
-    params = [{"name": "labels", "value": labels}, {"name": "lines", "value": lines}]
+    timed = [record["label"] for record in records if record.get("timed")]
+    values = {"labels": labels, "lines": lines, "timed": timed}
+    params = [{"name": name, "value": value} for name, value in values.items()]
     return figure.spec | {"datasets": {"cells": records}, "params": params}

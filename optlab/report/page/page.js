@@ -33,6 +33,7 @@
     }
     const labels = [...new Set(records.map((record) => record.label))];
     const lines = records.reduce((n, r) => Math.max(n, (r.column ?? "").split(" ").length), 1);
+    const timed = records.filter((record) => record.timed).map((record) => record.label);
     const fitted = { width: box.clientWidth - 10, autosize: { type: "fit-x" } };
     const spec = structuredClone({
       ...(figure.spec.width ? {} : fitted),
@@ -40,7 +41,7 @@
       background: "transparent",
       config: data[root.dataset.theme],
       datasets: { cells: records },
-      params: [{ name: "labels", value: labels }, { name: "lines", value: lines }],
+      params: Object.entries({ labels, lines, timed }).map(([name, value]) => ({ name, value })),
     });
     if (spec.autosize && spec.height.step) spec.height = spec.height.step * labels.length;
     const options = { actions: false, renderer: "svg", tooltip: { theme: root.dataset.theme } };
