@@ -2,7 +2,7 @@
 
 from optlab.catalog.host import cuda
 from optlab.catalog.option import Option
-from optlab.catalog.technique import Technique
+from optlab.catalog.technique import Technique, unchanged
 from optlab.catalog.traits import Trait
 
 _OPTIONS = {
@@ -18,6 +18,7 @@ ENTRIES: tuple[Technique, ...] = (
         summary="Keep each block's inputs only, and run it again in the backward pass",
         target="optlab.techniques.checkpointing:Recompute",
         options=_OPTIONS,
+        arithmetic=unchanged,
         traits=(Trait.RECOMPUTES,),
     ),
     Technique(
@@ -26,6 +27,7 @@ ENTRIES: tuple[Technique, ...] = (
         summary="The same, with those inputs in pinned host memory",
         target="optlab.techniques.checkpointing:Offload",
         options=_OPTIONS,
+        arithmetic=unchanged,
         fixed={"offload": True},
         traits=(Trait.RECOMPUTES,),
         needs=(cuda(otherwise="On a CPU nothing moves, and recompute would run in its place."),),

@@ -1,11 +1,10 @@
 """The compile axis."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from optlab.catalog.host import Host, Need, cuda
+from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.option import Option, Options
-from optlab.catalog.technique import Technique
+from optlab.catalog.technique import Technique, unchanged
 from optlab.catalog.traits import Trait
 
 COMPILE_OPTIONS = {
@@ -25,9 +24,54 @@ def _toolchain_lack(host: Host) -> str | None:
     return None
 
 
-def _inductor_needs(options: Options) -> Iterator[Need]:
-    if options["mode"] == "reduce-overhead":
-        yield _CAPTURE
+def asks_for_cuda_graphs(options: Options) -> bool:
+    """Whether the label promises capture. `options` includes the entry's fixed ones."""
+    return bool(
+        options.get("backend") == "cudagraphs"
+        or options.get("mode") == "reduce-overhead"
+        or options.get("options", {}).get("triton.cudagraphs")
+    )
+
+
+def _tvm_lack(host: Host) -> str | None:
+    if any(name.startswith(("tvm", "apache-tvm", "tlcpack")) and "ffi" not in name for name in host.packages):
+        return None
+    return "needs Apache TVM, which is not installed. Run: pip install apache-tvm"
+
+
+def _tensorrt_lack(host: Host) -> str | None:
+    if "torch-tensorrt" in host.packages:
+        return None
+    # Each release pins one minor version of torch, so any other would make pip replace torch.
+    minor = ".".join(host.packages.get("torch", "").split(".")[:2])
+    wanted = f'"torch-tensorrt=={minor}.*"' if minor else "torch-tensorrt"
+    return f"needs torch-tensorrt, which is not installed. Run: pip install {wanted}"
+
+
+def _tensorrt_fault(options: Options) -> str | None:
+    for name in options.get("options", {}):
+        if name in _TENSORRT_REFUSED:
+            return f"options.{name} {_TENSORRT_REFUSED[name]}"
+    return None
+
+
+_TENSORRT_REFUSED = {
+    **dict.fromkeys(
+        ("enabled_precisions", "use_explicit_typing", "disable_tf32", "enable_autocast"),
+        "would contradict the cell's precision. Choose one on the precision axis.",
+    ),
+    **dict.fromkeys(
+        ("require_full_compilation", "offload_module_to_cpu", "strip_engine_weights"),
+        "does nothing under torch.compile. Remove it.",
+    ),
+    "pass_through_build_failures": "is always on, or a failed build would run eagerly. Remove it.",
+}
+# Dynamo lists these backends whether or not their libraries are there.
+_LIBRARIES = {
+    "tvm": (Need(_tvm_lack),),
+    "openxla": (package("torch-xla"),),
+    "openxla_eval": (package("torch-xla"),),
+}
 
 
 def backend(name: str, summary: str = "A backend registered with dynamo", **more: Any) -> Technique:
@@ -37,6 +81,8 @@ def backend(name: str, summary: str = "A backend registered with dynamo", **more
         "options": COMPILE_OPTIONS,
         "fixed": {"backend": name},
         "traits": (Trait.COMPILED,),
+        "needs": _LIBRARIES.get(name, ()),
+        "arithmetic": unchanged,
     }
     return Technique(axis="compile", name=name, summary=summary, **(fields | more))
 
@@ -65,7 +111,7 @@ ENTRIES = (
             **COMPILE_OPTIONS,
         },
         needs=(Need(_toolchain_lack),),
-        when=_inductor_needs,
+        when=lambda options: [_CAPTURE] if asks_for_cuda_graphs(options) else [],
         validate=lambda options: (
             "torch.compile takes a mode or options, not both"
             if options["mode"] != "default" and options.get("options")
@@ -74,4 +120,13 @@ ENTRIES = (
         aliases=("auto",),
     ),
     backend("cudagraphs", "Eager kernels replayed as CUDA graphs", needs=(_CAPTURE,)),
+    backend(
+        "tensorrt",
+        "TensorRT engines, through Torch-TensorRT; for measure: inference",
+        target="optlab.techniques.tensorrt:TensorRT",
+        traits=(Trait.COMPILED, Trait.INFERENCE_ONLY),
+        needs=(Need(_tensorrt_lack, package="torch-tensorrt"), cuda()),
+        validate=_tensorrt_fault,
+        aliases=("torch-tensorrt", "aot-torch-tensorrt-aten", "trt"),
+    ),
 )

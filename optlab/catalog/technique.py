@@ -40,8 +40,12 @@ class Technique:
     It takes `(options, folder)`, and returns the options with absolute paths, and a digest for
     each option that names an input. It raises InputError for one that cannot be had.
     """
+    unused_axes: Mapping[str, str] = field(default_factory=dict)
+    """For a measure: the axes that must stay at their defaults, each with the cause."""
     recipe: Writer | None = None
     """Adds its lines to the code that `optlab recommend` prints, where its traits do not say."""
+    arithmetic: Callable[[Options], str] | None = None
+    """Techniques of an axis that give the same text share a tuning. `unchanged` is the default's."""
 
     def with_defaults(self, given: Options) -> dict[str, Any]:
         """The options in force: the defaults, then the named size, then those given."""
@@ -89,6 +93,11 @@ class OptimizerTechnique(Technique):
     """Options for the grouping alone, which the factory does not get."""
     state_bytes: Callable[[TensorShape], int] | None = None
     """The closed form of one tensor's state, without step counters."""
+
+
+def unchanged(options: Options) -> str:
+    """The `arithmetic` of a technique that computes what its axis's default does."""
+    return "unchanged"
 
 
 def copies(count: int) -> Callable[[TensorShape], int]:

@@ -10,6 +10,7 @@ from optlab.launch.launcher import Launcher
 from optlab.launch.listener import Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.provenance import provenance_of
+from optlab.launch.tuner import tune_run
 from optlab.launch.workers import Workers
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.spec.result import Result, RunRecord
@@ -57,15 +58,16 @@ def run_suite(
 def complete_suite(suite: Suite, launcher: Launcher) -> list[Result]:
     cells = expand(suite, launcher.host)
     launcher.folder.prepare()
-    launcher.folder.write_run(
-        RunRecord(
-            name=suite.name,
-            suite=suite.resolved(),
-            seeds=suite.seeds,
-            min_effect=suite.min_effect,
-            cells=cells,
-        )
+    run = RunRecord(
+        name=suite.name,
+        suite=suite.resolved(),
+        seeds=suite.seeds,
+        min_effect=suite.min_effect,
+        cells=cells,
     )
+    if suite.tune:
+        run, cells = tune_run(run, suite.tune, launcher)
+    launcher.folder.write_run(run)
     results = launcher.complete(trials_of(cells, suite.seeds))
     ran = {result.trial.cell.id for result in results if result.status == "ok"}
     launcher.complete(controls_of([cell for cell in cells if cell.id in ran], suite.seeds))

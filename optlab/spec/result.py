@@ -26,7 +26,7 @@ class Stored(BaseModel):
 
 
 class Evidence(Stored):
-    """A claim that a label makes, beside what was observed. One that fails makes a trial inactive."""
+    """What a label claims, beside what was observed. One that fails makes a trial inactive."""
 
     technique: str
     claim: str
@@ -113,6 +113,24 @@ class Result(Stored):
     """The end of what the trial printed."""
 
 
+class Tuning(Stored):
+    """One search, and the cells that run at the options it found."""
+
+    group: str
+    optimizer: str
+    """Its label."""
+    cells: list[str]
+    """Their ids, with the tuned options in place."""
+    points: list[tuple[dict[str, Any], Figure]]
+    """The options tried and the final loss of each, in order. A failed trial has none."""
+    best: dict[str, Any]
+    at_edge: bool
+    """Nothing was tried beyond the best value of some option."""
+    seed: int | None = None
+    tuned_on: str | None = None
+    """The label of the cell that ran the trials."""
+
+
 class RunRecord(Stored):
     """What one run asked for. It gives the report its order, labels and baselines."""
 
@@ -125,3 +143,4 @@ class RunRecord(Stored):
     min_effect: MinEffect = MinEffect()
     cells: list[Cell]
     """In the suite's order. The first of each group is its baseline."""
+    tunings: list[Tuning] = Field(default_factory=list)

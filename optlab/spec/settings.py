@@ -47,6 +47,17 @@ class Schedule(Record):
         return round(self.warmup * steps if self.warmup < 1 else self.warmup)
 
 
+NOT_DECIDING = (
+    "timeout",
+    "save_every",
+    "save_on_interrupt",
+    "save_on_oom",
+    "keep_checkpoint",
+    "init_from",
+)
+"""The keys of `train` that change no result."""
+
+
 class Train(Record):
     steps: Count = 200
     """Optimizer updates. One that fp16 overflow skips still counts."""
@@ -71,15 +82,46 @@ class Train(Record):
     """torch's CPU threads; its own choice unless set."""
     timeout: Annotated[Amount, Field(gt=0)] | None = None
     """Seconds that one trial may take."""
+    save_every: Whole = 0
+    """Steps between checkpoints, which a later run resumes from; 0 for none."""
+    save_on_interrupt: Flag = True
+    """Save a checkpoint on Ctrl-C, SIGTERM or `timeout`."""
+    save_on_oom: Flag = True
+    """Save a checkpoint on running out of memory, unless an update was under way."""
+    keep_checkpoint: Flag = False
+    """Keep a checkpoint of the finished trial."""
+    init_from: str | None = None
+    """A weights file or a checkpoint, whose weights alone the trial starts from."""
+    init_strict: Flag = True
+    """Refuse an `init_from` whose tensors are not exactly the model's."""
+    init_digest: str | None = None
+    """The hash of `init_from`, which stands for it in ids. Loading a suite sets it."""
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide a result. Defaults are left out, so that new keys change no id."""
-        return self.model_dump(exclude={"timeout"}, exclude_defaults=True)
+        return self.model_dump(exclude=set(NOT_DECIDING), exclude_defaults=True)
 
 
 class Tune(Record):
     trials: Count = 6
-    """Trials for each optimizer."""
+    """Trials for each optimizer. Unless set, it grows with `options`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """What is tuned beside lr: each option's values, or None to search around its own."""
+    seed: Annotated[Whole, Field(lt=2**63)] | None = None
+    """Never one of the suite's, on which the chosen values are judged."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_names(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or "options" not in value:
+            return value
+        given = value["options"] or []
+        names = [given] if isinstance(given, str) else given
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return value | {"options": dict.fromkeys(names)}
+        if not isinstance(given, dict):
+            raise ValueError("options must list names, or map each name to a list of values")
+        return value
 
 
 class MinEffect(Record):

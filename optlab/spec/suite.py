@@ -14,12 +14,14 @@ from optlab import catalog
 from optlab.catalog import AXES
 from optlab.catalog.option import read_int
 from optlab.errors import InputError, suggest
+from optlab.files import file_digest
 from optlab.spec.choices import ChoiceReader, listed, unknown_key
 from optlab.spec.document import Document, Key, parse_document, read_document
 from optlab.spec.exclusions import Exclusion, read_exclusions
 from optlab.spec.overrides import apply_override
 from optlab.spec.settings import MinEffect, Train, Tune
 from optlab.spec.trial import Choice
+from optlab.spec.tunables import checked_tune
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -101,7 +103,7 @@ def load_suite(
     _check_keys(document, given)
 
     reader = ChoiceReader(document, folder, lambda: backends(workloads))
-    train = _settings(Train, document, "train")
+    train = _with_initial_weights(_settings(Train, document, "train"), document, folder)
     mode: Literal["matrix", "vary"] = "vary" if given.get("vary") is not None else "matrix"
     matrix = _axes_given(document, mode)
     workloads: list[Choice] = reader.read_axis("workload", given["workload"], ("workload",))
@@ -112,7 +114,10 @@ def load_suite(
     measure, *more = reader.read_axis("measure", given.get("measure"), ("measure",))
     if more:
         raise document.error(("measure",), "a suite has one measure")
-    tuned = given.get("tune") not in (None, False, "no", "off")
+    seeds, tune = _seeds(document), None
+    if given.get("tune") not in (None, False, "no", "off"):
+        tune = _settings(Tune, document, "tune")
+        tune = checked_tune(document, tune, axes["optimizer"], measure, seeds)
     return Suite(
         name=str(given.get("name") or name),
         description=str(given.get("description") or ""),
@@ -121,11 +126,11 @@ def load_suite(
         workloads=workloads,
         measure=measure,
         train=train,
-        seeds=_seeds(document),
+        seeds=seeds,
         mode=mode,
         axes=axes,
         exclude=read_exclusions(document, axes | {"workload": workloads}),
-        tune=_settings(Tune, document, "tune") if tuned else None,
+        tune=tune,
         min_effect=_settings(MinEffect, document, "min_effect"),
     )
 
@@ -169,6 +174,16 @@ def _axes_given(document: Document, mode: str) -> dict[str, Any]:
         if axis not in AXES:
             raise document.error((mode, axis), f"unknown axis. {suggest(axis, AXES)}")
     return matrix
+
+
+def _with_initial_weights(train: Train, document: Document, folder: Path) -> Train:
+    if train.init_from is None:
+        return train.model_copy(update={"init_digest": None, "init_strict": True})
+    path = Path(os.path.abspath(folder / os.path.expanduser(train.init_from)))
+    if not os.path.isfile(path):
+        cause = f"there is no file {path}. Paths start at the suite's folder."
+        raise document.error(("train", "init_from"), cause)
+    return train.model_copy(update={"init_from": str(path), "init_digest": file_digest(path)})
 
 
 def _seeds(document: Document) -> list[int]:

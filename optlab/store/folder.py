@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from optlab.errors import InputError
 from optlab.files import write_text
 from optlab.spec.result import Result, RunRecord
 from optlab.spec.trial import Trial, digest
+from optlab.store.claims import claim
 from optlab.store.formats import DamagedFileError, File, read_stored
 
 Warn = Callable[[str], None]
@@ -29,14 +31,18 @@ class ResultFolder:
     def prepare(self) -> None:
         """Create the folder, and find out before anything trains whether it can be written."""
         probe = self.path / "trials" / f".{uuid.uuid4().hex}.probe"
-        self._write(probe, "")
+        self.write(probe, "")
         probe.unlink()
+
+    def claim(self, name: str, warn: Warn, *, wait: bool = False) -> AbstractContextManager[bool]:
+        """Whether this run holds a trial's id, or another name, for the length of the block."""
+        return claim(self.path, name, warn, wait=wait)
 
     def result_path(self, trial: Trial) -> Path:
         return self.path / "trials" / f"{trial.id}.json"
 
     def write_result(self, result: Result) -> None:
-        self._write(self.result_path(result.trial), result.model_dump_json())
+        self.write(self.result_path(result.trial), result.model_dump_json())
 
     def read_result(self, trial: Trial, warn: Warn) -> Result | None:
         """A trial's stored result. A damaged one is named, set aside and counts as missing."""
@@ -48,13 +54,17 @@ class ResultFolder:
         except DamagedFileError as error:
             aside = path.with_suffix(".damaged")
             warn(f"{error}. It is kept as {aside.name}, and the trial runs again.")
-            path.replace(aside)
+            with suppress(FileNotFoundError):  # another run has moved it
+                path.replace(aside)
             return None
+
+    def run_path(self, run: RunRecord) -> Path:
+        name = f"{slug(run.name)}-{digest(run.suite | {'on': run.cells[0].device})}.json"
+        return self.path / "runs" / name
 
     def write_run(self, run: RunRecord) -> None:
         """Record a run. Repeating one replaces its record, which makes it the latest again."""
-        name = f"{slug(run.name)}-{digest(run.suite | {'on': run.cells[0].device})}.json"
-        self._write(self.path / "runs" / name, run.model_dump_json())
+        self.write(self.run_path(run), run.model_dump_json())
 
     def runs(self, warn: Warn) -> list[RunRecord]:
         """The recorded runs, the latest first."""
@@ -72,7 +82,8 @@ class ResultFolder:
             except DamagedFileError as error:
                 warn(f"{error}. It is left out.")
 
-    def _write(self, path: Path, text: str) -> None:
+    def write(self, path: Path, text: str) -> None:
+        """Write one of the folder's files, whole or not at all."""
         try:
             write_text(path, text)
         except OSError as error:

@@ -1,0 +1,62 @@
+"""Running every optimizer's search, round by round, through a launcher."""
+
+from optlab.launch.launcher import Launcher
+from optlab.plan.tuning import Study, studies_of, tuned_cells
+from optlab.spec.result import RunRecord
+from optlab.spec.settings import Tune
+from optlab.spec.trial import Cell
+
+
+def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord, list[Cell]]:
+    """The run with its tuned cells, and those of them that are ready for the suite's seeds."""
+    # Until tuning ends, a report lists the cells as not yet run. An earlier record of this suite
+    # stays in place, since it points to the tuned cells' results.
+    if not launcher.folder.run_path(run).exists():
+        launcher.folder.write_run(run)
+    studies = studies_of(run.cells, tune, run.seeds, launcher.host)
+    unfinished = _run_studies(studies, launcher)
+    cells, tunings = tuned_cells(run.cells, [each for each in studies if each not in unfinished])
+    waiting = {cell.id for study in unfinished for cell in study.cells}
+    tuned = run.model_copy(update={"cells": cells, "tunings": tunings})
+    return tuned, [cell for cell in cells if cell.id not in waiting]
+
+
+def _run_studies(studies: list[Study], launcher: Launcher) -> list[Study]:
+    """Run the studies together, and return those that a stopped trial left unfinished."""
+    unfinished: list[Study] = []
+    rounds = [(study, study.next_trials()) for study in studies]
+    while rounds := [(study, trials) for study, trials in rounds if trials]:
+        completed = launcher.complete([trial for _, trials in rounds for trial in trials])
+        # A trial that was killed from outside says nothing of its options.
+        results = {each.trial.id: each for each in completed if not each.stopped_from_outside}
+        following = []
+        for study, trials in rounds:
+            if any(trial.id not in results for trial in trials):
+                unfinished.append(study)
+                launcher.listener.warn(
+                    f"A tuning trial of {trials[0].cell.label} was stopped, so the cells that "
+                    "share its tuning have not run. Run the suite again to go on."
+                )
+                continue
+            study.record([results[trial.id] for trial in trials])
+            following.append((study, study.next_trials()))
+            if not following[-1][1] and (warning := _warning(study)):
+                launcher.listener.warn(warning)
+        rounds = following
+    return unfinished
+
+
+def _warning(study: Study) -> str | None:
+    label = study.cells[0].label
+    if study.chosen() is None:
+        last = study.failure
+        cause = "it takes no lr"
+        if last and not study.hosts:
+            cause = f"no tuning trial was ok ({last.status}: {last.reason})"
+        return f"{label} runs untuned: {cause}."
+    if edges := study.edges:
+        return (
+            f"Tuning {label} ended at the edge of its range for {' and '.join(edges)}, so a better "
+            "value may lie beyond. Raise tune.trials."
+        )
+    return None

@@ -1,0 +1,204 @@
+"""Which cells share a tuning, and the trials that each tuning asks for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from optlab import catalog
+from optlab.catalog.host import Host
+from optlab.catalog.technique import unchanged
+from optlab.catalog.traits import Trait
+from optlab.plan.rules import judge
+from optlab.plan.search import Dimension, Listed, Point, Scale, Search, best_of
+from optlab.spec.result import Result, Tuning
+from optlab.spec.settings import Tune
+from optlab.spec.trial import Cell, Choice, Trial, digest
+from optlab.spec.tunables import option_of, values_of
+
+_SEED = 10_000
+"""Far from the seeds that people list, so that adding one does not repeat the tuning."""
+_UNKNOWN_RATE = 1e-3
+_UNKNOWN_SCALE = 0.01
+
+
+@dataclass(eq=False)
+class Study:
+    """The search for one optimizer's options, on behalf of cells with the same arithmetic."""
+
+    tune: Tune
+    seed: int
+    cells: list[Cell]
+    hosts: list[Cell]
+    """The cells that can run its trials, the cheapest first."""
+    results: list[Result] = field(default_factory=list)
+    """Of `hosts[0]`, in order."""
+    failure: Result | None = None
+    """Why the last host was given up."""
+    needs_rate: bool = False
+    """The user's optimizer failed without an lr, so it may have no default."""
+
+    @property
+    def optimizer(self) -> Choice:
+        return self.cells[0].choices["optimizer"]
+
+    def next_trials(self) -> list[Trial]:
+        if not self.hosts:
+            return []
+        if self._probing and not self.results:
+            rounds = [{name: each.start for name, each in self._search.dimensions.items()}]
+            del rounds[0]["lr"]  # the first trial shows the default that the user's code has
+        else:
+            rounds = self._search.propose(self.points) if self._search.dimensions else []
+        return [
+            Trial(cell=_with_options(self.hosts[0], options), seed=self.seed, purpose="tune")
+            for options in rounds
+        ]
+
+    def record(self, results: list[Result]) -> None:
+        self.results += results
+        first = self.results[0]
+        if self._probing and first.lr is None and first.status != "ok":
+            self.needs_rate, self.results = True, []
+            return
+        hopeful = any(result.status == "diverged" for result in self.results)
+        if best_of(self.points) is None and not (hopeful and self.next_trials()):
+            # Where one cell runs out of memory, another that saves some may not.
+            self.failure = self.results[-1]
+            self.hosts, self.results = [] if hopeful else self.hosts[1:], []
+
+    @property
+    def points(self) -> list[Point]:
+        starts = {name: each.start for name, each in self._search.dimensions.items()}
+        return [
+            Point(
+                {name: _options(result).get(name, start) for name, start in starts.items()},
+                _final_loss(result),
+            )
+            for result in self.results
+        ]
+
+    @property
+    def edges(self) -> list[str]:
+        return self._search.at_edge(self.points)
+
+    def chosen(self) -> dict[str, Any] | None:
+        """The options of the best trial, or None if there was nothing to choose from."""
+        points = self.points
+        best = best_of(points)
+        if best is None or not best.options:
+            return None
+        if self._probing and {result.status for result in self.results[1:]} == {"crashed"}:
+            return None  # it has an lr, and takes none as an argument
+        passed = _options(self.results[points.index(best)])
+        return {name: passed[name] for name in best.options if name in passed}
+
+    def tuning(self, cell_ids: list[str]) -> Tuning:
+        best = best_of(self.points)
+        assert best
+        return Tuning(
+            group=self.cells[0].group,
+            optimizer=self.optimizer.label,
+            cells=cell_ids,
+            points=[(options, loss) for options, loss in self.points],
+            best=best.options,
+            at_edge=bool(self.edges),
+            seed=self.seed,
+            tuned_on=self.hosts[0].label,
+        )
+
+    @property
+    def _probing(self) -> bool:
+        """Whether the first trial passes no lr, to learn the optimizer's own."""
+        known = "lr" in self.optimizer.options or self.tune.options.get("lr") or self.needs_rate
+        return option_of(self.optimizer, "lr") is not None and not known
+
+    @property
+    def _search(self) -> Search:
+        return Search(dict(self._dimensions()), self.tune.trials)
+
+    def _dimensions(self) -> Iterator[tuple[str, Dimension]]:
+        choice = self.optimizer
+        for name, given in ({"lr": None} | self.tune.options).items():
+            option, start = option_of(choice, name), choice.options.get(name)
+            if option is None:
+                continue
+            if values := values_of(choice, name, given):
+                yield name, Listed(tuple(values))
+            elif name != "lr":
+                natural = start or option.default or _UNKNOWN_SCALE
+                yield name, Scale(start or 0.0, natural, 10.0, allows_zero=option.above is None)
+            elif start and Trait.LEARNING_RATE_FREE in choice.traits:
+                # Its lr multiplies a step size that is about right already.
+                yield name, Scale(start, option.default or start, 2.0)
+            elif start:
+                yield name, Scale(start, option.default or start)
+            elif self.needs_rate or not self.results:
+                yield name, Scale(_UNKNOWN_RATE, _UNKNOWN_RATE)
+            elif found := self.results[0].lr:
+                yield name, Scale(found, found)
+
+
+def studies_of(cells: list[Cell], tune: Tune, seeds: list[int], host: Host) -> list[Study]:
+    """One for each set of cells with the same arithmetic, of which at least one can run."""
+    seed = _SEED if tune.seed is None else tune.seed
+    while seed in seeds:
+        seed += 1
+    sharing: dict[tuple[str, ...], list[Cell]] = {}
+    for cell in cells:
+        sharing.setdefault((cell.group, *map(_arithmetic, cell.choices.values())), []).append(cell)
+    studies = []
+    for alike in sharing.values():
+        if runnable := [cell for cell in alike if judge(cell, host).status == "runnable"]:
+            studies.append(Study(tune, seed, alike, sorted(runnable, key=_cost)))
+    return studies
+
+
+def tuned_cells(cells: list[Cell], studies: list[Study]) -> tuple[list[Cell], list[Tuning]]:
+    """The cells in their order, with the options that the studies chose."""
+    chosen = [(study, options) for study in studies if (options := study.chosen()) is not None]
+    changes = {cell.id: options for study, options in chosen for cell in study.cells}
+    taken = {cell.id for cell in cells if cell.id not in changes}
+    final: dict[str, Cell] = {}
+    for cell in cells:
+        tuned = _with_options(cell, changes[cell.id]) if cell.id in changes else cell
+        # Two entries that differed only in where they started may end alike. They stay two rows.
+        while cell.id in changes and tuned.id in taken:
+            optimizer = tuned.choices["optimizer"]
+            twin = Choice(**(optimizer.model_dump() | {"twin": optimizer.twin + 1}))
+            tuned = tuned.replace(choices=tuned.choices | {"optimizer": twin})
+        taken.add(tuned.id)
+        final[cell.id] = tuned
+    tunings = [study.tuning([final[cell.id].id for cell in study.cells]) for study, _ in chosen]
+    return list(final.values()), tunings
+
+
+def _is_default(choice: Choice) -> bool:
+    return choice.name == catalog.default(choice.axis).name and not choice.target
+
+
+def _arithmetic(choice: Choice) -> str:
+    if choice.technique.arithmetic:
+        return choice.technique.arithmetic(choice.options)
+    if _is_default(choice) and not choice.options:
+        return unchanged(choice.options)
+    return digest([choice.name, choice.options | choice.digests])
+
+
+def _cost(cell: Cell) -> tuple[bool, int]:
+    """A compiler starts afresh in every trial, and each other technique adds some work."""
+    choices = cell.choices.values()
+    compiles = any(Trait.COMPILED in choice.traits for choice in choices)
+    return compiles, sum(not _is_default(choice) for choice in choices)
+
+
+def _with_options(cell: Cell, options: dict[str, Any]) -> Cell:
+    optimizer = cell.choices["optimizer"].with_options(**options)
+    return cell.replace(choices=cell.choices | {"optimizer": optimizer})
+
+
+def _options(result: Result) -> dict[str, Any]:
+    return result.trial.cell.choices["optimizer"].options
+
+
+def _final_loss(result: Result) -> float | None:
+    return result.val_loss if result.status == "ok" else None
