@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from optlab.analysis.entry import Entry
+from optlab.spec.settings import NOT_DECIDING
 
 
 def environment(entry: Entry) -> dict[str, str]:
@@ -27,7 +28,9 @@ def settings(entry: Entry) -> dict[str, str]:
     if entry.cell is None:
         return {}
     cell = entry.cell
-    found = dict(_flat("train", cell.train.model_dump(exclude={"timeout"}, exclude_none=True)))
+    found = dict(
+        _flat("train", cell.train.model_dump(exclude=set(NOT_DECIDING), exclude_none=True))
+    )
     for choice in (cell.workload, cell.measure, *cell.choices.values()):
         hashes = {key: f"hash {digest[-8:]}" for key, digest in choice.digests.items()}
         found |= _flat(choice.axis, choice.options | hashes)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optlab.analysis.sample import Curve, Sample
+from optlab.spec.result import Tuning
 from optlab.spec.settings import MinEffect
 from optlab.spec.trial import Cell
 
@@ -47,7 +48,7 @@ class Entry:
     controls: list[Sample] = field(default_factory=list)
     missing_seeds: int = 0
     min_effect: MinEffect = field(default_factory=MinEffect)
-    tuning: Any = None
+    tuning: Tuning | None = None
     row: Row = field(default_factory=dict)
 
     @property
@@ -101,7 +102,7 @@ class Entry:
         else:
             steps = reduce(np.intersect1d, (curve.steps for curve in found))
             values = np.array([c.values[np.searchsorted(c.steps, steps)] for c in found])
-        return Band(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
+        return Band(steps, values.sum(axis=0) / len(found), values.min(axis=0), values.max(axis=0))
 
 
 def log_time(sample: Sample) -> float:

@@ -24,7 +24,7 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     slots: set[tuple[str, ...]] = set()
     superseded: set[str] = set()
     for run in runs:
-        tunings = {id_: t for t in getattr(run, "tunings", ()) for id_ in t.cells}
+        tunings = {id_: t for t in run.tunings for id_ in t.cells}
         for cell in run.cells:
             if cell.id in entries:
                 continue

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import Any
 
 from optlab.analysis.entry import Entry, Row
@@ -91,4 +90,4 @@ def _mean(values: Iterable[Any]) -> Any:
     if not known:
         return None
     # Averaging equal values can change their last digit, which an lr of 0.001 must keep.
-    return known[0] if len(set(known)) == 1 else fmean(known)
+    return known[0] if len(set(known)) == 1 else math.fsum(known) / len(known)

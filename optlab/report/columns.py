@@ -104,8 +104,8 @@ COLUMNS = (
     _figure("latency_p50_seconds", "p50", as_seconds, "Median latency"),
     _figure("latency_p90_seconds", "p90", as_seconds, "90th percentile of latency"),
     _figure("latency_p99_seconds", "p99", as_seconds, "99th percentile of latency"),
-    _figure("output_error", "error", lambda x: f"{x:.2g}", "Output error against the reference"),
-    _figure("bytes_per_parameter", "B/param", digits, "Bytes for each parameter"),
+    _figure("output_error", "error", lambda x: f"{x:.2g}", "Relative error against eager fp32"),
+    _figure("bytes_per_parameter", "B/param", digits, "State bytes for each trained parameter"),
     _figure("bandwidth_share", "bandwidth", _percent, "Share of the measured copy bandwidth"),
     _figure("accuracy", "accuracy", _percent, "On the validation data"),
 )

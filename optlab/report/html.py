@@ -1,13 +1,11 @@
 """The report as one HTML file, which needs no network."""
 
 import json
-import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import jinja2
-import vl_convert
 from markupsafe import Markup
 
 from optlab import __version__
@@ -20,6 +18,7 @@ from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
 from optlab.report import charts, summary
 from optlab.report.advice import code_for
+from optlab.report.bundle import vega_script
 from optlab.report.chart_data import cell_records, ranked, tuning_records
 from optlab.report.columns import Column, columns_for, interval, other_figures
 from optlab.report.text import visible
@@ -51,7 +50,7 @@ def render_html(comparison: Comparison) -> str:
         sections=sections,
         version=__version__,
         data=Markup(as_json),
-        vega=Markup(_vega()),
+        vega=Markup(vega_script()),
         style=Markup(_asset("page.css")),
         script=Markup(_asset("page.js")),
     )
@@ -71,13 +70,6 @@ def _template() -> jinja2.Template:
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     return jinja.from_string(_asset("page.html.j2"))
-
-
-@cache
-def _vega() -> str:
-    # Its stub wrongly requires `snippet`; without one, the bundle defines `vegaEmbed`.
-    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
-    return re.sub(r"<(?=/script|!--)", r"\\x3c", bundle, flags=re.IGNORECASE)
 
 
 def _section(group: Group, cells_in_all: int) -> dict[str, Any]:

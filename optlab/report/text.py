@@ -9,6 +9,8 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=/
 
 def visible(text: str) -> str:
     """One line, on which a terminal escape shows as its code and does nothing."""
+    if text.isprintable():
+        return text
     line = re.sub(r"\s*\n\s*", " ", text)
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
 

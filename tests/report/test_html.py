@@ -9,7 +9,6 @@ from support.results import AWKWARD_LABELS, cell, read, repeats
 
 from optlab.report import write
 from optlab.report.text import visible
-from optlab.spec.result import RunRecord
 
 DRAWN = "html[data-theme]:not([data-drawing])"
 LABELS = "tbody:not([hidden]) th button"
@@ -98,7 +97,6 @@ def test_a_suite_in_which_nothing_ran_still_has_a_page(browser, tmp_path):
         assert page.text_content(".failed") == "invalid it cannot"
 
 
-@pytest.mark.skipif("tunings" not in RunRecord.model_fields, reason="runs record no tuning")
 def test_tuning_gives_the_label_the_edge_warning_and_the_lr_chart(browser, tmp_path):
     cells = [cell("inside"), cell("edge"), cell("left alone")]
     points = [({"lr": 1e-4}, 2.9), ({"lr": 1e-3}, 2.2), ({"lr": 1e-2}, 2.5), ({"lr": 0.1}, None)]
