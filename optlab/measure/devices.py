@@ -22,7 +22,7 @@ def _count(kind: str) -> int:
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `--device` names. `auto` is CUDA, then any other accelerator, then the CPU."""
+    """The device that `--device` names. `auto` is CUDA, then other accelerators, then the CPU."""
     kind, colon, index = name.lower().partition(":")
     if kind == "auto" and not colon:
         kind = next((each for each in ACCELERATORS if _count(each)), "cpu")
@@ -43,6 +43,12 @@ def synchronize(device: torch.device) -> None:
     """Wait for the work that is queued on the device."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Give back what the allocator holds unused, so that it counts in no later reserved peak."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def random_state(device: torch.device) -> list[Tensor]:

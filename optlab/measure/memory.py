@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -31,7 +32,7 @@ class MemoryMeter:
         yield
 
     def _note_levels(self, levels: list[tuple[str, int]]) -> None:
-        for (_, before), (phase, after) in zip(levels, levels[1:], strict=False):
+        for (_, before), (phase, after) in pairwise(levels):
             if phase == "forward":
                 self.activation_bytes = max(self.activation_bytes or 0, after - before)
 

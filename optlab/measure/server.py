@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,7 +24,7 @@ _PRELOADED = (
     "torch.profiler",
     "torch._inductor.config",
     "optlab.measure.jobs",
-    "optlab.train.loop",
+    "optlab.train.checkpoint",
     "optlab.techniques.precision",
     "optlab.techniques.optimizer",
 )
@@ -39,10 +40,8 @@ def serve(commands_fd: int, events_fd: int) -> None:
     context = multiprocessing.get_context("fork" if _preload() else "spawn")
 
     def emit(event: dict[str, Any]) -> None:
-        try:
+        with suppress(OSError):  # the parent is gone, which the closed command pipe also shows
             events.send_bytes(json.dumps(event).encode())
-        except OSError:
-            pass  # the parent is gone, which the closed command pipe also shows
 
     while True:
         try:

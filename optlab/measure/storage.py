@@ -75,6 +75,6 @@ def state_of(optimizer: Optimizer) -> list[Any]:
 
 
 def weights_of(model: nn.Module) -> list[Any]:
-    """A model's parameters and buffers, and the scales that bitsandbytes moves to a layer's state."""
+    """A model's parameters and buffers, and the scales in a bitsandbytes layer's state."""
     scales = [getattr(getattr(module, "state", None), "SCB", None) for module in model.modules()]
     return [*model.parameters(), *model.buffers(), *scales]

@@ -1,21 +1,44 @@
 """Optimizers for your own training code. They need torch and nothing of the harness."""
 
-from importlib import import_module
-from typing import Any
+from optlab.optim.factory import create, param_groups
+from optlab.optim.fused import (
+    CompactAdamW,
+    CompactLion,
+    CompactSGD,
+    FusedDAdaptAdam,
+    FusedProdigy,
+    FusedScheduleFreeAdamW,
+)
+from optlab.optim.galore import (
+    GaLoreAdafactor,
+    GaLoreAdamW,
+    GaLoreAdamW8bit,
+    QGaLoreAdamW8bit,
+    galore_param_groups,
+)
+from optlab.optim.in_backward import InBackward
+from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.master_weights import MasterWeights
+from optlab.optim.memory_efficient import MemoryEfficientFP16
+from optlab.optim.schedules import lr_factor
 
-_HOMES = {
-    "factory": ["create", "param_groups"],
-    "galore": ["GaLoreAdamW", "GaLoreAdafactor", "GaLoreAdamW8bit", "QGaLoreAdamW8bit", "galore_param_groups"],
-    "loss_scaler": ["DynamicLossScaler"],
-    "master_weights": ["MasterWeights"],
-    "memory_efficient": ["MemoryEfficientFP16"],
-    "in_backward": ["InBackward"],
-    "fused": ["CompactAdamW", "CompactLion", "CompactSGD", "FusedProdigy", "FusedDAdaptAdam", "FusedScheduleFreeAdamW"],
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"optlab.optim.{module}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "CompactAdamW",
+    "CompactLion",
+    "CompactSGD",
+    "DynamicLossScaler",
+    "FusedDAdaptAdam",
+    "FusedProdigy",
+    "FusedScheduleFreeAdamW",
+    "GaLoreAdafactor",
+    "GaLoreAdamW",
+    "GaLoreAdamW8bit",
+    "InBackward",
+    "MasterWeights",
+    "MemoryEfficientFP16",
+    "QGaLoreAdamW8bit",
+    "create",
+    "galore_param_groups",
+    "lr_factor",
+    "param_groups",
+]

@@ -23,9 +23,15 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
 
     >>> optimizer = create("prodigy", nn.Linear(4, 2), weight_decay=0.1)
     """
+    given = set(options)
     entry, options = _resolve(name, options)
     if isinstance(model_or_params, nn.Module):
         return construct(entry, group_model(entry, model_or_params, options), options)
+    if needing_model := given.intersection(entry.grouping_options):
+        raise ValueError(
+            f"{min(needing_model)} needs the model, not its parameters. Pass the model, or pass "
+            "the option to param_groups() alone."
+        )
     if isinstance(model_or_params, Tensor):
         raise TypeError(
             "model_or_params must be a model or an iterable of parameters, not a tensor"

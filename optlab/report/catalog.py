@@ -30,7 +30,7 @@ def manual_page() -> str:
     lines = [
         "# Techniques",
         "",
-        "Each axis's first value is its default. Options are shown with their defaults; one without",
+        "Each axis's first value is its default. Options show their defaults; one without",
         "a default is left to the library. `optlab list AXIS` prints the same, with any plug-ins.",
         "`python -m optlab.report.catalog > docs/techniques.md` writes this page from the catalog.",
     ]

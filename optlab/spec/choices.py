@@ -192,6 +192,8 @@ def _describe(choice: Choice, axis: list[Choice]) -> str:
         for name, value in choice.options.items()
         if any(other.options.get(name) != value for other in namesakes)
     ]
+    if "model" in differing and "revision" in differing:  # each model has its own commits
+        differing.remove("revision")
     if "size" in differing:  # a size implies the options that it sets
         implied = choice.technique.with_defaults({"size": choice.options["size"]})
         differing = [n for n in differing if n == "size" or choice.options[n] != implied.get(n)]

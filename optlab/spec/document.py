@@ -113,9 +113,8 @@ class _Builder:
                     merged = self._entries(parent, depth + 1) | merged
             elif name_node.value in own:
                 first = own[name_node.value][0].start_mark.line + 1
-                raise InputError(
-                    f"{self._place(name_node)}: {name_node.value}: is set twice, first on line {first}"
-                )
+                cause = f"is set twice, first on line {first}"
+                raise InputError(f"{self._place(name_node)}: {name_node.value}: {cause}")
             else:
                 own[name_node.value] = (name_node, value_node)
         return merged | own
