@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from optlab.errors import UnavailableError
+from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import ServerDiedError, Workers
 from optlab.spec.result import Result
 from optlab.spec.trial import Trial
@@ -34,8 +36,11 @@ def attempt(
             "optlab.measure.jobs:trial",
             payload,
             timeout=trial.cell.train.timeout,
+            ranks=ranks_of(trial),
             progress=note_progress,
         )
+    except UnavailableError as error:
+        return Result(trial=trial, status="unavailable", reason=str(error))
     except ServerDiedError as error:
         if error.exit_code >= 0:
             raise
@@ -45,29 +50,47 @@ def attempt(
     return Result.model_validate(_outcome(ended, trial, last_step) | fields)
 
 
+def ranks_of(trial: Trial) -> int:
+    return int(trial.cell.choices["parallel"].options.get("ranks", 1))
+
+
 def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     ranks = ended["ranks"]
     # The first rank to fail has the cause; the others then fail for want of it.
     failures = [rank for rank in ranks if rank.get("failed") or "exit_code" in rank]
-    answer = failures[0] if failures else min(ranks, key=lambda rank: rank["rank"], default={})
-    if "result" in answer:
-        return answer["result"]
+    if not failures and len(ranks) == ranks_of(trial):
+        return merge_ranks([rank["result"] for rank in sorted(ranks, key=lambda x: x["rank"])])
+    if not ended["stopped"]:
+        # A death closes the rank's connections, and its peers may complain before it is noticed.
+        failures.sort(key=lambda rank: ("exit_code" not in rank, _lost_a_peer(rank)))
+    answer = failures[0] if failures else {"error": "a rank gave no result"}
+    result = answer.get("result", {})
+    timed_out = ended["stopped"] == "timeout"
+    if result and not (timed_out and result["stopped_from_outside"]):
+        return result
     when = f"after step {step}" if step else "before its first step"
-    if ended["stopped"] == "timeout":
+    if timed_out:
+        when = result["reason"].removeprefix("interrupted ") if result else when
         reason = f"it passed train.timeout, {trial.cell.train.timeout:g} s, {when}"
-        return {"status": "timeout", "reason": reason}
+        return result | {"status": "timeout", "reason": reason, "stopped_from_outside": False}
     if ended["stopped"]:
         return {"status": "crashed", "reason": f"interrupted {when}", "stopped_from_outside": True}
     if "exit_code" not in answer:
         return {"status": "crashed", "reason": answer.get("error") or answer["input_error"]}
     code = answer["exit_code"]
+    process = f"the process of rank {answer['rank']}" if ranks_of(trial) > 1 else "its process"
     if code >= 0:
-        return {"status": "crashed", "reason": f"its process exited with status {code} {when}"}
+        return {"status": "crashed", "reason": f"{process} exited with status {code} {when}"}
     if -code == signal.SIGKILL and ended["oom_killed"]:
         return {"status": "oom", "reason": f"the kernel killed it for want of memory {when}"}
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return {
         "status": "crashed",
-        "reason": f"its process was killed by {name} {when}",
+        "reason": f"{process} was killed by {name} {when}",
         "stopped_from_outside": -code in _FROM_OUTSIDE,
     }
+
+
+def _lost_a_peer(rank: dict[str, Any]) -> bool:
+    reason = rank.get("result", {}).get("reason") or rank.get("error") or ""
+    return any(words in reason for words in ("closed by peer", "reset by peer", "Broken pipe"))

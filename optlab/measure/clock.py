@@ -70,6 +70,18 @@ class Clock:
                 spent = before.elapsed_time(after) / 1e3 if self._queued else after - before
                 self.phases[phase] += spent
 
+    def keep_whole(self, period: int) -> None:
+        """Drop an unfinished period before a gap, in which its periodic cost might fall unseen."""
+        while self.steps % period:
+            self.steps -= self.blocks.pop()[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"blocks": self.blocks, "phases": dict(self.phases)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.blocks, self.phases = state["blocks"], defaultdict(float, state["phases"])
+        self.steps = sum(count for count, _ in self.blocks)
+
     def step_seconds(self, period: int = 1) -> float | None:
         """Mean seconds a step, over whole periods of a periodic cost if there was time for one."""
         steps, seconds, whole = 0, 0.0, None

@@ -20,15 +20,21 @@ _ALWAYS_RECORDED = ("torch", "torch-optlab", "numpy", "triton")
 _LIBRARIES = (Path(torch.__file__).parents[1], Path(__file__).parents[1])
 
 
+class StoppedError(Exception):
+    """The trial was asked to stop, and did. The message says when."""
+
+
 def run_trial(context: TrialContext) -> Result:
     trial, started = context.trial, time.perf_counter()
     measure = trial.cell.measure
     status: Status = "ok"
-    reason = None
+    reason, stopped = None, False
     try:
         for choice in (trial.cell.workload, *trial.cell.choices.values()):
             sys.path[:0] = [folder for folder in choice.search_path if folder not in sys.path]
         load_target(measure.technique.target)(context)
+    except StoppedError as stop:
+        status, reason, stopped = "crashed", f"interrupted {stop}", True
     except (Exception, SystemExit) as error:
         status, reason = classify(error)
         if status == "crashed":
@@ -44,12 +50,13 @@ def run_trial(context: TrialContext) -> Result:
         name: version for name, version in context.host.packages.items() if name in recorded
     }
     host = dataclasses.replace(
-        context.host, packages=packages, backends=(), threads=torch.get_num_threads()
+        context.host, packages=packages, backends=(), threads=context.ranks.threads
     )
     return Result(
         trial=trial,
         status=status,
         reason=reason,
+        stopped_from_outside=stopped,
         host=host,
         wall_seconds=time.perf_counter() - started,
         **context.recorder.fields(),

@@ -56,3 +56,5 @@ class TrialContext:
     scratch: Path | None = None
     """A temporary folder that the trial's ranks share, and that is removed however it ends."""
     progress: Callable[[int, float | None], None] = lambda step, loss: None
+    saving: Callable[[], None] = lambda: None
+    """Tells the supervisor that a trial which it stopped is saving, and needs time."""

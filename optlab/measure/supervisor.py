@@ -118,7 +118,10 @@ class Supervisor:
         try:
             while child.answer is None and child.messages.poll():
                 message = json.loads(child.messages.recv_bytes())
-                if "progress" in message:
+                if message.get("progress") == {"saving": True}:
+                    if self._stopped == "timeout":
+                        self._deadline = time.monotonic() + _STOP_SECONDS
+                elif "progress" in message:
                     self._emit(message)
                 else:
                     child.answer = message
@@ -128,7 +131,8 @@ class Supervisor:
         child.died = child.answer is None and not alive
         if child.finished:
             self._finished.append(child)
-            if child.answer is None or child.answer.get("failed"):
+            # Ranks that were asked to stop all fail, and each needs its time to save.
+            if child.answer is None or (child.answer.get("failed") and not self._stopped):
                 self._end_within(_PEER_SECONDS)
 
     def _stop(self, why: str, at_once: bool = False) -> None:

@@ -98,7 +98,7 @@ class Train(Record):
     """The hash of `init_from`, which stands for it in ids. Loading a suite sets it."""
 
     def identity(self) -> dict[str, Any]:
-        """The settings that decide a result. Defaults are left out, so that new keys change no id."""
+        """The settings that decide a result. Without defaults, so that new keys change no id."""
         return self.model_dump(exclude=set(NOT_DECIDING), exclude_defaults=True)
 
 

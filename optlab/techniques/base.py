@@ -22,6 +22,8 @@ class Treatment:
 
     period = 1
     """Steps between a cost that recurs. Speed is taken over whole periods."""
+    kept: tuple[str, ...] = ()
+    """Attributes that hold what steps have shown so far. A checkpoint saves and restores them."""
 
     def __init__(self, run: Run, choice: Choice) -> None:
         self.run = run
@@ -37,6 +39,10 @@ class Treatment:
 
     def ready(self) -> None:
         """The updater exists, and no step has been taken."""
+
+    def buffer_bytes(self) -> int:
+        """Device memory that it keeps between steps, beside the weights and the state."""
+        return 0
 
     def evaluation_context(self) -> Context:
         """Around each evaluation. Random state and buffers are restored afterwards."""
@@ -65,6 +71,15 @@ class Treatment:
 
     def timing_starts(self) -> None:
         """The untimed steps are over."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps: tensors and plain values."""
+        return {name: getattr(self, name) for name in self.kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """After `ready`, once the model and the updater have resumed."""
+        for name in self.kept:
+            setattr(self, name, state[name])
 
     def evidence(self) -> list[Evidence]:
         """What the label claims, beside what was observed. Asked once, after the last step."""

@@ -1,7 +1,6 @@
 """torch.compile with any backend, and the proof that graphs were built and ran."""
 
 import os
-import statistics
 import tempfile
 from typing import Any
 
@@ -10,45 +9,68 @@ import torch._dynamo
 from torch import Tensor
 from torch._dynamo.utils import counters
 
-from optlab.errors import UnavailableError
+from optlab.catalog.compilers import asks_for_cuda_graphs
+from optlab.errors import InvalidError, UnavailableError
 from optlab.measure.clock import seconds_of
-from optlab.measure.devices import random_state
 from optlab.spec.result import Evidence
 from optlab.targets import load_target
+from optlab.techniques.agreement import EagerPass, Values, take_values, whole_pass
 from optlab.techniques.base import Context, Treatment
-from optlab.train.rehearsal import first_batch, forward_pass, without_trace
+from optlab.train.rehearsal import first_batch, without_trace
 
-_CAPTURING_MODES = ("reduce-overhead", "max-autotune")
-_DROPOUT_DRAWS = 6
+_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 
 def _graphs() -> int:
     return counters["stats"]["unique_graphs"]
 
 
+def _forget_compiled_code() -> None:
+    """Leave only what a new process would find, which is the cache on disk."""
+    from torch._inductor.utils import clear_caches
+
+    torch._dynamo.reset()
+    clear_caches()
+
+
 class Compiled(Treatment):
+    cache: str | None = None
+    """The empty folder that a cold compile starts from."""
+
     def apply(self) -> None:
         run = self.run
         self.captures = run.device.type == "cuda" and (
-            self.options["backend"] == "cudagraphs" or self.options.get("mode") in _CAPTURING_MODES
+            asks_for_cuda_graphs(self.options) or self.options.get("mode") == "max-autotune"
         )
         if self.options["cold"]:
-            cache = tempfile.mkdtemp(prefix="compile-", dir=run.context.scratch)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-            os.environ["TRITON_CACHE_DIR"] = os.path.join(cache, "triton")
+            self.cache = tempfile.mkdtemp(prefix="compile-", dir=run.context.scratch)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = self.cache
+            os.environ["TRITON_CACHE_DIR"] = os.path.join(self.cache, "triton")
         counters.clear()
-        run.objective.compile(**self.arguments())
+        arguments = self.arguments()
+        try:
+            run.objective.compile(**arguments)
+        except RuntimeError as error:  # inductor checks the names of its options here
+            if "options" not in self.options:
+                raise
+            cause = str(error).partition(", known options")[0]
+            raise InvalidError(f"{self.choice.label}: {cause}") from error
         with without_trace(run):
             batch = first_batch(run)
-            self._eager_draws = self._draw_eagerly(batch)
-            first_seconds = self._compile_seconds(batch)
+            eager = EagerPass(run, batch)
+            seconds, values = self.build(batch)
+            self.agreements = eager.compare(values)
             self.graphs, self.breaks = _graphs(), sum(counters["graph_break"].values())
             if self.graphs:
-                torch._dynamo.reset()
                 if self.options["cold"]:
-                    run.recorder.figures["compile_cold_seconds"] = first_seconds
-                run.recorder.figures["compile_warm_seconds"] = self._compile_seconds(batch)
+                    run.recorder.figures["compile_cold_seconds"] = seconds
+                _forget_compiled_code()
+                run.recorder.figures["compile_warm_seconds"] = self.build(batch)[0]
+        if self.captures:
+            # A replay allocates nothing, so the steps that measure memory must record anew.
+            torch._dynamo.reset()
         self._graphs_when_timed: int | None = None
+        self._late_before = 0
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of torch.compile."""
@@ -60,42 +82,32 @@ class Compiled(Treatment):
         backend = load_target(self.choice.target) if self.choice.target else self.options["backend"]
         return {"backend": backend, **chosen}
 
-    def _draw_eagerly(self, batch: Any) -> list[float]:
-        """Eager losses under different dropout masks, or none if the pass draws no random number."""
-        run = self.run
-        if not run.trains:
-            return []
-        with run.eagerly():
-            before = random_state(run.device)
-            draws = [forward_pass(run, batch).item()]
-            if all(map(torch.equal, before, random_state(run.device))):
-                return []
-            return draws + [forward_pass(run, batch).item() for _ in range(_DROPOUT_DRAWS - 1)]
-
-    def _compile_seconds(self, batch: Any) -> float:
-        """What the first pass takes beyond the second."""
-
-        def whole_pass() -> None:
+    def build(self, batch: Any) -> tuple[float, Values]:
+        """Compile by running. Returns what that took beyond steady passes, and a pass's values."""
+        outputs: list[Tensor] = []
+        seconds = []
+        for _ in range(3 if self.captures else 2):  # a CUDA graph is recorded in the second pass
             self.before_step(0)
-            output = forward_pass(self.run, batch)
-            self.first_output = output.detach().clone()
-            if self.run.trains:
-                output.backward()
-                self.run.model.zero_grad(set_to_none=True)
-
-        try:
-            first = seconds_of(whole_pass, self.run.device)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            if isinstance(error.inner_exception, ImportError):
-                raise UnavailableError(
-                    f"{self.choice.name} is registered, but needs a library that is not "
-                    f"installed: {error.inner_exception}"
+            try:
+                seconds.append(
+                    seconds_of(lambda: outputs.append(whole_pass(self.run, batch)), self.run.device)
+                )
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                if isinstance(error.inner_exception, ImportError):
+                    raise UnavailableError(
+                        f"{self.choice.name} is registered, but needs a library that is not "
+                        f"installed: {error.inner_exception}"
+                    ) from error
+                raise
+            except torch._dynamo.exc.Unsupported as error:
+                if not self.options.get("fullgraph"):
+                    raise
+                raise InvalidError(
+                    f"{self.choice.label}: fullgraph is set, and this model has a graph break "
+                    f"({str(error).strip().splitlines()[0]}). Leave fullgraph out."
                 ) from error
-            raise
-        output = self.first_output
-        second = seconds_of(whole_pass, self.run.device)
-        self.first_output = output
-        return max(0.0, first - second)
+            values = take_values(self.run, outputs.pop())
+        return max(0.0, sum(seconds) - len(seconds) * seconds[-1]), values
 
     def before_step(self, step: int) -> None:
         self._first_micro_batch = True
@@ -115,44 +127,41 @@ class Compiled(Treatment):
     def timing_starts(self) -> None:
         self._graphs_when_timed = _graphs()
 
+    def _late_graphs(self) -> int:
+        return self._late_before + _graphs() - (self._graphs_when_timed or _graphs())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"late": self._late_graphs()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._late_before = state["late"]
+
     def evidence(self) -> list[Evidence]:
         self.run.recorder.figures |= {"graphs": self.graphs, "graph_breaks": self.breaks}
         if not self.graphs:
-            off = [
-                name for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE") if os.getenv(name)
-            ]
+            off = [name for name in _SWITCHES if os.getenv(name) == "1"]
             observed = f"none, as {off[0]} is set" if off else "none, so the model ran eagerly"
             return [self.saw("compiled graphs", observed, False)]
-        late = _graphs() - (self._graphs_when_timed or _graphs())
-        gave_up = any("recompile" in reason.lower() for reason in counters["unimplemented"])
         found = [
             self.saw("compiled graphs", f"{self.graphs}, with {self.breaks} graph breaks", True),
-            self.saw(
-                "no compiling in the timed steps",
-                "dynamo reach its recompile limit and run eagerly"
-                if gave_up
-                else f"{late} new graphs"
-                + " (try dynamic: true or more untimed_steps)" * (late > 0),
-                not late and not gave_up,
-            ),
-            self.output_evidence(),
+            self._steadiness_evidence(),
         ]
-        return [*found, self._capture_evidence()] if self._claims_capture() else found
+        for each in self.agreements:
+            claim = f"a first {each.name} within {each.allowed:.1%} of eager's"
+            observed = f"a difference of {100 * each.error:.3g}%"
+            found.append(self.saw(claim, observed, each.error <= each.allowed))
+        if self.captures or asks_for_cuda_graphs(self.options):
+            found.append(self._capture_evidence())
+        return found
 
-    def output_evidence(self) -> Evidence:
-        eager: Tensor = self.run.eager_output
-        half = (self.run.autocast_dtype or self.run.weight_dtype) != torch.float32
-        # Fusing changes where rounding happens, and a quantizer turns that into whole steps.
-        allowed = (0.05 if half else 0.01) * max(abs(float(eager)), 0.01)
-        if self._eager_draws:  # compiled code draws other masks
-            allowed += 10 * statistics.stdev(self._eager_draws)
-        compiled = float(self.first_output)
-        claim = f"a first loss within {allowed:.2g} of eager's {float(eager):.5g}"
-        return self.saw(claim, f"{compiled:.5g}", abs(compiled - float(eager)) <= allowed)
-
-    def _claims_capture(self) -> bool:
-        labelled = (self.options["backend"], self.options.get("mode"))
-        return self.captures or "cudagraphs" in labelled or "reduce-overhead" in labelled
+    def _steadiness_evidence(self) -> Evidence:
+        claim = "no compiling in the timed steps"
+        late = self._late_graphs()
+        self.run.recorder.figures["timed_recompiles"] = late
+        if any("recompile" in reason.lower() for reason in counters["unimplemented"]):
+            return self.saw(claim, "dynamo reach its recompile limit and run eagerly", False)
+        advice = " (try dynamic: true or more untimed_steps)" if late else ""
+        return self.saw(claim, f"{late} new graphs{advice}", not late)
 
     def _capture_evidence(self) -> Evidence:
         recorded = 0

@@ -24,10 +24,22 @@ class FusedTreatment(OptimizerTreatment):
         except ValueError as error:
             raise UnavailableError(f"{self.choice.label}: {error}") from error
         self.options.setdefault("seed", self.run.context.trial.seed)
+        self._used_before: list[str] = []
         super().apply()
 
-    def evidence(self) -> list[Evidence]:
+    def state_dict(self) -> dict[str, Any]:
+        return {"used": sorted(self._used())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._used_before = state["used"]
+
+    def _used(self) -> set[str]:
+        """In this process, or if it took no step, in the one that saved the checkpoint."""
         used = {name for each in self.optimizers for name in getattr(each, "backends_used", ())}
+        return used or set(self._used_before)
+
+    def evidence(self) -> list[Evidence]:
+        used = self._used()
         observed = f"the {' and '.join(sorted(used))} back end" if used else "no fused step"
         if used == {"torch"}:
             self.run.recorder.notes.append("It ran the plain torch reference, not a fused kernel.")

@@ -155,6 +155,12 @@ class FakeQuantized(LinearSwap):
         if step == self.start > 0:
             set_qat_step(self.run.model, step)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"started": not self.start or bool(self.layers[0].started)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        set_qat_step(self.run.model, self.start if state["started"] else 0)
+
     def measure(self, x: Tensor, weight: Tensor) -> tuple[float, float]:
         return (
             _off_grid(weight, self.options["bits"], self.options["group_size"]),

@@ -19,12 +19,15 @@ from optlab.optim.wrapper import MakeOptimizer
 from optlab.spec.result import Evidence
 from optlab.techniques.base import in_words
 from optlab.techniques.precision import Precision
+from optlab.train.footprint import count_parameters
 from optlab.train.updater import number
 from optlab.train.wrapped import HalfPrecisionUpdater
 
 
 class WrappedPrecision(Precision):
     """Watches what the cell's optimizers are handed in their first step."""
+
+    kept = ("_stepped", "copy_bytes")
 
     def wrap(self, groups: Any, make_optimizer: MakeOptimizer) -> Optimizer:
         raise NotImplementedError
@@ -103,7 +106,9 @@ class MasterPrecision(WrappedPrecision):
         if not self.halves:
             return []
         masters = [master.detach() for master in self.run.updater.master_weights()]
-        wanted, kept = (sum(map(torch.numel, tensors)) for tensors in (self.halves, masters))
+        wanted, kept = count_parameters(iter(self.halves)), sum(map(torch.numel, masters))
+        if self.run.has(Trait.PARTITIONS):  # each rank has a slice, with padding
+            kept = min(wanted, sum(self.run.ranks.gather(kept)))
         dtype = self.run.weight_dtype
         finer = sum(int(number((each != each.to(dtype).float()).sum())) for each in masters)
         observed = f"{kept:,} master values for {wanted:,} weights, {finer:,} of them finer"

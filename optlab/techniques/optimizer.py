@@ -83,17 +83,21 @@ class OptimizerTreatment(Treatment):
         weights = list(plain_tensors([updater.params, updater.master_weights()]))
         saved = [weight.detach().to("cpu", copy=True) for weight in weights]
         switch: Any = updater.optimizer
+        self.run.updating = True
         switch.eval()
         self._gap = sum(
             float((weight.cpu().float() - before.float()).square().sum())
             for weight, before in zip(weights, saved, strict=True)
         )
-        self._refresh_batch_norms()
-        yield
-        switch.train()
-        # The way back rounds, by up to 0.01 in bf16. Evaluating must not change the run.
-        for weight, before in zip(weights, saved, strict=True):
-            weight.copy_(before)
+        try:
+            self._refresh_batch_norms()
+            yield
+        finally:
+            switch.train()
+            # The way back rounds, by up to 0.01 in bf16. Evaluating must not change the run.
+            for weight, before in zip(weights, saved, strict=True):
+                weight.copy_(before)
+            self.run.updating = False
 
     def _refresh_batch_norms(self) -> None:
         """BatchNorm's statistics belong to the training point, not to the averaged weights."""

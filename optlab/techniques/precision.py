@@ -99,6 +99,8 @@ class ScaledAutocast(Precision):
 class PureHalf(Precision):
     """Half-precision weights with no master copy, so updates below half a unit are lost."""
 
+    kept = ("_lost", "_due")
+
     def apply(self) -> None:
         super().apply()
         self._samples: list[tuple[Tensor, Tensor, Tensor]] = []

@@ -1,5 +1,7 @@
 """The order of the data. For one seed it is the same in every cell, so differences are paired."""
 
+import multiprocessing
+import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
@@ -52,9 +54,9 @@ def training_batches(
     if streamed and train.workers:
         raise InvalidError("train.workers needs a dataset with a length. Set it to 0.")
     stream = _repeated(data) if streamed else sample_order(len(data), seed)  # type: ignore[arg-type]
-    chunks = islice(
-        _chunks(stream, train.batch_size), skip * ranks.size + ranks.rank, None, ranks.size
-    )
+    chunks = islice(_chunks(stream, train.batch_size), ranks.rank, None, ranks.size)
+    # Now, because a stream may draw random numbers, and a resumed trial sets their state next.
+    next(islice(chunks, skip, skip), None)
     if not train.workers:
         return (
             _batch(workload, chunk if streamed else _fetch(data, chunk), len(chunk))
@@ -69,6 +71,7 @@ def training_batches(
         num_workers=train.workers,
         generator=Generator(),
         multiprocessing_context="fork",
+        worker_init_fn=_outlive_sigterm if multiprocessing.parent_process() else None,
     )
     return iter(loader)
 
@@ -95,6 +98,11 @@ class _InWorker(Dataset[Batch]):
         number, indices = numbered
         seed_everything(int(np.random.default_rng([self.seed, number, indices[0]]).integers(2**32)))
         return _batch(self.workload, _fetch(self.workload.train, indices), len(indices))
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """A scheduler signals every process, and a dead loader would fail the trial as it saves."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def _repeated(data: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from optlab.measure.outcome import seed_everything
 from optlab.measure.recorder import TrialContext
 from optlab.spec.trial import Choice
 from optlab.targets import load_target
+from optlab.train.checkpoint_weights import load_initial_weights, load_weights
 from optlab.train.rehearsal import rehearse
 from optlab.train.run import Run
 from optlab.workloads.workload import Workload
@@ -33,6 +34,7 @@ def start(context: TrialContext) -> Run:
         torch.set_num_threads(threads)
     run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
     run.model.train(run.trains)
+    load_initial_weights(run)
     return run
 
 
@@ -53,3 +55,6 @@ def apply(run: Run, *axes: str) -> None:
         choice = run.cell.choices[axis]
         run.treatments[axis] = load_target(choice.technique.target)(run, choice)
         run.treatments[axis].apply()
+        if axis == "adapter" and run.initial_weights is not None:
+            load_weights(run, run.initial_weights)
+            run.initial_weights = None

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from optlab.train.rehearsal import without_trace
 from optlab.train.run import Run
 
 
-def evaluate(run: Run) -> dict[str, float]:
+def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
     """Means over the validation set, under `loss` and each metric's name.
 
     Training goes on exactly as if it had not happened. Every rank evaluates the whole set, so
@@ -24,6 +25,7 @@ def evaluate(run: Run) -> dict[str, float]:
     with without_trace(run), run.eagerly(), torch.no_grad(), run.entering("evaluation_context"):
         run.model.eval()
         for batch in validation_batches(workload, run.cell.train):
+            between_batches()
             if not batch.count:
                 continue
             data = run.place(batch.data)

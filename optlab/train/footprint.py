@@ -12,6 +12,7 @@ from optlab.measure.storage import bytes_by_dtype, paged_bytes, plain_tensors, t
 from optlab.spec.result import Evidence, Memory
 from optlab.train.run import Run
 
+_METERED = ("peak_bytes", "reserved_bytes", "activation_bytes")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,6 +37,7 @@ class Footprint:
     def watching(self) -> Iterator[None]:
         updater = self._run.updater
         resident = total_bytes([updater.weight_tensors(), updater.state_tensors()])
+        resident += sum(each.buffer_bytes() for each in self._run.treatments.values())
         with self.meter.watching(resident):
             yield
 
@@ -43,6 +45,14 @@ class Footprint:
         self.meter.mark(phase)
         if phase == "backward":
             self.grad_bytes = max(self.grad_bytes or 0, self._run.updater.gradient_bytes())
+
+    def state_dict(self) -> dict[str, int | None]:
+        return {"grad_bytes": self.grad_bytes} | {key: getattr(self.meter, key) for key in _METERED}
+
+    def load_state_dict(self, state: dict[str, int | None]) -> None:
+        self.grad_bytes = state["grad_bytes"]
+        for key in _METERED:
+            setattr(self.meter, key, state[key])
 
     def memory(self) -> Memory:
         run, meter = self._run, self.meter
@@ -67,12 +77,11 @@ class Footprint:
 
 def checksums(run: Run) -> list[int]:
     """For each trainable tensor, a number that changes when its bits do."""
-    sums = []
-    for param in run.updater.trained_tensors():
-        parts = [part.detach() for part in plain_tensors(param)]
-        bits = [part.view(_INTEGERS[part.element_size()]) for part in parts]
-        sums.append(sum(int(each.sum(dtype=torch.int64)) for each in bits))
-    return sums
+    return [sum(map(checksum, plain_tensors(param))) for param in run.updater.trained_tensors()]
+
+
+def checksum(tensor: Tensor) -> int:
+    return int(tensor.detach().view(_INTEGERS[tensor.element_size()]).sum(dtype=torch.int64))
 
 
 def movement(run: Run, before: list[int]) -> Evidence:

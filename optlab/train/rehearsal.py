@@ -21,14 +21,16 @@ def without_trace(run: Run) -> Iterator[None]:
     """Afterwards restore the random state and the buffers, such as BatchNorm's statistics."""
     saved = {name: buffer.clone() for name, buffer in run.model.named_buffers()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with keeping_random_state(run.device):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    with torch.no_grad():
-        for name, buffer in run.model.named_buffers():
-            if name in saved and saved[name].shape == buffer.shape:
-                buffer.copy_(saved[name])
+    try:
+        with keeping_random_state(run.device):
+            yield
+    finally:  # a checkpoint may follow an evaluation that was cut short
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        with torch.no_grad():
+            for name, buffer in run.model.named_buffers():
+                if name in saved and saved[name].shape == buffer.shape:
+                    buffer.copy_(saved[name])
 
 
 def first_batch(run: Run) -> Any:

@@ -44,6 +44,10 @@ class Run:
     """What ran in the eager rehearsal."""
     eager_output: Tensor
     """The objective's value on the first batch in that rehearsal."""
+    initial_weights: dict[str, Any] | None = None
+    """Weights of `train.init_from` that wait for the model's swapped layers and adapters."""
+    updating = False
+    """The weights or the optimizer's state are partway through a change, and unfit to save."""
 
     def __init__(self, context: TrialContext, workload: Workload) -> None:
         self.context = context

@@ -46,6 +46,7 @@ def take_step(
             if batch.count != total:
                 loss = loss.float() * (batch.count / total)
             mark("forward")
+            run.updating = updater.steps_in_backward
             updater.backward(loss, last)
         # A copy, because a CUDA graph writes each replay's loss to the same memory.
         losses.append(loss.detach().clone())
@@ -58,6 +59,7 @@ def take_step(
             grad_norm = None if updater.clip else updater.gradient_norm()
             for treatment in run.treatments.values():
                 treatment.before_inspected_update()
+    run.updating = True
     applied = updater.step()
     mark("optimizer")
     if inspect and applied:

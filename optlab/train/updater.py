@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.measure.storage import state_of, total_bytes, weights_of
+from optlab.optim.galore.int8_tensor import Int8Weight
+from optlab.optim.wrapper import load_inner
 from optlab.train.schedule import Scheduler
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ class Updater(ABC):
     """The schedule sets the lr of its groups."""
     scheduled = True
     """False for an optimizer that takes the place of a schedule."""
+    steps_in_backward = False
+    """`backward` already changes the weights."""
     clipped_norm: Tensor | float | None = None
     """The true gradient norm of the last step, where clipping had to compute it anyway."""
 
@@ -78,11 +82,37 @@ class Updater(ABC):
         states = [state_of(optimizer) for optimizer in self.optimizers()]
         return [*states, *self.master_weights()]
 
+    def model_state(self) -> dict[str, Any]:
+        """What this rank saves of the model. Every rank asks, and each keeps its own file."""
+        return self.run.model.state_dict()
+
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        """The state's tensors are on the CPU. `load_state_dict` comes next."""
+        self.run.model.load_state_dict(state)
+
+    def whole_weights(self) -> dict[str, Any]:
+        """A `state_dict` of the whole model, which may hold DTensors. Every rank asks."""
+        state = self.run.model.state_dict()
+        for name, param in self.run.model.named_parameters(remove_duplicate=False):
+            if isinstance(param, Int8Weight):  # which only its optimizer would create again
+                state = {key: x for key, x in state.items() if not key.startswith(f"{name}_")}
+                state[name] = param.decode()
+        return state
+
     def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values alone, so that it loads with `weights_only=True`."""
         return {"optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        saved = state["optimizer"]
+        # A tensor lr must return to its device, and no loader moves the values of a group.
+        for group, own in zip(
+            saved.get("param_groups", ()), self.optimizer.param_groups, strict=False
+        ):
+            for key, value in group.items():
+                if isinstance(value, Tensor) and isinstance(own.get(key), Tensor):
+                    group[key] = value.to(own[key].device)
+        load_inner(self.optimizer, saved)
 
 
 class StandardUpdater(Updater):

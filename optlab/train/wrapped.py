@@ -70,6 +70,13 @@ class HalfPrecisionUpdater(_WrapperUpdater):
     def loss_scale(self) -> float | None:
         return self.optimizer.scaler.loss_scale if self.optimizer.scaler else None
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"first_loss_gradient": self.first_loss_gradient}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.first_loss_gradient = state["first_loss_gradient"]
+
 
 class LiveGradients:
     """The most gradients that parameters held at once, seen as each one arrives."""
@@ -93,6 +100,8 @@ class LiveGradients:
 class InBackwardUpdater(_WrapperUpdater):
     """The backward pass does the work. `inner` goes around each parameter's own optimizer."""
 
+    steps_in_backward = True
+
     def __init__(self, run: Run, inner: Wrap | None = None) -> None:
         def wrap(groups: Any, make: MakeOptimizer) -> Optimizer:
             # Hooks run in order, so this one sees each gradient before it is freed.
@@ -110,6 +119,13 @@ class InBackwardUpdater(_WrapperUpdater):
 
     def gradient_bytes(self) -> int:
         return max(self.live.peak_bytes, super().gradient_bytes())
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"live": [self.live.peak_bytes, self.live.peak_count]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.live.peak_bytes, self.live.peak_count = state["live"]
 
 
 def _unwrapped(optimizer: Optimizer) -> Iterator[Optimizer]:
