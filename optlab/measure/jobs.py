@@ -51,6 +51,7 @@ def trial(job: Job) -> dict[str, Any]:
         folder=Path(job.payload["folder"]),
         scratch=job.scratch,
         progress=progress,
+        saving=lambda: job.progress({"saving": True}),
     )
     result = run_trial(context)
     # An inactive trial ran to its end, so no other rank is left waiting for this one.

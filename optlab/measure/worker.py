@@ -16,6 +16,8 @@ from typing import Any
 from optlab.errors import InputError
 from optlab.targets import load_target
 
+ABANDONED = 113
+"""The exit status of a rank that left because another had failed."""
 _PR_SET_PDEATHSIG = 1
 
 

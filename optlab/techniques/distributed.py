@@ -1,0 +1,55 @@
+"""What every way of training on several ranks has in common."""
+
+import numpy as np
+import torch
+
+from optlab.spec.result import Evidence
+from optlab.techniques.base import Treatment
+from optlab.train.footprint import checksums
+from optlab.train.updater import number
+
+
+class Distributed(Treatment):
+    """The ranks have joined their process group before the trial is built."""
+
+    def apply(self) -> None:
+        run, size = self.run, self.run.ranks.size
+        run.recorder.figures["ranks"] = size
+        threads = torch.get_num_threads()
+        if run.device.type == "cpu" and threads % size:
+            run.recorder.notes.append(
+                f"Its {size} ranks used {size * max(1, threads // size)} threads in all, "
+                f"where one process uses {threads}."
+            )
+        run.ranks.share_threads()
+
+    def ready(self) -> None:
+        # The ranks were seeded alike to make the same weights, and would now drop the same units.
+        if rank := self.run.ranks.rank:
+            sequence = np.random.SeedSequence(self.run.context.trial.seed, spawn_key=(rank,))
+            torch.manual_seed(int(sequence.generate_state(1)[0]))
+
+    def evidence(self) -> list[Evidence]:
+        size, wanted = self.run.ranks.size, self.options["ranks"]
+        found = [self.saw(f"{wanted} ranks", str(size), size == wanted)]
+        group = self.run.updater.optimizers()[0].param_groups[0]
+        if "d" in group and "d0" in group:
+            each = self.run.ranks.gather(number(group["d"]))
+            observed = " and ".join(f"{d:.9g}" for d in each)
+            found.append(self.saw("one d on all ranks", observed, len(set(each)) == 1))
+        return found
+
+    def agreement_evidence(self) -> Evidence:
+        """The ranks see different batches, so only shared gradients keep their weights equal."""
+        sums = self.run.ranks.gather(checksums(self.run))
+        apart = sum(len(set(tensor)) > 1 for tensor in zip(*sums, strict=True))
+        observed = f"{apart} of {len(sums[0])} tensors differ"
+        return self.saw("the same weights on all ranks", observed, apart == 0)
+
+    def share_evidence(self, what: str, held: int, whole: int) -> Evidence:
+        """Shards are padded and uneven, so the test is to be nearer to sharded than to whole."""
+        ranks = self.run.ranks
+        shares = ranks.gather(held / whole)
+        observed = f"{min(shares):.0%} to {max(shares):.0%} on each"
+        holds = ranks.size == 1 or 0 < sum(shares) < (ranks.size + 1) / 2
+        return self.saw(f"{what} sharded over {ranks.size} ranks", observed, holds)
