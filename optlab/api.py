@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from optlab.analysis import load, read_comparison
 from optlab.files import write_text
+from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
+from optlab.launch.spread import Spread
 from optlab.launch.suite_run import run_suite
 from optlab.report import render
 from optlab.report.progress import ProgressDisplay
@@ -29,15 +31,50 @@ def run(
     device: str = "auto",
     retry: bool = False,
     progress: bool = True,
+    devices: Devices | None = None,
+    shard: str | None = None,
+    launcher: str = "local",
+    partition: str | None = None,
+    gpus: int | str | None = None,
+    time_limit: int | str | None = None,
+    cpus: int | None = None,
+    memory: str | None = None,
+    account: str | None = None,
+    sbatch: Iterable[str] = (),
 ) -> pd.DataFrame:
     """Run what is missing of a suite, as `optlab run` does, and return a row for each cell.
 
     `suite` is a file, a built-in name or a mapping. Bad input raises `optlab.InputError`.
+    `devices`, `shard`, `launcher` and the Slurm resources after it are the command's options.
     """
+    spread = Spread.parse(
+        devices,
+        shard,
+        launcher,
+        partition=partition,
+        gpus=gpus,
+        time_limit=time_limit,
+        cpus=cpus,
+        memory=memory,
+        account=account,
+        sbatch=sbatch,
+    )
     with ProgressDisplay(quiet=not progress) as listener:
         finished = run_suite(
-            suite, overrides, out=out, device=device, retry=retry, listener=listener
+            suite,
+            overrides,
+            out=out,
+            device=device,
+            retry=retry,
+            listener=listener,
+            spread=spread,
+            say=listener.say,
+            report=write_report,
         )
+    if finished.empty_shard:
+        import pandas as pd
+
+        return pd.DataFrame()
     write_report(finished.folder, listener)
     return load(finished.folder)
 

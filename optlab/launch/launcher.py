@@ -1,14 +1,20 @@
 """Giving every trial a stored result, by running only those that are missing."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from optlab.catalog.host import Host
 from optlab.launch.listener import Listener
+from optlab.launch.shards import Place, place_of
 from optlab.plan.rules import judge
 from optlab.spec.result import Provenance, Result
 from optlab.spec.trial import Trial
 from optlab.store import ResultFolder
+
+
+def stamp(result: Result | None) -> str | None:
+    """What tells one of a trial's results from another."""
+    return result.finished_at.isoformat() if result else None
 
 
 @dataclass
@@ -18,38 +24,64 @@ class Launcher(ABC):
     provenance: Provenance
     listener: Listener
     retry: bool
+    shard: frozenset[Place] | None = field(default=None, kw_only=True)
+    """The places of this run's trials, if it runs only some."""
+    outdated: dict[str, str | None] = field(default_factory=dict, kw_only=True)
+    """For each missing trial, the stamp of the stored result that is to be replaced."""
 
     def complete(self, trials: list[Trial]) -> list[Result]:
-        """The results of these trials, in their order. Refused ones get theirs without running."""
+        """The results of these trials, in their order. Refused ones get theirs without running.
+
+        Other shards' trials are left out.
+        """
         results: dict[str, Result] = {}
         missing: dict[str, Trial] = {}
-        for trial in trials:
+        for trial in filter(self.owns, trials):
             stored = self.folder.read_result(trial, self.listener.warn)
             if stored and self.stands(stored):
                 results[trial.id] = stored
             elif (verdict := judge(trial.cell, self.host)).status == "runnable":
                 missing[trial.id] = trial
-            elif stored and stored.status not in ("invalid", "unavailable"):
-                results[trial.id] = stored  # another machine's work is never replaced by a refusal
+                self.outdated[trial.id] = stamp(stored)
             else:
                 refusal = Result(trial=trial, status=verdict.status, reason=verdict.reason)
-                results[trial.id] = self.store(refusal)
+                results[trial.id] = self.refuse(refusal)
         self.listener.planned(list(missing.values()), len(results))
         results |= {result.trial.id: result for result in self.launch(list(missing.values()))}
         return [results[trial.id] for trial in trials if trial.id in results]
 
+    def owns(self, trial: Trial) -> bool:
+        """Every shard needs the whole search, and a control goes with the trial it repeats."""
+        return self.shard is None or trial.purpose == "tune" or place_of(trial) in self.shard
+
     def stands(self, result: Result) -> bool:
         """Whether a stored result settles its trial."""
-        refused_unseen = result.status == "invalid" and result.host is None
-        if result.stopped_from_outside or result.status == "unavailable" or refused_unseen:
-            return False
-        return result.status == "ok" or not self.retry
+        return _is_final(result) and (result.status == "ok" or not self.retry)
+
+    def arrived(self, trial: Trial) -> Result | None:
+        """The result that another run has stored since this one found the trial missing."""
+        stored = self.folder.read_result(trial, self.listener.warn)
+        is_new = stamp(stored) != self.outdated.get(trial.id)
+        return stored if stored and is_new and _is_final(stored) else None
 
     def store(self, result: Result) -> Result:
         result = result.model_copy(update={"provenance": self.provenance})
         self.folder.write_result(result)
         return result
 
+    def refuse(self, refusal: Result) -> Result:
+        """Store a refusal, but never in place of another machine's work."""
+        with self.folder.claim(refusal.trial.id, self.listener.warn) as held:
+            stored = self.folder.read_result(refusal.trial, self.listener.warn)
+            if stored and stored.status not in ("invalid", "unavailable"):
+                return stored
+            return self.store(refusal) if held else refusal
+
     @abstractmethod
     def launch(self, trials: list[Trial]) -> list[Result]:
         """Run these trials, storing each result as it comes."""
+
+
+def _is_final(result: Result) -> bool:
+    refused_unseen = result.status == "invalid" and result.host is None
+    return not (result.stopped_from_outside or result.status == "unavailable" or refused_unseen)

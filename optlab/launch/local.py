@@ -1,5 +1,7 @@
 """Running trials on this machine."""
 
+import time
+from collections import deque
 from dataclasses import dataclass
 
 from optlab.launch.attempt import attempt
@@ -8,6 +10,8 @@ from optlab.launch.workers import Workers
 from optlab.spec.result import Result
 from optlab.spec.trial import Trial
 
+_POLL_SECONDS = 0.2
+
 
 @dataclass
 class LocalLauncher(Launcher):
@@ -15,17 +19,40 @@ class LocalLauncher(Launcher):
     device: str
 
     def launch(self, trials: list[Trial]) -> list[Result]:
-        return [self._run(trial) for trial in trials]
+        return self.drain(deque(trials), self.workers, self.device)
 
-    def _run(self, trial: Trial) -> Result:
+    def drain(self, waiting: deque[Trial], workers: Workers, device: str) -> list[Result]:
+        """Run trials until none is waiting. One that another run holds goes to the back."""
+        results = []
+        met: set[str] = set()
+        while not workers.stopped:
+            try:
+                trial = waiting.popleft()  # other threads may take from the same queue
+            except IndexError:
+                break
+            with self.folder.claim(trial.id, self.listener.warn) as held:
+                result = (
+                    (self.arrived(trial) or self._run(trial, workers, device)) if held else None
+                )
+            if result:
+                self.listener.finished(result)
+                results.append(result)
+                continue
+            waiting.append(trial)
+            if trial.id in met:
+                time.sleep(_POLL_SECONDS)
+            met.add(trial.id)
+        return results
+
+    def _run(self, trial: Trial, workers: Workers, device: str) -> Result:
         self.listener.started(trial)
         result = attempt(
-            self.workers,
+            workers,
             trial,
-            self.device,
+            device,
             self.folder.path.absolute(),
             lambda update: self.listener.progressed(trial, update["step"], update["loss"]),
         )
-        result = self.store(result)
-        self.listener.finished(result)
-        return result
+        if workers.stopped and result.status != "ok":
+            raise KeyboardInterrupt
+        return self.store(result)

@@ -1,20 +1,28 @@
 """A suite from its file to its stored results."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from optlab.catalog.host import Host
+from optlab.launch.devices import DevicesLauncher, open_lanes
 from optlab.launch.launcher import Launcher
 from optlab.launch.listener import Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.provenance import provenance_of
+from optlab.launch.shards import Place, Shard
+from optlab.launch.slurm.cluster import Cluster
+from optlab.launch.slurm.planner import Planner
+from optlab.launch.spread import Spread
 from optlab.launch.tuner import tune_run
 from optlab.launch.workers import Workers
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.spec.result import Result, RunRecord
 from optlab.spec.suite import Source, Suite, load_suite
+from optlab.spec.trial import digest
 from optlab.store.folder import ResultFolder, slug
 
 
@@ -23,6 +31,7 @@ class Finished:
     folder: Path
     results: list[Result]
     """Of the suite's cells and seeds."""
+    empty_shard: bool = False
 
     @property
     def any_cell_ok(self) -> bool:
@@ -45,14 +54,65 @@ def run_suite(
     device: str,
     retry: bool,
     listener: Listener,
+    spread: Spread | None = None,
+    say: Callable[[str], None] = lambda message: None,
+    report: Callable[[Path, Listener], object] = lambda folder, listener: None,
 ) -> Finished:
-    with Workers() as workers:
-        suite, host = open_suite(source, overrides, device, workers)
+    """`say` hears of Slurm's jobs. The last of them calls `report`, as the user may have left."""
+    spread = spread or Spread()
+    device = spread.device(device)
+    with ExitStack() as stack:
+        workers = stack.enter_context(Workers())
+        here = "cpu" if spread.slurm else device
+        suite = load_suite(source, overrides, lambda code: workers.host(here, code).backends)
         folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(suite.name)))
-        launcher = LocalLauncher(
-            folder, host, provenance_of(suite.folder), listener, retry, workers, device
-        )
-        return Finished(folder.path, complete_suite(suite, launcher))
+        if spread.shard and not _places(suite, spread.shard, Host(device)):
+            say("This shard is empty: the suite has fewer trials than there are shards.")
+            return Finished(folder.path, [], empty_shard=True)
+        provenance = provenance_of(suite.folder)
+        complete = partial(_complete_shard, suite, spread.shard)
+        if spread.slurm:
+            workers.close()
+            path = folder.path.absolute()
+            planner = Planner(
+                suite_id=_identity(suite, spread.shard),
+                complete=complete,
+                when_done=partial(report, path, Listener()),
+                folder=ResultFolder(path),
+                cluster=Cluster(path / "slurm", f"optlab-{slug(suite.name)}", spread.slurm),
+                device=device,
+                provenance=provenance,
+                retry=retry,
+            )
+            return Finished(folder.path, planner.attend(listener, say))
+        host = workers.host(device)
+        launcher = LocalLauncher(folder, host, provenance, listener, retry, workers, device)
+        if spread.devices is not None:
+            workers.close()
+            lanes, host = stack.enter_context(open_lanes(spread.devices, host, listener.warn))
+            first = (lanes[0].workers, lanes[0].device)
+            launcher = DevicesLauncher(folder, host, provenance, listener, retry, *first, lanes)
+        return Finished(folder.path, complete(launcher))
+
+
+def _identity(suite: Suite, shard: Shard | None) -> str:
+    choices = [*suite.workloads, *(choice for axis in suite.axes.values() for choice in axis)]
+    return digest([suite.resolved(), [choice.id for choice in choices], str(shard)])
+
+
+def _places(suite: Suite, shard: Shard, host: Host) -> frozenset[Place]:
+    return shard.places(trials_of(expand(suite, host), suite.seeds))
+
+
+def _complete_shard(suite: Suite, shard: Shard | None, launcher: Launcher) -> list[Result]:
+    if shard:
+        launcher.shard = _places(suite, shard, launcher.host)
+        if suite.tune and shard.count > 1:
+            launcher.listener.warn(
+                "Every shard needs the whole search. Shards that share a folder divide it; "
+                "shards that do not each repeat it, and on GPUs may choose different settings."
+            )
+    return complete_suite(suite, launcher)
 
 
 def complete_suite(suite: Suite, launcher: Launcher) -> list[Result]:

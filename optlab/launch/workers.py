@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -33,7 +34,10 @@ class ServerDiedError(InputError):
 class Workers:
     """Runs one job at a time, each in fresh processes. The server starts with the first job."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self.stopped = False
+        self._environment = dict(environment or {})
+        self._sending = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -52,10 +56,14 @@ class Workers:
         progress: Callable[[dict[str, Any]], None] = lambda progress: None,
     ) -> dict[str, Any]:
         """Call `target(job)` in each rank, and return the supervisor's account of how it ended."""
-        if self._process is None:
-            self._start()
+        command = {"target": target, "payload": payload, "timeout": timeout, "ranks": ranks}
         try:
-            self._send({"target": target, "payload": payload, "timeout": timeout, "ranks": ranks})
+            with self._sending:
+                if self.stopped:
+                    raise KeyboardInterrupt
+                if self._process is None:
+                    self._start()
+                self._send(command)
             try:
                 return self._wait(progress)
             except KeyboardInterrupt:
@@ -93,9 +101,15 @@ class Workers:
 
     def interrupt(self) -> None:
         """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""
-        if self._process is not None:
-            with suppress(OSError):
+        with self._sending, suppress(OSError):
+            if self._process is not None:
                 self._send({"stop": True})
+
+    def stop(self) -> None:
+        """Interrupt the running job from another thread, and start no more."""
+        with self._sending:
+            self.stopped = True
+            self.interrupt()
 
     def close(self) -> None:
         """The server ends when its command pipe closes, as it does if this process is killed."""
@@ -117,6 +131,7 @@ class Workers:
         path = json.dumps([os.path.abspath(folder) for folder in sys.path])
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOT, path, str(their_commands), str(their_events)],
+            env=os.environ | self._environment,
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,

@@ -24,7 +24,7 @@ def slug(text: str) -> str:
 
 @dataclass(frozen=True)
 class ResultFolder:
-    """Files are named by their contents' ids and renamed into place, so folders merge by copying."""
+    """Files are named by ids and renamed into place, so folders merge by copying."""
 
     path: Path
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from optlab.errors import InputError
 from optlab.files import read_text
-from optlab.spec.result import FORMAT, Result, RunRecord
+from optlab.spec.result import FORMAT
 
-File = TypeVar("File", Result, RunRecord)
+File = TypeVar("File", bound=BaseModel)
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 """For each earlier format, the function that turns one of its files into the next format."""

@@ -1,0 +1,43 @@
+"""One part of a suite's trials, for a scheduler that optlab does not drive."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from optlab.errors import InputError
+from optlab.spec.trial import Trial
+
+Place = tuple[tuple[str, ...], int]
+
+
+def place_of(trial: Trial) -> Place:
+    """Unlike a trial's id, this does not change with a library's version or a tuned setting."""
+    return trial.cell.slot, trial.seed
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    """Counted from 1."""
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", str(text))
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise InputError(
+                f"--shard: must be i/n with i from 1 to n, such as 1/4 to 4/4, not '{text}'"
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def places(self, trials: list[Trial]) -> frozenset[Place]:
+        """This shard's part of all the suite's trials.
+
+        Trials come seed by seed and a shard takes a stretch of them, so that cells meet on one
+        machine. Dealing them out in turn could give each cell a machine of its own.
+        """
+        return frozenset(
+            place_of(trial)
+            for position, trial in enumerate(trials)
+            if position * self.count // len(trials) == self.index - 1
+        )

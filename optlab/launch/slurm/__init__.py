@@ -1,0 +1,1 @@
+"""Running trials as Slurm jobs. No torch."""
