@@ -13,6 +13,7 @@ from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
 from optlab.launch.suite_run import run_suite
+from optlab.launch.torchrun import follow, is_follower
 from optlab.report import render
 from optlab.report.progress import ProgressDisplay
 from optlab.spec.suite import Source
@@ -47,6 +48,11 @@ def run(
     `suite` is a file, a built-in name or a mapping. Bad input raises `optlab.InputError`.
     `devices`, `shard`, `launcher` and the Slurm resources after it are the command's options.
     """
+    if is_follower():  # under torchrun, rank 0 alone has the results
+        import pandas
+
+        follow()
+        return pandas.DataFrame()
     spread = Spread.parse(
         devices,
         shard,

@@ -11,6 +11,8 @@ class Trait(StrEnum):
     # From the suite's `measure` and `train`.
     TRAINS = auto()
     """Runs backward passes."""
+    STEP_ALONE = auto()
+    """Times the optimizer's step, and not the passes before it."""
     CLIPS = auto()
     ACCUMULATES = auto()
 
@@ -26,8 +28,13 @@ class Trait(StrEnum):
     BITSANDBYTES = auto()
     COMPILES_ITSELF = auto()
     """Its first step runs torch.compile."""
+    INT8_WEIGHTS = auto()
+    """Stores the weights that it trains in int8."""
 
     # Precision.
+    AUTOCASTS = auto()
+    PASSES_ONLY = auto()
+    """Changes the forward and backward passes, and nothing that the optimizer's step sees."""
     SCALES_LOSS = auto()
     HALF_WEIGHTS = auto()
     """The model's weights are stored in bf16 or fp16."""
@@ -41,6 +48,8 @@ class Trait(StrEnum):
     ADAPTER = auto()
     REPLACES_LINEARS = auto()
     FP8_LINEARS = auto()
+    READS_RAW_WEIGHTS = auto()
+    """Its kernels read a weight's memory directly, so a tensor subclass is never decoded."""
     DELAYED_SCALING = auto()
     TRAINS_QUANTIZED = auto()
     """Asks for quantized layers whose own weights train."""
@@ -160,6 +169,34 @@ RULES: tuple[Conflict | Requirement, ...] = (
         "Use bf16-mixed or fp16-mixed.",
     ),
     Requirement(
+        Trait.CASTS_FROZEN,
+        Trait.AUTOCASTS,
+        "{a} with cast_frozen stores frozen weights in the autocast type, and this precision has "
+        "none. Use bf16-mixed or fp16-mixed.",
+        within=Trait.CASTS_FROZEN,
+    ),
+    Conflict(
+        Trait.INT8_WEIGHTS,
+        Trait.FP32_COPIES,
+        "{a} with int8_weights updates the stored int8 weights; under {b} it would get fp32 "
+        "copies in their place. Drop either.",
+    ),
+    Conflict(
+        Trait.INT8_WEIGHTS,
+        Trait.READS_RAW_WEIGHTS,
+        "{a} with int8_weights needs layers that decode them; those of {b} read a weight's "
+        "memory directly. Drop either.",
+    ),
+    *(
+        Conflict(
+            trait,
+            Trait.STEP_ALONE,
+            "{a} changes the forward and backward passes, which {b} does not time. "
+            "Drop it, or use measure: train.",
+        )
+        for trait in (Trait.PASSES_ONLY, Trait.REPLACES_LINEARS, Trait.FP8_LINEARS)
+    ),
+    Requirement(
         Trait.FULL_EMBEDDING_STATE,
         Trait.BITSANDBYTES,
         "{a} only changes the state of a bitsandbytes optimizer. Use one, such as adamw-8bit.",
@@ -176,12 +213,6 @@ RULES: tuple[Conflict | Requirement, ...] = (
     *(
         Requirement(trait, Trait.TRAINS, "{a} only acts in training. Drop it.", within=trait)
         for trait in (Trait.RECOMPUTES, Trait.FULL_EMBEDDING_STATE)
-    ),
-    Requirement(
-        Trait.DISTRIBUTED,
-        Trait.TRAINS,
-        "{a} is only measured in training. Use measure: train, or drop it.",
-        within=Trait.DISTRIBUTED,
     ),
     *(
         Conflict(a, b, reason)

@@ -44,9 +44,13 @@ def run(
     from optlab.api import write_report
     from optlab.launch.spread import Spread
     from optlab.launch.suite_run import run_suite
+    from optlab.launch.torchrun import follow, is_follower
     from optlab.report import print_table
     from optlab.report.progress import ProgressDisplay
 
+    if is_follower():
+        follow()
+        return
     suite, overrides = split_suite(words)
     spread = Spread.parse(
         devices,

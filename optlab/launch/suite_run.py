@@ -17,6 +17,7 @@ from optlab.launch.shards import Place, Shard
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
 from optlab.launch.spread import Spread
+from optlab.launch.torchrun import open_workers
 from optlab.launch.tuner import tune_run
 from optlab.launch.workers import Workers
 from optlab.plan.cells import controls_of, expand, trials_of
@@ -62,7 +63,7 @@ def run_suite(
     spread = spread or Spread()
     device = spread.device(device)
     with ExitStack() as stack:
-        workers = stack.enter_context(Workers())
+        workers = stack.enter_context(open_workers(spread))
         here = "cpu" if spread.slurm else device
         suite = load_suite(source, overrides, lambda code: workers.host(here, code).backends)
         folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(suite.name)))

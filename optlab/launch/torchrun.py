@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError, UnavailableError
+from optlab.launch.spread import Spread
 from optlab.launch.workers import Workers
 from optlab.measure.worker import ABANDONED
 from optlab.spec.trial import Choice
@@ -25,13 +27,22 @@ def is_follower() -> bool:
     return world_size() > 1 and os.environ["RANK"] != "0"
 
 
-def open_workers() -> Workers:
-    return Leader() if world_size() > 1 else Workers()
+def open_workers(spread: Spread) -> Workers:
+    if world_size() == 1:
+        return Workers()
+    if spread.slurm or spread.devices is not None:
+        raise InputError(
+            "--devices and --launcher slurm start processes of their own. "
+            "Leave them out, or run without torchrun."
+        )
+    return Leader()
 
 
 def follow() -> None:
     """Take this process's rank in each trial that rank 0 announces, until it has no more."""
-    with _Member() as member:
+    # torchrun ends a run with SIGTERM, and a trial may then want to save.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), _Member() as member:
         while (order := member.get([f"order/{member.round + 1}"])[0]) is not None:
             member.take_part(order, lambda progress: None)
 
@@ -74,7 +85,7 @@ class _Member(Workers):
 
 
 class Leader(_Member):
-    """Rank 0's workers. A job of several ranks runs in one process of each that torchrun started."""
+    """Rank 0's workers. Of a job's several ranks, each process of torchrun's starts one."""
 
     def run(
         self,

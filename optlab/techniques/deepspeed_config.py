@@ -25,7 +25,7 @@ _BY_SUITE = {
 
 
 def engine_config(run: Run, options: Options, lr: float) -> Config:
-    """Our defaults, then the user's file, then what the cell decides. The file cannot change that."""
+    """Our defaults, then the user's file, then what the cell decides and no file may change."""
     config = _defaults(run, options)
     decided = _decided(run, options, lr)
     if path := options.get("ds_config"):

@@ -61,7 +61,7 @@ class EngineUpdater(Updater):
         with ExitStack() as stack:
             if not stage and (fp16["enabled"] or config["bf16"]["enabled"]):
                 # Stage 0 makes its state by a step on zero gradients, which decays the weights.
-                stack.enter_context(mock.patch.object(optimizer, "step", lambda: None))
+                stack.enter_context(mock.patch.object(optimizer, "step"))
             try:
                 self.engine = deepspeed.initialize(
                     model=run.objective, optimizer=optimizer, config=copy.deepcopy(config)

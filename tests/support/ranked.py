@@ -5,6 +5,8 @@ import importlib
 from contextlib import ExitStack
 from pathlib import Path
 
+from support.trials import host
+
 from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import Workers
 from optlab.measure.devices import choose_device
@@ -13,7 +15,6 @@ from optlab.measure.outcome import run_trial
 from optlab.measure.recorder import TrialContext
 from optlab.spec.result import Result
 from optlab.spec.trial import Trial
-from support.trials import host
 
 
 def run_ranked(cases, ranks=2, device="cpu", timeout=900):
