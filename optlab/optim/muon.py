@@ -22,11 +22,12 @@ def muon_groups(model: nn.Module, **_options: Any) -> list[Group]:
     }
     groups = []
     for group in split_by_decay(model.parameters(), model):
+        decays = "weight_decay" not in group  # the other group holds the biases and norms
         for use_muon in (True, False):
             params = [
                 param
                 for param in group["params"]
-                if use_muon == (param.ndim == 2 and id(param) not in outer)
+                if use_muon == (decays and param.ndim == 2 and id(param) not in outer)
             ]
             if params:
                 groups.append(group | {"params": params, "use_muon": use_muon})

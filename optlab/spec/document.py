@@ -91,7 +91,8 @@ class _Builder:
         if not isinstance(node, MappingNode):
             return [self.build(item, (*key, index)) for index, item in enumerate(node.value)]
         mapping = {}
-        for name, (name_node, value_node) in self._entries(node, len(key)).items():
+        for name_node, value_node in self._entries(node, len(key)).values():
+            name = self._scalar(ScalarNode(_TAG + "str", name_node.value), key)
             self.document.places[(*key, name)] = self._place(name_node)
             mapping[name] = self.build(value_node, (*key, name))
         return mapping

@@ -1,6 +1,7 @@
 """Optimizers that find their own step size (D-Adaptation, Prodigy) or need no schedule."""
 
 import math
+from dataclasses import replace
 
 from optlab.catalog.host import package
 from optlab.catalog.optimizers.options import adam, eps, lr, momentum, weight_decay
@@ -14,6 +15,8 @@ _D = {
     "d0": Option("float", help="the first estimate of the distance d", above=0),
     "growth_rate": Option("float", help="the most that d may grow by in a step", minimum=1),
 }
+# Its d grows so slowly that, from the library's 1e-6, a run of hundreds of steps learns nothing.
+_ADAGRAD_D0 = {"d0": replace(_D["d0"], default=1e-4)}
 _AVERAGING = {
     "r": Option("float", help="power of the step count in the averaging weights"),
     "weight_lr_power": Option("float", help="power of lr in the averaging weights"),
@@ -37,7 +40,7 @@ def _prodigy_bytes(tensor: TensorShape) -> int:
     """Two moments, and the sliced sum and starting point (which all-zero tensors do without)."""
     sliced = math.ceil(tensor.numel / tensor.group.get("slice_p", 1))
     moments = 2 if tensor.group["betas"][0] else 1
-    return (moments * tensor.numel + 2 * sliced) * tensor.element_size
+    return (moments * tensor.numel + (2 - tensor.starts_at_zero) * sliced) * tensor.element_size
 
 
 _DADAPTATION = (package("dadaptation"),)
@@ -76,7 +79,7 @@ ENTRIES = (
         name="dadapt-adagrad",
         summary="D-Adaptation's Adagrad",
         factory="dadaptation:DAdaptAdaGrad",
-        options=lr(1.0) | momentum(0.0) | eps(1e-6) | weight_decay(0.0) | _D,
+        options=lr(1.0) | momentum(0.0) | eps(1e-6) | weight_decay(0.0) | _D | _ADAGRAD_D0,
         traits=LEARNING_RATE_FREE,
         needs=_DADAPTATION,
         state_bytes=copies(3),
