@@ -1,0 +1,189 @@
+import importlib.util
+import signal
+from dataclasses import replace
+
+import pytest
+from support import slurm
+from support.command import optlab as command
+from support.spreading import STEPS, Gate, losses, results, until
+
+import optlab
+from optlab.launch.slurm.cluster import Cluster
+from optlab.launch.slurm.options import Resources
+
+SLURM = ("--launcher", "slurm", "--device", "cpu")
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    pytest.importorskip("submitit")
+    with pytest.MonkeyPatch.context() as patch, slurm.running_slurm(patch):
+        yield
+
+
+@pytest.fixture
+def cluster(daemons):
+    yield
+    slurm.cancel_all()
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    return Gate(tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("local")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        optlab.run(Gate(folder, patch).suite(), folder / "out", device="cpu", progress=False)
+    found = losses(folder / "out")
+    assert len(found) == 2
+    return found
+
+
+def test_a_cancelled_job_runs_again_and_gives_the_local_losses(cluster, gate, local, tmp_path):
+    out = tmp_path / 'it\'s $(touch made) `touch made` "#1"'
+    suite = gate.suite(name="a;\n#SBATCH --hold\ntouch made")
+    comment = "it's $(touch made) #1"
+    options = ("--partition", "main", "--time-limit", "2h", "--sbatch", f"comment={comment}")
+    arguments = (suite, "--out", out, *SLURM, *options)
+    gate.hold(1)
+    with gate.command(*arguments) as run:
+        job = gate.held(1).job
+        asked = slurm.ask("squeue", "--noheader", "--jobs", job, "--format=%P|%l|%K|%k")
+        assert asked.strip() == f"main|2:00:00|1|{comment}"
+        slurm.ask("scancel", job)
+        assert run.wait(180) == 1
+    assert results(out)["adamw", 0].status == "ok"
+    assert results(out)["adamw", 1].stopped_from_outside
+    until(lambda: not slurm.jobs())
+    assert len(gate.starts()) == 2, "nothing but the user resubmits a cancelled job"
+
+    gate.release(1)
+    assert command("run", *arguments)[0] == 0
+    assert losses(out) == local
+    assert sorted(start.seed for start in gate.starts()) == [0, 1, 1]
+    assert not list(tmp_path.rglob("made"))
+
+    submitted = slurm.jobs("all")
+    assert command("run", *arguments)[0] == 0
+    assert slurm.jobs("all").keys() == submitted.keys()
+
+
+def test_trials_resume_after_preemption_and_after_the_time_limit(cluster, gate, local, tmp_path):
+    arguments = (gate.suite(), "--out", tmp_path / "out", *SLURM)
+    gate.hold(0, 1)
+    with gate.command(*arguments) as first:
+        held = [gate.held(0), gate.held(1)]
+        first.send_signal(signal.SIGINT)
+        assert first.wait(60) == 130
+        assert "scancel --me --name optlab-suite" in first.said()
+    submitted = slurm.jobs()
+    with gate.command(*arguments) as second:
+        until(lambda: "queue already: 2" in second.said())
+        assert slurm.jobs() == submitted
+
+        slurm.ask("scancel", "--batch", "--signal=USR2", held[1].job)  # as near the time limit
+        until(lambda: slurm.jobs()[held[1].job] == "PENDING")
+        assert slurm.jobs()[held[0].job] == "RUNNING"
+        urgent = ("--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true")
+        slurm.ask("sbatch", *urgent)
+        until(lambda: slurm.jobs()[held[0].job] == "PENDING")
+        gate.release(0, 1)
+        assert second.wait(180) == 0
+    assert losses(tmp_path / "out") == local
+    again = gate.starts()[2:]
+    assert sorted(start.job for start in again) == sorted(start.job for start in held)
+    assert all(gate.steps(start) < STEPS for start in again), "they began again from step 0"
+
+
+def test_a_tuned_suite_finishes_after_the_user_logs_out(cluster, gate, tmp_path):
+    suite = gate.suite(seeds=[0], tune={"trials": 2})
+    with gate.command(suite, "--out", tmp_path / "out", *SLURM) as run:
+        until(lambda: "if you log out" in run.said())
+        run.send_signal(signal.SIGHUP)
+        assert run.wait(60) == -signal.SIGHUP
+    until(lambda: not slurm.jobs(), 300)
+    assert (tmp_path / "out" / "report.html").is_file()
+    starts = gate.starts()
+    assert len(starts) == 3
+    assert all(start.job != "none" for start in starts)
+
+    table = optlab.run(suite, tmp_path / "local", device="cpu", progress=False)
+    assert losses(tmp_path / "out") == losses(tmp_path / "local")
+    assert optlab.load(tmp_path / "out").lr.tolist() == table.lr.tolist()
+
+
+def test_slurms_refusal_is_passed_on(cluster, gate):
+    with pytest.raises(optlab.InputError, match=r"Slurm refused the job.*invalid partition"):
+        optlab.run(gate.suite(), launcher="slurm", partition="absent", progress=False)
+
+
+def test_the_compute_node_is_asked_for_the_device(cluster, gate):
+    status, _, said = command("run", gate.suite(), "--launcher", "slurm", "--device", "cuda:99")
+    assert status == 2
+    assert "did not describe its node: --device cuda:99" in said
+
+
+def test_missing_submitit_gives_the_remedy(gate, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "submitit" else find(n))
+    with pytest.raises(optlab.InputError, match=r"pip install 'torch-optlab\[slurm\]'"):
+        Cluster(gate.folder, "optlab-suite", Resources()).check()
+
+
+def test_a_folder_that_slurm_would_misread_is_refused(daemons, tmp_path):
+    cluster = Cluster(tmp_path / "slurm", "optlab-suite", Resources())
+    cluster.check()
+    for name in ("100%j", "two\nlines"):
+        with pytest.raises(optlab.InputError, match="--out"):
+            replace(cluster, folder=tmp_path / name / "slurm").check()
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [(90, 90), ("1.5h", 90), ("2d", 2880), ("10:30", 11), ("04:00:00", 240), ("1-2:03", 1563)],
+)
+def test_time_limits(text, minutes):
+    assert Resources.parse(time_limit=text).minutes == minutes
+
+
+def test_resources_become_sbatch_options():
+    given = {"gpus": "a100:2", "cpus": 8, "memory": "32gb", "account": "lab"}
+    assert Resources.parse(**given, sbatch=["--exclusive", "qos=a=b"]).flags == {
+        "gres": "gpu:a100:2",
+        "cpus-per-task": "8",
+        "mem": "32G",
+        "account": "lab",
+        "exclusive": True,
+        "qos": "a=b",
+    }
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"partition": "a\ntouch made"},
+        {"gpus": -1},
+        {"time_limit": "soon"},
+        {"time_limit": 0},
+        {"cpus": 0},
+        {"memory": "lots"},
+        {"sbatch": ["comment=a\ntouch made"]},
+        {"sbatch": ["output=elsewhere"]},
+        {"sbatch": ["a b=c"]},
+    ],
+)
+def test_bad_resources_are_named(given):
+    [name] = given
+    with pytest.raises(optlab.InputError, match=f"^--{name.replace('_', '-')}"):
+        Resources.parse(**given)
+
+
+def test_slurm_options_need_the_launcher(gate):
+    status, _, said = command("run", gate.suite(), "--partition", "main")
+    assert (status, said) == (2, "error: --partition: needs --launcher slurm\n")
