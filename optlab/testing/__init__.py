@@ -1,4 +1,4 @@
-"""Tools for testing your own optimizers.
+"""Tools for testing your own optimizers, and a pytest plug-in that benchmarks your suites.
 
 Names load on first use, so importing this package needs neither torch nor pytest.
 """
@@ -9,20 +9,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optlab.testing.capabilities import Capabilities
     from optlab.testing.conformance import check_optimizer, checks_for, run_check
+    from optlab.testing.plugin import benchmarks
     from optlab.testing.problem import ConformanceError, state_bytes
 
 __all__ = [
     "Capabilities",
     "ConformanceError",
+    "benchmarks",
     "check_optimizer",
     "checks_for",
     "run_check",
     "state_bytes",
 ]
 
+pytest_plugins = ["optlab.testing.plugin"]
+
 _HOMES = {
     "Capabilities": "capabilities",
     "ConformanceError": "problem",
+    "benchmarks": "plugin",
     "check_optimizer": "conformance",
     "checks_for": "conformance",
     "run_check": "conformance",

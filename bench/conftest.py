@@ -1,0 +1,14 @@
+import pytest
+
+
+def pytest_addoption(pluginmanager):
+    # pytest_plugins would be an error here whenever pytest starts from the folder above.
+    pluginmanager.import_plugin("optlab.testing")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
