@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from optlab.catalog.host import Host, Need, package
 from optlab.catalog.option import Option, Options
-from optlab.catalog.technique import Technique
+from optlab.catalog.technique import Technique, unchanged
 from optlab.catalog.traits import Trait
 
 DEFAULT_STAGE = 2
@@ -46,6 +46,17 @@ def _devices(options: Options) -> Iterator[Trait | Need]:
     yield Need(lack)
 
 
+def _global_batch(options: Options) -> str:
+    """Each rank adds a batch. How the ranks share the work changes no sum."""
+    return unchanged(options) if options["ranks"] == 1 else f"{options['ranks']} ranks"
+
+
+def _engine_arithmetic(options: Options) -> str:
+    return _global_batch(options) + "".join(
+        f", {options[key]}" for key in ("scheduler", "ds_config") if key in options
+    )
+
+
 def _zero_implied(options: Options) -> Iterator[Trait | Need]:
     yield from _devices(options)
     stage = options.get("stage", DEFAULT_STAGE)
@@ -85,6 +96,7 @@ ENTRIES: tuple[Technique, ...] = (
         },
         traits=(Trait.DISTRIBUTED,),
         when=_devices,
+        arithmetic=_global_batch,
     ),
     Technique(
         axis="parallel",
@@ -95,6 +107,7 @@ ENTRIES: tuple[Technique, ...] = (
         | {"reshard_after_forward": Option("bool", True, "gather each block again in backward")},
         traits=(Trait.DISTRIBUTED, Trait.SHARDS_STATE, Trait.SHARDS_WEIGHTS, Trait.DTENSORS),
         when=_devices,
+        arithmetic=_global_batch,
         aliases=("fsdp",),
     ),
     Technique(
@@ -115,6 +128,7 @@ ENTRIES: tuple[Technique, ...] = (
         traits=(Trait.DISTRIBUTED, Trait.ENGINE),
         needs=(package("deepspeed", 'pip install "torch-optlab[deepspeed]"'),),
         when=_zero_implied,
+        arithmetic=_engine_arithmetic,
         locate="optlab.spec.ds_config:locate",
         aliases=("zero",),
     ),

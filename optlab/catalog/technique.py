@@ -73,6 +73,8 @@ class TensorShape:
     element_size: int
     group: Options
     """The optimizer's options, overlaid with the keys of this tensor's parameter group."""
+    starts_at_zero: bool = False
+    """Known to hold only zeros at first, as LoRA's second factor does."""
 
     @property
     def numel(self) -> int:

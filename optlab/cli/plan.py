@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum, auto
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -18,20 +19,26 @@ def plan(
     words: SuiteAndOverrides = None,
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.TABLE,
     device: Device = "auto",
+    memory: Annotated[bool, typer.Option(help="Predict weight, gradient and state bytes.")] = True,
 ) -> None:
-    """List a suite's cells, and say why any of them cannot run. Nothing trains."""
+    """List a suite's cells, the memory they need, and why any cannot run. Nothing trains."""
     from rich.console import Console
 
+    from optlab.launch.shapes import take_shapes
     from optlab.launch.suite_run import open_suite
     from optlab.launch.workers import Workers
     from optlab.plan.cells import expand
-    from optlab.plan.rows import plan_row
+    from optlab.plan.rows import plan_rows
+    from optlab.plan.tuning import studies_of
     from optlab.report.plan import print_plan
 
     with Workers() as workers:
         suite, host = open_suite(*split_suite(words), device, workers)
-    rows = [plan_row(cell, host) for cell in expand(suite, host)]
+        cells = expand(suite, host)
+        rows = plan_rows(cells, host, partial(take_shapes, workers) if memory else None)
     if format is Format.JSON:
         typer.echo(json.dumps(rows, indent=2))
     else:
-        print_plan(suite, host, rows, Console())
+        tune = suite.tune
+        tuning_trials = tune.trials * len(studies_of(cells, tune, suite.seeds, host)) if tune else 0
+        print_plan(suite, host, rows, Console(), tuning_trials)

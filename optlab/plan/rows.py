@@ -3,8 +3,22 @@
 from typing import Any
 
 from optlab.catalog.host import Host
+from optlab.plan.memory import Prediction, TakeShapes, predict_all
 from optlab.plan.rules import judge
 from optlab.spec.trial import Cell
+
+
+def plan_rows(
+    cells: list[Cell], host: Host, take_shapes: TakeShapes | None = None
+) -> list[dict[str, Any]]:
+    """With `take_shapes`, every cell that could run on some machine gets its memory predicted."""
+    rows = [plan_row(cell, host) for cell in cells]
+    if take_shapes:
+        valid = [index for index, row in enumerate(rows) if row["status"] != "invalid"]
+        predictions = predict_all([cells[index] for index in valid], take_shapes)
+        for index, prediction in zip(valid, predictions, strict=True):
+            rows[index] |= vars(prediction)
+    return rows
 
 
 def plan_row(cell: Cell, host: Host) -> dict[str, Any]:
@@ -16,4 +30,5 @@ def plan_row(cell: Cell, host: Host) -> dict[str, Any]:
         "status": verdict.status,
         "reason": verdict.reason,
         "lr": cell.choices["optimizer"].options.get("lr"),
+        **vars(Prediction()),
     }

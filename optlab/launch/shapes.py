@@ -1,0 +1,21 @@
+"""Asking a worker for shapes, since the parent has no torch."""
+
+from optlab.errors import InputError
+from optlab.launch.workers import Workers
+from optlab.spec.shapes import Shapes, Tensors
+from optlab.spec.trial import Cell
+
+
+def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
+    """A workload whose code kills its worker costs the plan only its own predictions."""
+    payload = {"cells": [cell.model_dump(mode="json") for cell in cells]}
+    try:
+        answers = workers.call("optlab.measure.shapes:shapes", payload)["shapes"]
+    except InputError as error:
+        return [str(error).splitlines()[0]] * len(cells)
+    return [
+        answer
+        if isinstance(answer, str)
+        else Shapes([Tensors(tuple(shape), *rest) for shape, *rest in answer[0]], *answer[1:])
+        for answer in answers
+    ]

@@ -1,0 +1,154 @@
+"""Predicting a cell's weight, gradient and state bytes on one device, from shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from optlab.catalog import OptimizerTechnique, plugins
+from optlab.catalog.parallel import DEFAULT_STAGE
+from optlab.catalog.technique import TensorShape
+from optlab.catalog.traits import Trait
+from optlab.spec.shapes import Shapes, Tensors, grouping_key, model_key
+from optlab.spec.trial import Cell
+
+TakeShapes = Callable[[list[Cell]], list[Shapes | str]]
+"""Takes cells of one workload, and gives each one's shapes or the reason that it has none."""
+
+_STORING = ("precision", "update", "parallel")
+"""The axes that decide how a model's tensors are kept, beside the optimizer."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """None stands for what cannot be known, and `memory_reason` then says why."""
+
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    weight_bytes: int | None = None
+    grad_bytes: int | None = None
+    state_bytes: int | None = None
+    memory_reason: str | None = None
+
+
+def predict_all(cells: list[Cell], take_shapes: TakeShapes) -> list[Prediction]:
+    """Shapes are taken once for each distinct model and grouping, however many cells there are."""
+    groupings: dict[str, str] = {}
+    keys, wanted = [], {}
+    for cell in cells:
+        if (optimizer := cell.choices["optimizer"].id) not in groupings:
+            groupings[optimizer] = grouping_key(cell)
+        keys.append((model_key(cell), groupings[optimizer]))
+        wanted.setdefault(cell.workload.id, {}).setdefault(keys[-1], cell)
+    shapes = {}
+    for examples in wanted.values():
+        shapes.update(zip(examples, take_shapes(list(examples.values())), strict=True))
+    known: dict[tuple[Any, ...], Prediction] = {}
+    predictions = []
+    for cell, key in zip(cells, keys, strict=True):
+        alike = (key, *(cell.choices[axis].id for axis in ("optimizer", *_STORING)))
+        if alike not in known:
+            known[alike] = predict(cell, shapes[key])
+        predictions.append(known[alike])
+    return predictions
+
+
+def predict(cell: Cell, shapes: Shapes | str) -> Prediction:
+    if isinstance(shapes, str):
+        return Prediction(memory_reason=shapes)
+    parameters = sum(_values(each) for each in shapes.tensors)
+    if reason := _why_unknown(cell):
+        return Prediction(parameters, memory_reason=reason)
+    layout = _Layout(cell, shapes)
+    if Trait.TRAINS not in cell.measure.traits:
+        return Prediction(parameters, weight_bytes=layout.weight_bytes())
+    trainable = sum(_values(each) for each in layout.trained)
+    reason = layout.why_state_unknown()
+    state = None if reason else layout.state_bytes()
+    return Prediction(
+        parameters, trainable, layout.weight_bytes(), layout.grad_bytes(), state, reason
+    )
+
+
+def _why_unknown(cell: Cell) -> str | None:
+    for choice in (cell.choices[axis] for axis in _STORING):
+        if any(choice.technique is entry for entry in plugins.installed()):
+            return f"{choice.name} is a plug-in, and only a run shows how it stores tensors"
+        if choice.axis == "parallel" and choice.options.get("offload", "none") != "none":
+            return f"{choice.name} offloads, and only a run shows what stays on the device"
+    return None
+
+
+def _values(tensors: Tensors) -> int:
+    return math.prod(tensors.shape) * tensors.number
+
+
+class _Layout:
+    """What the rank that holds most keeps of each tensor."""
+
+    def __init__(self, cell: Cell, shapes: Shapes) -> None:
+        self.shapes, self.optimizer = shapes, cell.choices["optimizer"]
+        self.traits = frozenset().union(*(choice.traits for choice in cell.choices.values()))
+        self.trained = [each for each in shapes.tensors if each.group is not None]
+        parallel = cell.choices["parallel"].options
+        self.ranks = parallel["ranks"] if Trait.SHARDS_STATE in self.traits else 1
+        self.stage = parallel.get("stage", DEFAULT_STAGE) if Trait.PARTITIONS in self.traits else 0
+
+    def weight_bytes(self) -> int:
+        total = self.shapes.buffer_bytes
+        for each in self.shapes.tensors:
+            held, whole = math.prod(self._held(each)), math.prod(each.shape)
+            total += each.number * (each.stored_bytes * held // max(whole, 1))
+        return total
+
+    def grad_bytes(self) -> int:
+        sizes = [math.prod(self._held(each)) * each.element_size for each in self.trained]
+        if Trait.RELEASES_GRADIENTS in self.traits:
+            return max(sizes, default=0)
+        total = sum(size * each.number for size, each in zip(sizes, self.trained, strict=True))
+        return math.ceil(total / self.ranks) if self.stage in (1, 2) else total
+
+    def why_state_unknown(self) -> str | None:
+        entry = self.optimizer.technique
+        if not isinstance(entry, OptimizerTechnique) or entry.state_bytes is None:
+            return f"{self.optimizer.name} declares no state_bytes, so only a run shows its state"
+        if self.ranks > 1 and Trait.NEEDS_MATRICES in self.traits:
+            return f"only a run shows how the state of {self.optimizer.name} is sharded"
+        return None
+
+    def state_bytes(self) -> int:
+        entry = self.optimizer.technique
+        assert isinstance(entry, OptimizerTechnique)
+        assert entry.state_bytes
+        options = {**self.optimizer.options, **entry.fixed}
+        total = 0
+        for each, has_master in self._stepped():
+            assert each.group is not None
+            group = options | self.shapes.groups[each.group]
+            tensor = TensorShape(each.shape, each.element_size, group, each.starts_at_zero)
+            total += each.number * (entry.state_bytes(tensor) + 4 * tensor.numel * has_master)
+        return total
+
+    def _held(self, tensors: Tensors) -> tuple[int, ...]:
+        shape = tensors.shape
+        if Trait.SHARDS_WEIGHTS not in self.traits or not shape:
+            return shape
+        if self.stage == 3:
+            return (math.ceil(math.prod(shape) / self.ranks),)
+        return (math.ceil(shape[0] / self.ranks), *shape[1:])
+
+    def _stepped(self) -> Iterator[tuple[Tensors, bool]]:
+        """The tensors that the optimizer is handed, and whether each is a lasting fp32 copy."""
+        flat: Counter[int | None] = Counter()
+        for each in self.trained:
+            widened = each.element_size < 4 and Trait.FP32_COPIES in self.traits
+            if self.stage or (widened and Trait.FLATTENS in self.traits):
+                flat[each.group] += _values(each)
+                continue
+            size = 4 if widened else each.element_size
+            lasts = widened and Trait.ONE_TENSOR_AT_A_TIME not in self.traits
+            yield each._replace(shape=self._held(each), element_size=size), lasts
+        for group, values in flat.items():
+            share = math.ceil(values / self.ranks)
+            yield Tensors((share,), 4, 4 * share, group, False, 1), True
