@@ -235,6 +235,8 @@ RULES: tuple[Conflict | Requirement, ...] = (
             "averaged weights of {b} would never reach evaluation. Use ddp or fsdp2.",
             (Trait.ENGINE, Trait.FLATTENS): "{a} lays out the master weights itself, so flatten "
             "would do nothing for {b}. Leave flatten out.",
+            (Trait.ENGINE, Trait.CASTS_FROZEN): "{a} casts all weights to one dtype; {b} with "
+            "cast_frozen keeps two. Leave cast_frozen out.",
             (Trait.ENGINE, Trait.ONE_TENSOR_AT_A_TIME): "{a} keeps fp32 master weights, which {b} "
             "is meant to do without. Use fp16-master.",
         }.items()

@@ -70,7 +70,7 @@ class Supervisor:
         return {
             "ranks": [
                 {"rank": self._children.index(child)}
-                | (child.answer or {"exit_code": child.process.exitcode})
+                | ({"exit_code": child.process.exitcode} if child.answer is None else child.answer)
                 for child in self._finished
             ],
             "stopped": self._stopped,

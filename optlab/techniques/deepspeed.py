@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from optlab.catalog.parallel import OFFLOADS
+from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError, UnavailableError
 from optlab.measure.storage import plain_tensors, state_of, total_bytes
 from optlab.spec.result import Evidence
@@ -43,9 +44,9 @@ class DeepSpeed(Distributed):
     def _make_updater(self, run: Run) -> EngineUpdater:
         optimizer = run.make_optimizer(run.make_groups())
         if all(hasattr(optimizer, name) for name in ("train", "eval")):
-            if self.stage:
+            if self.stage or run.has(Trait.FP32_COPIES):
                 raise InvalidError(
-                    f"{self.choice.label} hands the optimizer flat copies, so its averaged weights "
+                    f"{self.choice.label} hands the optimizer copies, so its averaged weights "
                     "would never reach evaluation. Use ddp or fsdp2."
                 )
             if "scheduler" in self.options:
@@ -58,6 +59,9 @@ class DeepSpeed(Distributed):
 
     def buffer_bytes(self) -> int:
         return self.updater.buffer_bytes()
+
+    def timing_starts(self) -> None:
+        self.updater.live.stop()
 
     def evaluation_context(self) -> Context:
         return self._releasing() if self.stage == 3 else None
@@ -80,7 +84,7 @@ class DeepSpeed(Distributed):
             self.saw(f"ZeRO stage {self.stage}", f"stage {stage}", stage == self.stage),
         ]
         masters, weights = updater.master_weights(), updater.held(self.run.model.parameters())
-        figures["master_bytes"] = total_bytes(masters)
+        figures["master_bytes"] = total_bytes(masters, without=weights)
         if self.stage:
             stepped = masters or updater.params
             whole = count_parameters(iter(updater.params))

@@ -2,7 +2,9 @@
 
 import numpy as np
 import torch
+from torch._dynamo.utils import counters
 
+from optlab.catalog.traits import Trait
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Treatment
 from optlab.train.footprint import checksums
@@ -24,6 +26,7 @@ class Distributed(Treatment):
         run.ranks.share_threads()
 
     def ready(self) -> None:
+        self._graphs_before = counters["stats"]["unique_graphs"]
         # The ranks were seeded alike to make the same weights, and would now drop the same units.
         if rank := self.run.ranks.rank:
             sequence = np.random.SeedSequence(self.run.context.trial.seed, spawn_key=(rank,))
@@ -37,6 +40,10 @@ class Distributed(Treatment):
             each = self.run.ranks.gather(number(group["d"]))
             observed = " and ".join(f"{d:.9g}" for d in each)
             found.append(self.saw("one d on all ranks", observed, len(set(each)) == 1))
+        if self.run.has(Trait.COMPILED) and self.run.has(Trait.SHARDS_WEIGHTS):
+            # The graphs from before the sharding no longer fit, and dynamo may give up on new ones.
+            graphs = counters["stats"]["unique_graphs"] - self._graphs_before
+            found.append(self.saw("graphs of the sharded model", str(graphs), graphs > 0))
         return found
 
     def agreement_evidence(self) -> Evidence:

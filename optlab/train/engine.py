@@ -15,6 +15,7 @@ from optlab.measure.storage import plain_tensors, total_bytes
 from optlab.train.run import Run
 from optlab.train.schedule import Scheduler
 from optlab.train.updater import Updater
+from optlab.train.wrapped import LiveGradients
 
 # Where the wrappers of stages 1 and 2, stage 3, bf16 with fp32 gradients, and stage 0 keep them.
 _MASTERS = (
@@ -57,6 +58,8 @@ class EngineUpdater(Updater):
         super().__init__(run)
         self.optimizer = optimizer
         self._peaks = [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
+        # Hooks run in order, so this one sees each gradient before the engine frees it.
+        self.live = LiveGradients(self.params)
         stage, fp16 = config["zero_optimization"]["stage"], config["fp16"]
         with ExitStack() as stack:
             if not stage and (fp16["enabled"] or config["bf16"]["enabled"]):
@@ -69,6 +72,11 @@ class EngineUpdater(Updater):
             except (DeepSpeedConfigError, AssertionError, TypeError, ValueError) as error:
                 raise InvalidError(f"DeepSpeed refuses this cell: {error}") from error
         self.wrapper = self.engine.optimizer
+        if self.wrapper is not optimizer:
+            # Adagrad makes its state at once, for tensors that it no longer updates. ZeRO also
+            # builds it again.
+            optimizer.state.clear()
+            self.optimizer = self.wrapper.optimizer
         self._scheduler, self.engine.lr_scheduler = self.engine.lr_scheduler, None
         self._scaler = None
         if fp16["enabled"]:
@@ -112,6 +120,9 @@ class EngineUpdater(Updater):
         own += [each.grad for each in (*self.params, *self.master_weights())]
         kept = [getattr(self.wrapper, name, None) for name in _GRADIENTS]
         return self._on_device([own, kept])
+
+    def gradient_bytes(self) -> int:
+        return max(self.live.peak_bytes, super().gradient_bytes())
 
     def held(self, params: Iterable[Tensor]) -> list[Tensor]:
         """This rank's part of each parameter: at stage 3 a shard, and otherwise all."""

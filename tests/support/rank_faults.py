@@ -1,0 +1,138 @@
+"""What `run_ranked` can do to a trial's ranks, and workloads that watch theirs."""
+
+import itertools
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from support import toys
+
+from optlab.techniques import deepspeed, fsdp
+from optlab.techniques.ddp import DDP
+from optlab.techniques.precision import Precision
+from optlab.train import loop
+
+
+def never_averaging():
+    return mock.patch.object(DDP, "micro_batch_context", lambda self, last: self.wrapper.no_sync())
+
+
+def never_sharding():
+    return mock.patch.object(fsdp, "fully_shard")
+
+
+def sharding_the_root_alone():
+    real = fsdp.fully_shard
+
+    def shard(module, **options):
+        return None if "reshard_after_forward" in options else real(module, **options)
+
+    return mock.patch.object(fsdp, "fully_shard", shard)
+
+
+def local_sums():
+    return mock.patch("optlab.optim.fused.shards.sum_over_ranks", lambda sums, *_: sums)
+
+
+def _engine_with(change):
+    real = deepspeed.engine_config
+    return mock.patch.object(
+        deepspeed, "engine_config", lambda run, options, lr: real(run, options | change, lr)
+    )
+
+
+def at_stage_0():
+    return _engine_with({"stage": 0})
+
+
+def at_stage_2():
+    return _engine_with({"stage": 2})
+
+
+def never_offloading():
+    return _engine_with({"offload": "none"})
+
+
+def cpu_with_fp16():
+    """DeepSpeed asks for instructions that torch can do without."""
+    accelerator = "deepspeed.accelerator.cpu_accelerator.CPU_Accelerator"
+    return mock.patch(f"{accelerator}.is_fp16_supported", return_value=True)
+
+
+@contextmanager
+def stopping_in_fp16():
+    with cpu_with_fp16(), _before_step(12, lambda run: os.kill(os.getpid(), signal.SIGTERM)):
+        yield
+
+
+def other_weights_on_rank_1():
+    return mock.patch.object(
+        Precision, "weight_evidence", lambda self: self.saw("fp32", "fp16", dist.get_rank() == 0)
+    )
+
+
+def _before_step(number, act):
+    real, calls = loop.take_step, itertools.count(1)
+
+    def take_step(run, *args):
+        if next(calls) == number and dist.get_rank() == 1:
+            act(run)
+        return real(run, *args)
+
+    return mock.patch.object(loop, "take_step", take_step)
+
+
+def stopping_rank_1():
+    return _before_step(3, lambda run: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def overflow_in_a_shard_of_rank_1():
+    def spoil(run):
+        updater, real = run.updater, run.updater.backward
+
+        def backward(*args):
+            real(*args)
+            updater.params[0].grad._local_tensor.view(-1)[0] = float("inf")
+            del updater.backward
+
+        updater.backward = backward
+
+    return _before_step(3, spoil)
+
+
+def drawing(folder):
+    """Each rank leaves its first weights, its threads, and a random number of its last step."""
+
+    def act(step, loss):
+        seen = {"first": first, "draw": torch.rand(()), "threads": torch.get_num_threads()}
+        torch.save(seen, Path(folder, f"rank-{dist.get_rank()}.pt"))
+        return loss
+
+    made = toys.on_training_calls(act)
+    first = made.model[0].weight.detach().clone()
+    return made
+
+
+def with_unused_layer():
+    made = toys.regression()
+    made.model[0].spare = torch.nn.Linear(2, 2)
+    return made
+
+
+def dying(folder, how):
+    """Rank 1 fails in a step. Every trial's processes leave their ids in the folder."""
+    rank = dist.get_rank() if dist.is_initialized() else "single"
+    Path(folder, f"{how}-{rank}-{os.getpid()}.pid").touch()
+
+    def act(step, loss):
+        if step == 5 and rank == 1 and how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 5 and rank == 1 and how == "raises":
+            raise KeyError("no such column")
+        return loss
+
+    return toys.on_training_calls(act)
