@@ -34,7 +34,10 @@ def asks_for_cuda_graphs(options: Options) -> bool:
 
 
 def _tvm_lack(host: Host) -> str | None:
-    if any(name.startswith(("tvm", "apache-tvm", "tlcpack")) and "ffi" not in name for name in host.packages):
+    if any(
+        name.startswith(("tvm", "apache-tvm", "tlcpack")) and "ffi" not in name
+        for name in host.packages
+    ):
         return None
     return "needs Apache TVM, which is not installed. Run: pip install apache-tvm"
 

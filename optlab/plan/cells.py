@@ -24,7 +24,7 @@ def expand(suite: Suite, host: Host) -> list[Cell]:
         axis
         for axis, values in suite.axes.items()
         if len(values) > 1 or values[0].label != catalog.default(axis).name
-    ] or ["optimizer"]
+    ] or ["compile" if "optimizer" in suite.measure.technique.unused_axes else "optimizer"]
     cells = []
     for workload in suite.workloads:
         for choices in _combinations(suite):

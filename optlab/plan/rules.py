@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.traits import RULES, Conflict, Trait
 from optlab.spec.trial import Cell, Choice
@@ -17,7 +18,7 @@ class Verdict:
 
 
 def judge(cell: Cell, host: Host) -> Verdict:
-    conflicts = list(_conflicts(cell))
+    conflicts = list(_unused(cell)) or list(_conflicts(cell))
     lacks = [
         f"{choice.name} {lack}"
         for choice in _choices(cell)
@@ -32,6 +33,21 @@ def judge(cell: Cell, host: Host) -> Verdict:
 
 def _choices(cell: Cell) -> tuple[Choice, ...]:
     return (cell.workload, cell.measure, *cell.choices.values())
+
+
+def _unused(cell: Cell) -> Iterator[str]:
+    """Choices that the measure would ignore, so that their rows would only repeat another."""
+    for axis, cause in cell.measure.technique.unused_axes.items():
+        choice, default = cell.choices[axis], catalog.default(axis)
+        if (choice.name, choice.options, choice.target) != (
+            default.name,
+            default.with_defaults({}),
+            None,
+        ):
+            yield (
+                f"{choice.label} cannot be compared: {_holder(cell.measure)} {cause}. "
+                f"Leave the {axis} axis out, or use measure: train."
+            )
 
 
 def _conflicts(cell: Cell) -> Iterator[str]:

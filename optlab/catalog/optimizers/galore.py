@@ -117,6 +117,8 @@ def _q_galore_bytes(tensor: TensorShape) -> int:
 
 
 def _implied(options: Options) -> Iterator[Trait | Need]:
+    if options.get("int8_weights"):
+        yield Trait.INT8_WEIGHTS
     if options.get("is_paged"):
         yield cuda(otherwise="Elsewhere is_paged pages nothing.")
 

@@ -65,7 +65,7 @@ ENTRIES: tuple[Technique, ...] = (
             **SELECTION,
         },
         fixed={"backend": "te", "autocast": "bfloat16"},
-        traits=(Trait.FP8_LINEARS,),
+        traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS, Trait.READS_RAW_WEIGHTS),
         needs=(
             package(
                 "transformer-engine",
@@ -87,7 +87,7 @@ ENTRIES: tuple[Technique, ...] = (
             **SELECTION,
         },
         fixed={"backend": "ao", "autocast": "bfloat16"},
-        traits=(Trait.FP8_LINEARS,),
+        traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS),
         needs=(package("torchao", 'pip install "torch-optlab[ao]"'), Need(_ao_device_lack)),
     ),
 )

@@ -28,6 +28,7 @@ ENTRIES = (
         summary="fp32 weights under bf16 autocast",
         target="optlab.techniques.precision:Precision",
         fixed={"autocast": "bfloat16"},
+        traits=(Trait.AUTOCASTS, Trait.PASSES_ONLY),
         aliases=("bfloat16-mixed",),
     ),
     Technique(
@@ -40,7 +41,7 @@ ENTRIES = (
             "growth_interval": Option("int", 2000, "clean steps until it doubles", minimum=1),
         },
         fixed={"autocast": "float16"},
-        traits=(Trait.SCALES_LOSS, Trait.FP16),
+        traits=(Trait.AUTOCASTS, Trait.SCALES_LOSS, Trait.FP16),
         aliases=("float16-mixed", "16-mixed"),
     ),
     Technique(

@@ -1,0 +1,49 @@
+description: Every value of every axis, one at a time, on GPT-2 124M under bf16 autocast, with other libraries' low-bit AdamW.
+# Three values cannot train alone, and their rows say what they need: tensorrt, nf4 and bnb-embedding.
+workload: {name: gpt, size: 124m}
+train: {steps: 105, batch_size: 8, eval_samples: 32, eval_every: 0}
+seeds: [0, 1]
+vary:
+  optimizer:
+    - adamw
+    - adamw-fused
+    - adam
+    - sgd
+    - adagrad
+    - adafactor
+    - muon
+    - adam-8bit
+    - adamw-8bit
+    - paged-adamw-8bit
+    - sgd-8bit
+    - adagrad-8bit
+    - lion-8bit
+    - dadapt-adam
+    - dadapt-adamw
+    - dadapt-sgd
+    - dadapt-adagrad
+    - prodigy
+    - schedulefree-adamw
+    - schedulefree-sgd
+    - schedulefree-radam
+    - {name: galore-adamw, update_proj_gap: 100}
+    - {name: galore-adafactor, update_proj_gap: 100}
+    - {name: galore-adamw-8bit, update_proj_gap: 100}
+    - {name: q-galore, update_proj_gap: 100}
+    - compact-adamw
+    - compact-lion
+    - compact-sgd
+    - prodigy-fused
+    - dadapt-adamw-fused
+    - schedulefree-adamw-fused
+    - torchao-adamw-8bit
+    - torchao-adamw-4bit
+    - flash-adamw
+  precision:
+    [bf16-mixed, fp32, tf32, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao]
+  compile: [eager, aot-eager, inductor, cudagraphs, tensorrt]
+  layers: [plain, int8, nf4, bnb-embedding, bitnet, qat-int8]
+  adapter: [none, lora]
+  checkpointing: [none, recompute, offload]
+  update: [after-backward, in-backward]
+  parallel: [single, ddp, fsdp2, deepspeed]
