@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
+from optlab.launch.attempt import ranks_of
 from optlab.launch.local import LocalLauncher
 from optlab.launch.workers import Workers
 from optlab.spec.result import Result
@@ -104,16 +105,11 @@ class DevicesLauncher(LocalLauncher):
     lanes: list[Lane]
 
     def launch(self, trials: list[Trial]) -> list[Result]:
-        """Trials that may have several ranks come last, and each has all the devices to itself."""
-        waiting = deque(trial for trial in trials if not _needs_all(trial))
+        """Trials that have several ranks come last, and each has all the devices to itself."""
+        waiting = deque(trial for trial in trials if ranks_of(trial) == 1)
         shares = _on_each(self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))
-        alone = super().launch(list(filter(_needs_all, trials)))
+        alone = super().launch([trial for trial in trials if ranks_of(trial) > 1])
         return [result for share in (*shares, alone) for result in share]
-
-
-def _needs_all(trial: Trial) -> bool:
-    parallel = trial.cell.choices["parallel"]
-    return parallel.name != "single" and parallel.options.get("ranks") != 1
 
 
 def _on_each(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answer]:

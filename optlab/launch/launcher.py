@@ -7,6 +7,7 @@ from optlab.catalog.host import Host
 from optlab.launch.listener import Listener
 from optlab.launch.shards import Place, place_of
 from optlab.plan.rules import judge
+from optlab.sources.inputs import have_changed
 from optlab.spec.result import Provenance, Result
 from optlab.spec.trial import Trial
 from optlab.store import ResultFolder
@@ -38,7 +39,7 @@ class Launcher(ABC):
         missing: dict[str, Trial] = {}
         for trial in filter(self.owns, trials):
             stored = self.folder.read_result(trial, self.listener.warn)
-            if stored and self.stands(stored):
+            if stored and self.stands(stored, trial):
                 results[trial.id] = stored
             elif (verdict := judge(trial.cell, self.host)).status == "runnable":
                 missing[trial.id] = trial
@@ -54,8 +55,10 @@ class Launcher(ABC):
         """Every shard needs the whole search, and a control goes with the trial it repeats."""
         return self.shard is None or trial.purpose == "tune" or place_of(trial) in self.shard
 
-    def stands(self, result: Result) -> bool:
+    def stands(self, result: Result, trial: Trial) -> bool:
         """Whether a stored result settles its trial."""
+        if have_changed(result.inputs, trial.cell.workload.search_path):
+            return False
         return _is_final(result) and (result.status == "ok" or not self.retry)
 
     def arrived(self, trial: Trial) -> Result | None:

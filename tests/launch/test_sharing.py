@@ -1,7 +1,7 @@
 import errno
+import fcntl
 from concurrent.futures import ThreadPoolExecutor
 
-import filelock
 import pytest
 from support.spreading import Gate, losses, results, until
 
@@ -62,11 +62,12 @@ def test_a_refusal_does_not_replace_a_trial_that_is_running_or_has_run(tmp_path,
     assert pretending(folder).refuse(refusal).status == "diverged"
 
 
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, trials, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, trials, monkeypatch, code):
     def refuse(*_, **__):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(code, "no locks")
 
-    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.warns(UserWarning, match="has no locks"):
         assert len(pretending(ResultFolder(tmp_path)).complete(trials)) == 2
 

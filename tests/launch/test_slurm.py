@@ -8,8 +8,12 @@ from support.command import optlab as command
 from support.spreading import STEPS, Gate, losses, results, until
 
 import optlab
+from optlab.catalog.host import Host
 from optlab.launch.slurm.cluster import Cluster
+from optlab.launch.slurm.drift import drift
 from optlab.launch.slurm.options import Resources
+from optlab.plan.cells import expand
+from optlab.spec.suite import load_suite
 
 SLURM = ("--launcher", "slurm", "--device", "cpu")
 
@@ -101,6 +105,17 @@ def test_trials_resume_after_preemption_and_after_the_time_limit(cluster, gate, 
     assert all(gate.steps(start) < STEPS for start in again), "they began again from step 0"
 
 
+@pytest.mark.slow
+def test_slurms_own_time_limit_requeues_a_trial(cluster, gate, local, tmp_path):
+    gate.hold(0, 1)
+    with gate.command(gate.suite(), "--out", tmp_path / "out", *SLURM, "--time-limit", "2") as run:
+        until(lambda: len(gate.starts()) == 4, 300)
+        gate.release(0, 1)
+        assert run.wait(180) == 0
+    assert losses(tmp_path / "out") == local
+    assert all(gate.steps(start) < STEPS for start in gate.starts())
+
+
 def test_a_tuned_suite_finishes_after_the_user_logs_out(cluster, gate, tmp_path):
     suite = gate.suite(seeds=[0], tune={"trials": 2})
     with gate.command(suite, "--out", tmp_path / "out", *SLURM) as run:
@@ -127,6 +142,22 @@ def test_the_compute_node_is_asked_for_the_device(cluster, gate):
     status, _, said = command("run", gate.suite(), "--launcher", "slurm", "--device", "cuda:99")
     assert status == 2
     assert "did not describe its node: --device cuda:99" in said
+
+
+@pytest.mark.parametrize("target", ["mine.py:make", "mine:make"])
+@pytest.mark.parametrize("edited", ["mine.py", "helper.py", "data.txt"])
+def test_a_queued_trial_notices_what_has_changed(tmp_path, target, edited):
+    (tmp_path / "mine.py").write_text("import helper\ndef make(data): ...\n")
+    (tmp_path / "helper.py").touch()
+    (tmp_path / "data.txt").touch()
+    (tmp_path / "suite.yaml").write_text(f"workload: {{target: '{target}', data: data.txt}}")
+    host = Host("cpu", packages={"torch": "2.12"})
+    [cell] = expand(load_suite(tmp_path / "suite.yaml"), host)
+    assert drift(cell, host) is None
+    assert "torch went from 2.12 to 2.13" in drift(cell, replace(host, packages={"torch": "2.13"}))
+    with (tmp_path / edited).open("a") as file:
+        file.write("width = 2\n")
+    assert "changed" in drift(cell, host)
 
 
 def test_missing_submitit_gives_the_remedy(gate, monkeypatch):

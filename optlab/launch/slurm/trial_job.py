@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from optlab.errors import InputError
 from optlab.launch.listener import Listener
 from optlab.launch.local import LocalLauncher
+from optlab.launch.slurm.drift import drift
 from optlab.launch.workers import Workers
 from optlab.plan.rules import judge
 from optlab.spec.result import Provenance, Result
@@ -59,13 +60,7 @@ class TrialJob:
             self.folder, host, self.provenance, Listener(), False, workers, cell.device
         )
         launcher.outdated[self.trial.id] = self.outdated
-        # The job may start days after it was planned, and on another kind of node.
-        changes = [
-            f"was planned with {name} {version}, and its node has {host.packages.get(name)}."
-            for name, version in cell.versions.items()
-            if host.packages.get(name) != version
-        ]
-        if reason := " ".join(changes) or judge(cell, host).reason:
+        if reason := drift(cell, host) or judge(cell, host).reason:
             launcher.refuse(Result(trial=self.trial, status="unavailable", reason=reason))
         else:
             launcher.launch([self.trial])
