@@ -23,6 +23,12 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"The baseline, {group.baseline.label}, is {group.baseline.status}, so nothing is "
             "compared with it. The suite's first values make the baseline."
         )
+    versions = defaultdict(set)
+    for sample in (sample for entry in group.ok for sample in entry.samples):
+        for name, digest in sample.inputs.items():
+            versions[name].add(digest)
+    if edited := [name for name, digests in versions.items() if len(digests) > 1]:
+        yield f"{listing(edited)} changed between these trials. Run their suites again."
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
     if at_edge:
         yield (

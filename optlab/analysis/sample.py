@@ -75,6 +75,7 @@ class Sample:
     hardware: str | None = None
     host: Host | None = None
     provenance: Provenance | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
     emulated: bool = False
     lr: float | None = None
     val_loss: float | None = None
@@ -119,6 +120,7 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         hardware=host.hardware if host else None,
         host=host,
         provenance=result.provenance,
+        inputs=result.inputs,
         emulated=result.emulated,
         lr=result.lr,
         val_loss=result.val_loss,

@@ -58,6 +58,7 @@ def run_trial(context: TrialContext) -> Result:
         reason=reason,
         stopped_from_outside=stopped,
         host=host,
+        inputs=context.inputs.digests(),
         wall_seconds=time.perf_counter() - started,
         **context.recorder.fields(),
     )

@@ -10,6 +10,7 @@ import torch
 
 from optlab.catalog.host import Host
 from optlab.measure.ranks import Ranks
+from optlab.sources.inputs import InputWatch
 from optlab.spec.result import Evidence, Memory, Series, Timing
 from optlab.spec.trial import Trial
 
@@ -50,6 +51,7 @@ class TrialContext:
     host: Host
     device: torch.device
     recorder: Recorder = field(default_factory=Recorder)
+    inputs: InputWatch = field(default_factory=InputWatch)
     ranks: Ranks = field(default_factory=Ranks)
     folder: Path | None = None
     """The results folder, where there is one."""

@@ -159,7 +159,7 @@ class ChoiceReader:
         return value
 
     def _users_option(self, name: str, value: Any, key: Key, digests: dict[str, str]) -> Any:
-        """It is passed on as written, except that a file's path is made absolute and hashed."""
+        """It is passed on as written, except that the path of a file is made absolute."""
         try:
             json.dumps(value, allow_nan=False)
         except (ValueError, TypeError):
@@ -170,7 +170,7 @@ class ChoiceReader:
             try:
                 path = self.folder / value
                 if path.is_file():
-                    digests[name] = self._locating(key, file_digest, path)
+                    digests[name] = value  # so the id is the same wherever the project lies
                     return str(path.resolve())
             except OSError:
                 pass  # too long for a path, so it is ordinary text

@@ -1,5 +1,7 @@
 """The one order in which a trial is put together."""
 
+from contextlib import nullcontext
+
 import torch
 
 from optlab.errors import InvalidError
@@ -32,7 +34,10 @@ def start(context: TrialContext) -> Run:
     """A run with its workload built from the trial's seed, and no technique applied yet."""
     if threads := context.trial.cell.train.threads:
         torch.set_num_threads(threads)
-    run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    choice = context.trial.cell.workload
+    watching = context.inputs.watching(choice.search_path, choice.options.values())
+    with watching if choice.target else nullcontext():
+        run = Run(context, make_workload(choice, context.trial.seed))
     run.model.train(run.trains)
     load_initial_weights(run)
     return run

@@ -11,6 +11,7 @@ import torch
 
 from optlab.measure.outcome import StoppedError, is_out_of_memory
 from optlab.measure.recorder import TrialContext
+from optlab.sources.inputs import have_changed
 from optlab.train.build import build
 from optlab.train.checkpoint_files import CheckpointFiles, State
 from optlab.train.checkpoint_state import (
@@ -123,6 +124,7 @@ class ResumableTraining(Training):
             return capture(self.run, self._drawn()) | {
                 "progress": asdict(self.progress),
                 "hardware": self._hardware(),
+                "inputs": self.run.context.inputs.digests(),
                 "clock": self.clock.state_dict(),
                 "memory": self.footprint.state_dict(),
             }
@@ -130,6 +132,10 @@ class ResumableTraining(Training):
     def _resume(self) -> None:
         with self.footprint.meter.looking_away():
             if (state := self.files.read_latest()) is None:
+                return
+            if have_changed(state["inputs"], self.run.cell.workload.search_path):
+                self.recorder.notes.append("Its data changed after a checkpoint; it started over.")
+                self.files.clear()
                 return
             progress = Progress(**state["progress"])
             try:

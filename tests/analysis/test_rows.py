@@ -138,3 +138,13 @@ def test_scaling_is_throughput_per_rank_against_one_process(tmp_path):
     trials = [result(cell("1", parallel="single")), result(cell("2", parallel="ddp"), **two)]
     row = rows(write(tmp_path, trials))["2"]
     assert (row["scaling_efficiency"], row["speedup"]) == pytest.approx((0.8, 1.6))
+
+
+@pytest.mark.parametrize("digest", ["old", "new"])
+def test_cells_that_read_different_versions_of_a_file_are_flagged(tmp_path, digest):
+    trials = [
+        result(cell("a"), inputs={"data.csv": "old"}),
+        result(cell("b"), inputs={"data.csv": digest}),
+    ]
+    [group] = read(write(tmp_path, trials)).groups
+    assert any("data.csv changed" in text for text in group.warnings) == (digest == "new")

@@ -123,3 +123,38 @@ def test_stopping_the_command_keeps_finished_trials_and_leaves_no_process(tmp_pa
     assert len(descendants) >= 2
     assert all(gone(each.pid) for each in descendants)
     assert [result.status for result in stored(tmp_path / "out").values()] == ["ok"]
+
+
+READER = """
+from pathlib import Path
+from support import toys
+
+def make(named, log):
+    with open(log, "a") as file:
+        file.write("built\\n")
+    return toys.regression(width=int(Path(__file__).with_name("width.txt").read_text()))
+"""
+
+
+def test_editing_the_data_of_a_users_workload_reruns_it_and_its_log_does_not(tmp_path):
+    workload = {"target": "reader.py:make", "named": "named.bin", "log": "log.txt"}
+    suite = json.dumps({"workload": workload, "train": {"steps": 3}})
+    files = {
+        "s.json": suite,
+        "reader.py": READER,
+        "width.txt": "4",
+        "named.bin": "a",
+        "log.txt": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+
+    def builds(**edits):
+        for name, text in edits.items():
+            next(tmp_path.glob(f"{name}.*")).write_text(text)
+        assert list(optlab.run(tmp_path / "s.json", tmp_path / "out", progress=False).status) == [
+            "ok"
+        ]
+        return (tmp_path / "log.txt").read_text().count("built")
+
+    assert [builds(), builds(), builds(width="8"), builds(named="b")] == [1, 1, 2, 3]

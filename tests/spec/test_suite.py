@@ -158,9 +158,9 @@ def project(tmp_path):
 
 @pytest.mark.parametrize(
     ("edited", "changes"),
-    [("net.py", True), ("parts.py", True), ("table.csv", True), ("unrelated.py", False)],
+    [("net.py", True), ("parts.py", True), ("unrelated.py", False)],
 )
-def test_the_users_code_and_data_are_part_of_the_id(project, edited, changes):
+def test_the_users_code_is_part_of_the_id(project, edited, changes):
     before = load_suite(project / "s.yaml").workloads[0].id
     with (project / edited).open("a") as file:
         file.write("# edited\n")
