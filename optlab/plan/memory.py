@@ -35,13 +35,14 @@ class Prediction:
 def predict_all(cells: list[Cell], take_shapes: TakeShapes) -> list[Prediction]:
     """Shapes are taken once for each distinct model and grouping, however many cells there are."""
     groupings: dict[str, str] = {}
-    keys, wanted = [], {}
+    keys = []
+    wanted: dict[str, dict[Any, Cell]] = {}
     for cell in cells:
         if (optimizer := cell.choices["optimizer"].id) not in groupings:
             groupings[optimizer] = grouping_key(cell)
         keys.append((model_key(cell), groupings[optimizer]))
         wanted.setdefault(cell.workload.id, {}).setdefault(keys[-1], cell)
-    shapes = {}
+    shapes: dict[Any, Shapes | str] = {}
     for examples in wanted.values():
         shapes.update(zip(examples, take_shapes(list(examples.values())), strict=True))
     known: dict[tuple[Any, ...], Prediction] = {}
@@ -64,10 +65,14 @@ def predict(cell: Cell, shapes: Shapes | str) -> Prediction:
     if Trait.TRAINS not in cell.measure.traits:
         return Prediction(parameters, weight_bytes=layout.weight_bytes())
     trainable = sum(_values(each) for each in layout.trained)
-    reason = layout.why_state_unknown()
-    state = None if reason else layout.state_bytes()
+    no_grad, no_state = layout.why_gradients_unknown(), layout.why_state_unknown()
     return Prediction(
-        parameters, trainable, layout.weight_bytes(), layout.grad_bytes(), state, reason
+        parameters,
+        trainable,
+        layout.weight_bytes(),
+        None if no_grad else layout.grad_bytes(),
+        None if no_state else layout.state_bytes(),
+        "; ".join(filter(None, [no_grad, no_state])) or None,
     )
 
 
@@ -92,6 +97,7 @@ class _Layout:
         self.traits = frozenset().union(*(choice.traits for choice in cell.choices.values()))
         self.trained = [each for each in shapes.tensors if each.group is not None]
         parallel = cell.choices["parallel"].options
+        self.configured = "ds_config" in parallel
         self.ranks = parallel["ranks"] if Trait.SHARDS_STATE in self.traits else 1
         self.stage = parallel.get("stage", DEFAULT_STAGE) if Trait.PARTITIONS in self.traits else 0
 
@@ -106,8 +112,12 @@ class _Layout:
         sizes = [math.prod(self._held(each)) * each.element_size for each in self.trained]
         if Trait.RELEASES_GRADIENTS in self.traits:
             return max(sizes, default=0)
-        total = sum(size * each.number for size, each in zip(sizes, self.trained, strict=True))
-        return math.ceil(total / self.ranks) if self.stage in (1, 2) else total
+        return sum(size * each.number for size, each in zip(sizes, self.trained, strict=True))
+
+    def why_gradients_unknown(self) -> str | None:
+        if self.stage in (1, 2) or self.configured:
+            return "DeepSpeed's buckets and settings decide how many gradient bytes it holds"
+        return None
 
     def why_state_unknown(self) -> str | None:
         entry = self.optimizer.technique
@@ -149,6 +159,8 @@ class _Layout:
             size = 4 if widened else each.element_size
             lasts = widened and Trait.ONE_TENSOR_AT_A_TIME not in self.traits
             yield each._replace(shape=self._held(each), element_size=size), lasts
+        # ZeRO copies its partition even in fp32, except at stage 3, where that is the weights.
+        copied = self.stage != 3 or Trait.HALF_WEIGHTS in self.traits
         for group, values in flat.items():
             share = math.ceil(values / self.ranks)
-            yield Tensors((share,), 4, 4 * share, group, False, 1), True
+            yield Tensors((share,), 4, 4 * share, group, False, 1), copied

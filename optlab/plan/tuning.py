@@ -164,7 +164,7 @@ def tuned_cells(cells: list[Cell], studies: list[Study]) -> tuple[list[Cell], li
         # Two entries that differed only in where they started may end alike. They stay two rows.
         while cell.id in changes and tuned.id in taken:
             optimizer = tuned.choices["optimizer"]
-            twin = Choice(**(optimizer.model_dump() | {"twin": optimizer.twin + 1}))
+            twin = Choice.model_validate(optimizer.model_dump() | {"twin": optimizer.twin + 1})
             tuned = tuned.replace(choices=tuned.choices | {"optimizer": twin})
         taken.add(tuned.id)
         final[cell.id] = tuned

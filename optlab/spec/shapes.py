@@ -42,4 +42,4 @@ def grouping_key(cell: Cell) -> str:
     assert isinstance(entry, OptimizerTechnique)
     if entry.grouping == OptimizerTechnique.grouping:
         return entry.grouping  # it reads no option
-    return digest([entry.grouping, entry.fixed | {**choice.options, "lr": None}])
+    return digest([entry.grouping, {**choice.options, **entry.fixed, "lr": None}])
