@@ -7,6 +7,7 @@ import typer
 
 from optlab import __version__
 from optlab.cli.compare import compare
+from optlab.cli.convert import convert
 from optlab.cli.doctor import doctor
 from optlab.cli.init import init
 from optlab.cli.listing import list_techniques
@@ -17,7 +18,7 @@ from optlab.cli.run import run
 from optlab.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, plan, report, recommend, compare, doctor, init):
+for command in (run, plan, report, recommend, compare, doctor, init, convert):
     app.command()(command)
 app.command("list")(list_techniques)
 

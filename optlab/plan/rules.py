@@ -18,7 +18,7 @@ class Verdict:
 
 
 def judge(cell: Cell, host: Host) -> Verdict:
-    conflicts = list(_unused(cell)) or list(_conflicts(cell))
+    conflicts = conflicts_of(cell)
     lacks = [
         f"{choice.name} {lack}"
         for choice in _choices(cell)
@@ -29,6 +29,11 @@ def judge(cell: Cell, host: Host) -> Verdict:
         return Verdict("runnable")
     reason = " ".join(dict.fromkeys(conflicts + lacks))
     return Verdict("invalid" if conflicts else "unavailable", reason)
+
+
+def conflicts_of(cell: Cell) -> list[str]:
+    """The reasons that hold on any machine."""
+    return list(_unused(cell)) or list(_conflicts(cell))
 
 
 def _choices(cell: Cell) -> tuple[Choice, ...]:

@@ -1,0 +1,121 @@
+"""Reading the options of a command line or shell script. Nothing in it is run."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from optlab.errors import InputError
+from optlab.spec.document import Document
+
+_JOINED = "\r"
+"""Stands for a backslash and a line end, which part words but do not end a command."""
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+_TOKEN = re.compile(
+    rf"""(?P<end>[\n;|&()]|\d?[<>])|[^\S\n]+|\#[^\n\r]*"""
+    rf"""|(?P<word>(?:{_QUOTED}|\$\([^)\n]*\)+|[^\s'"\\;|&<>()])+)|(?P<stray>.)""",
+    re.DOTALL,
+)
+_PIECE = re.compile(rf"""{_QUOTED}|[^'"\\]+""", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]*))?\})")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_OPTION = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_OVERRIDE = re.compile(r"\+*([a-z_]+)\.(\w+)=(.*)")
+"""Hydra's `section.key=value`."""
+_LONGEST_VALUE = 10_000
+
+
+@dataclass
+class Command:
+    document: Document
+    words: list[str]
+    """Those that are no option, such as the program's name."""
+    other_lines: list[int]
+    """Where the script's other commands with options start."""
+
+
+def looks_like_arguments(text: str) -> bool:
+    lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+    if not lines or re.match(r"\s*(\{|---|[\w.-]+:(\s|$))", "\n".join(lines)):
+        return False
+    return any(re.search(r"(^|\s)(--[A-Za-z]|[a-z_]+\.\w+=)", line) for line in lines)
+
+
+def parse_arguments(text: str, source: str) -> Command:
+    """The command that has the most options, with the script's own variables filled in."""
+    commands, variables = _commands(text, source)
+    parsed = [(_options(words, source), words[0][1]) for words in commands if words]
+    parsed = [(command, line) for command, line in parsed if command.document.value]
+    if not parsed:
+        raise InputError(f"{source}: has no command with options such as --learning_rate 1e-4")
+    chosen = max(parsed, key=lambda each: len(each[0].document.value))[0]
+    chosen.other_lines = [
+        line for other, line in parsed if other is not chosen and len(other.document.value) > 2
+    ]
+    if "NPROC_PER_NODE" in variables:  # how ms-swift is told to start several ranks
+        chosen.document.value.setdefault("nproc_per_node", variables["NPROC_PER_NODE"])
+    return chosen
+
+
+def _commands(text: str, source: str) -> tuple[list[list[tuple[str, int]]], dict[str, str]]:
+    commands: list[list[tuple[str, int]]] = [[]]
+    variables: dict[str, str] = {}
+    line = 1
+    for token in _TOKEN.finditer(re.sub(r"\\[ \t]*\n", _JOINED, text)):
+        if token["stray"] in ("'", '"'):
+            raise InputError(f"{source}:{line}: a quotation mark is never closed")
+        if token["end"] and commands[-1]:
+            commands.append([])
+        elif token["word"]:
+            word = _expanded(token["word"], variables)
+            if len(word) > _LONGEST_VALUE:
+                raise InputError(f"{source}:{line}: a word is over {_LONGEST_VALUE:,} characters")
+            if not commands[-1] and (assignment := _ASSIGNMENT.fullmatch(word)):
+                variables[assignment[1]] = assignment[2]
+            elif commands[-1] or word != "export":
+                if not commands[-1] and word.startswith("-") and len(commands) > 1:
+                    commands.pop()  # a file of options, one on each line
+                # As in a shell, a variable outside quotation marks may hold several words.
+                parts = word.split() if _VARIABLE.fullmatch(token["word"]) else [word]
+                commands[-1] += [(part, line) for part in parts]
+        line += token[0].count("\n") + token[0].count(_JOINED)
+    return commands, variables
+
+
+def _expanded(word: str, variables: dict[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        return variables.get(found[1] or found[2], found[0] if found[3] is None else found[3])
+
+    pieces = []
+    for piece in _PIECE.findall(word):
+        if piece[0] in "'\\":
+            pieces.append(piece[1:-1] if piece[0] == "'" else piece[1:])
+        else:
+            inner = re.sub(r'\\(["\\])', r"\1", piece[1:-1]) if piece[0] == '"' else piece
+            pieces.append(_VARIABLE.sub(value, inner))
+    return "".join(pieces).replace(_JOINED, " ")
+
+
+def _options(words: list[tuple[str, int]], source: str) -> Command:
+    options: dict[str, Any] = {}
+    command = Command(Document(options, source), [], [])
+    name = None
+    for word, line in words:
+        if (option := _OPTION.fullmatch(word)) and word != "-m":
+            name = option[1].replace("-", "_")
+            options[name] = True if option[2] is None else option[2]
+            command.document.places[(name,)] = f"{source}:{line}"
+            name = name if option[2] is None else None
+        elif override := _OVERRIDE.fullmatch(word):
+            section, key, value = override.groups()
+            if not isinstance(options.get(section), dict):
+                options[section] = {}
+            options[section][key], name = value, None
+            command.document.places[(section, key)] = f"{source}:{line}"
+        elif name is None or word == "-m" or word.endswith(".py"):
+            command.words.append(word)
+            name = None
+        elif (before := options[name]) is True:
+            options[name] = word
+        else:
+            options[name] = [*before, word] if isinstance(before, list) else [before, word]
+    return command

@@ -1,0 +1,159 @@
+"""Another tool's config, which remembers what became of each key."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from optlab.catalog.option import Option
+from optlab.errors import InputError
+from optlab.spec.document import Document, Key, parse_document
+
+FLAG = Option("bool")
+TEXT = Option("str")
+COUNT = Option("int", minimum=1)
+WHOLE = Option("int")
+AMOUNT = Option("float")
+SHARE = Option("float", maximum=1)
+ANY = Option("any")
+
+_VARIABLE = re.compile(r"\$[\w{(]|`|^\?\?\?$")
+_BOOKKEEPING = re.compile(
+    r"(^|_)(log|logs|logging|logger|report|wandb|tensorboard|output|hub|tqdm|print|verbose|"
+    r"run_name|save_dir|wall_clock|profiler|monitor)($|_)"
+)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    place: str
+    key: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Config:
+    """A section of a document. All sections of one document share their bookkeeping."""
+
+    document: Document
+    path: Key = ()
+    fates: dict[Key, str | None] = field(default_factory=dict)
+    """None for a key that was carried over, or why it was not."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The values that stand for keys which the document leaves open."""
+
+    @property
+    def value(self) -> Any:
+        value = self.document.value
+        for part in self.path:
+            if isinstance(value, list) and isinstance(part, int):
+                value = value[part]
+            else:
+                value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def names(self) -> list[str]:
+        return list(self.value) if isinstance(self.value, dict) else []
+
+    def at(self, *parts: str | int) -> "Config":
+        return replace(self, path=(*self.path, *parts))
+
+    def section(self, name: str) -> "Config":
+        """A mapping, which may be absent, or written as JSON or as `a=1, b=2` in a string."""
+        if isinstance(text := self.peek(name), str):
+            self.value[name] = self._parsed(name, text)
+        if not isinstance(self.peek(name), dict | None):
+            raise self.error(name, f"must be a mapping, not {self.peek(name)!r}")
+        return self.at(name)
+
+    def peek(self, name: str) -> Any:
+        """A value, without carrying it over. None if it is unset, or is left to something else."""
+        value = self.at(name).value
+        if isinstance(value, list) and any(map(_is_variable, value)):
+            return None
+        unset = isinstance(value, str) and value in ("", "auto", "None", "null")
+        return None if unset or _is_variable(value) else value
+
+    def has(self, name: str) -> bool:
+        return self.peek(name) is not None
+
+    def first(self, *names: str) -> str:
+        """Of the names that one setting has had, the one in use."""
+        return next(
+            filter(self.has, names), next((n for n in names if n in self.names()), names[0])
+        )
+
+    def take(self, name: str, option: Option, default: Any = None) -> Any:
+        """Carry a key over. `default` is the source tool's own."""
+        key, raw = (*self.path, name), self.at(name).value
+        if not self.has(name):
+            if any(map(_is_variable, raw if isinstance(raw, list) else [raw])):
+                self.fates[key] = "its value is a variable that the file does not set"
+            elif raw != "auto" or default is not None:
+                self.fates[key] = None
+            if default not in (None, False):
+                self.defaults[_dotted(key)] = default
+            return default
+        self.fates[key] = None
+        try:
+            return option.read(raw)
+        except ValueError as error:
+            raise self.error(name, str(error)) from None
+
+    def drop(self, why: str, *names: str) -> None:
+        """Record why keys are not carried over, for those that the document has."""
+        for name in filter(self.names().__contains__, names):
+            self.fates[(*self.path, name)] = why
+
+    def drop_rest(self, why: str) -> None:
+        """The same for every key of this section that nothing has read."""
+        touched = {key[: len(self.path) + 1] for key in self.fates}
+        self.drop(why, *(name for name in self.names() if (*self.path, name) not in touched))
+
+    def error(self, name: str, cause: str) -> InputError:
+        return self.document.error((*self.path, name), cause)
+
+    def left_out(self) -> Iterator[LeftOut]:
+        """Every key below this section that was not carried over, in the document's order."""
+        value, last = self.value, str(self.path[-1]) if self.path else ""
+        read_within = any(key[: len(self.path)] == self.path for key in self.fates)
+        why = self.fates.get(self.path)
+        if why is None and isinstance(value, dict) and self.path not in self.fates:
+            for name in value:
+                yield from self.at(name).left_out()
+            return
+        if why is None and self.path not in self.fates and isinstance(value, list) and read_within:
+            for index in range(len(value)):
+                yield from self.at(index).left_out()
+            return
+        if self.path not in self.fates:
+            if value == "auto":
+                why = "it is auto, so optlab's own choice applies"
+            elif any(_BOOKKEEPING.search(str(part)) for part in (last, *self.path)):
+                why = "it concerns logs or output files, and changes no result"
+            else:
+                why = "optlab has no such setting"
+        if why:
+            places = self.document.places
+            known = (self.path[:n] for n in range(len(self.path), -1, -1))
+            place = next((places[key] for key in known if key in places), self.document.source)
+            yield LeftOut(place, _dotted(self.path), why)
+
+    def _parsed(self, name: str, text: str) -> Any:
+        if text.lstrip().startswith("{"):
+            try:
+                return parse_document(text, "its text").value
+            except InputError as error:
+                raise self.error(name, str(error)) from None
+        pairs = [pair.partition("=") for pair in text.replace(" ", "").split(",") if pair]
+        if not all(equals for _, equals, _ in pairs):
+            raise self.error(name, f"must be a mapping, or text such as a=1,b=2, not {text!r}")
+        return {key: value for key, _, value in pairs}
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, str) and bool(_VARIABLE.search(value))
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(map(str, key))

@@ -1,0 +1,228 @@
+"""DeepSpeed's JSON."""
+
+from typing import Any
+
+from optlab.catalog.option import Option, canonical
+from optlab.catalog.parallel import OFFLOADS, SCHEDULERS, ZERO_OPTIONS
+from optlab.convert.compression import convert_compression
+from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
+from optlab.convert.draft import Draft
+
+KEYS = frozenset(
+    {
+        "zero_optimization",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_clipping",
+        "compression_training",
+        "steps_per_print",
+        "zero_allow_untested_optimizer",
+        "torch_autocast",
+    }
+)
+_OPTIMIZERS = {name: name for name in ("adam", "adamw", "adagrad", "sgd", "muon")} | {
+    name.lower(): f"torch.optim:{name}"
+    for name in ("Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop")
+}
+_SHAPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_TRAINER = {"batch_size": 8, "lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8}
+"""What "auto" becomes, with no training arguments to say otherwise."""
+
+
+def convert(config: Config, draft: Draft) -> None:
+    if _has_auto(config.value):
+        draft.notes.append(
+            'Values that are "auto" take the defaults of Hugging Face\'s Trainer. Convert the '
+            "training arguments that name this file to get your own."
+        )
+    draft.train["batch_size"] = _TRAINER["batch_size"]
+    draft.set_train("clip", config, "gradient_clipping", AMOUNT, 1.0)
+    draft.choose("optimizer", "adamw", lr=_TRAINER["lr"], weight_decay=0.0)
+    if not config.has("optimizer"):
+        draft.notes.append("The config names no optimizer, so Trainer's default adamw stands in.")
+    apply(config, draft)
+
+
+def apply(config: Config, draft: Draft) -> None:
+    """Put the file over the draft, in which "auto" finds its values."""
+    zero = config.peek("zero_optimization")
+    if isinstance(zero, bool):  # the oldest spelling of stage 1
+        start_engine(draft, int(config.take("zero_optimization", FLAG)))
+    else:
+        _zero(config.section("zero_optimization"), draft)
+    _batches(config, draft)
+    if "gradient_clipping" in config.names():
+        draft.set_train("clip", config, "gradient_clipping", AMOUNT, draft.train.get("clip"))
+    if config.has("optimizer"):
+        _optimizer(config.section("optimizer"), draft)
+    scheduler = config.section("scheduler")
+    set_scheduler(draft, scheduler, "type", scheduler.section("params"))
+    _precision(config, draft)
+    convert_compression(config.section("compression_training"), draft)
+    for key in ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"):
+        config.drop("optlab sets it, so that any optimizer runs", key)
+    config.drop(
+        "it only tunes checkpoints that the model's code asks for; use checkpointing: recompute",
+        "activation_checkpointing",
+    )
+
+
+def start_engine(draft: Draft, stage: int, offload: str = "none") -> None:
+    draft.choose("parallel", "deepspeed", ranks=1, stage=stage)
+    if offload != "none":
+        draft.axes["parallel"]["offload"] = offload
+
+
+def set_half(draft: Draft, half: str, fp16: Config) -> None:
+    """Half precision as the engine does it: half weights, and an fp32 master copy."""
+    draft.choose("precision", f"{half}-master")
+    if half == "bf16":
+        return
+    power = fp16.take("initial_scale_power", Option("int", maximum=64), 16)
+    draft.axes["precision"]["init_scale"] = 2**power
+    draft.set_option("precision", "scale_window", fp16, "loss_scale_window", 1000)
+    draft.set_option("precision", "min_loss_scale", fp16, "min_loss_scale", 1)
+    if fp16.take("loss_scale", AMOUNT):
+        fp16.drop("optlab's loss scale is always dynamic", "loss_scale")
+    if fp16.take("hysteresis", WHOLE) != 1:
+        fp16.drop("optlab lowers the scale at the first overflow", "hysteresis")
+    fp16.take("auto_cast", FLAG)  # inputs always arrive in the weights' dtype
+    draft.notes.append(
+        "DeepSpeed runs fp16 on accelerators alone. On a CPU, add matrix.parallel=single."
+    )
+
+
+def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> None:
+    """Give the engine its own scheduler, and `train.schedule` the nearest shape."""
+    if (written := config.take(key, TEXT)) is None:
+        return
+    kind = next((each for each in SCHEDULERS if canonical(each) == canonical(written)), None)
+    engine = draft.name_of("parallel") == "deepspeed"
+    if kind is None or not (engine or kind in _SHAPES):
+        shape = draft.train["schedule"]["name"]
+        config.drop(f"optlab has no {written} schedule here, so a {shape} one stands in", key)
+        params.drop_rest(f"it belongs to {written}")
+        return
+    given: dict[str, Any] = {}
+    if kind in _SHAPES:
+        auto = params.at("warmup_num_steps").value == "auto"
+        default = draft.train["schedule"].get("warmup", 0) if auto else 1000
+        warmup = params.take("warmup_num_steps", WHOLE, default)
+        schedule = draft.train["schedule"] = {"name": _SHAPES[kind], "warmup": warmup}
+        optimizer = draft.axes["optimizer"]
+        if kind == "WarmupCosineLR":
+            schedule["min_ratio"] = given["cos_min_ratio"] = params.take(
+                "cos_min_ratio", SHARE, 1e-4
+            )
+        else:
+            # WarmupDecayLR peaks at 0.001 unless told otherwise, whatever the optimizer's lr.
+            ignores_lr = kind == "WarmupDecayLR" and "warmup_max_lr" not in params.names()
+            peak = params.take("warmup_max_lr", AMOUNT, 1e-3 if ignores_lr else optimizer.get("lr"))
+            if peak != optimizer.get("lr"):
+                draft.notes.append(f"{kind} overrides the optimizer's lr, and peaks at {peak:g}.")
+                optimizer["lr"] = peak
+            if floor := params.take("warmup_min_lr", AMOUNT, 0):
+                given["warmup_min_lr"] = floor
+        total = params.take("total_num_steps", COUNT)
+        if total and draft.train.setdefault("steps", total) != total:
+            given["total_num_steps"] = total
+    read = {key[-1] for key in params.fates if key[:-1] == params.path}
+    given |= {n: params.take(n, ANY) for n in params.names() if n not in read and params.has(n)}
+    if engine:
+        draft.axes["parallel"]["scheduler"] = {"type": kind} | ({"params": given} if given else {})
+    else:
+        params.drop("it needs DeepSpeed's own scheduler", *given.keys() - {"cos_min_ratio"})
+        draft.notes.append(f"{kind} becomes a {_SHAPES[kind]} schedule with a linear warm-up.")
+
+
+def _zero(zero: Config, draft: Draft) -> None:
+    stage = zero.take("stage", Option("int", choices=(0, 1, 2, 3)), 0)
+    offloaded = []
+    for key, oldest, least in (
+        ("offload_optimizer", "cpu_offload", 1),
+        ("offload_param", "cpu_offload_params", 3),
+    ):
+        section = zero.section(key)
+        device = "cpu" if zero.take(oldest, FLAG) else section.take("device", TEXT) or "none"
+        if device == "cpu" and stage >= least:
+            offloaded.append(key)
+        elif device == "cpu":
+            zero.drop(f"DeepSpeed ignores it at stage {stage}", key, oldest)
+        elif device != "none":
+            zero.drop(f"optlab offloads to host memory alone, not to {device}", key)
+        section.drop("optlab pins offloaded memory wherever there is an accelerator", "pin_memory")
+    start_engine(draft, stage, next(k for k, keys in OFFLOADS.items() if list(keys) == offloaded))
+    for name in filter(zero.has, ZERO_OPTIONS):
+        draft.set_option("parallel", name, zero, name)
+    zero.drop(
+        "the suite has no option for it; keep it in a file that the option ds_config names",
+        *(
+            n
+            for n in zero.names()
+            if zero.has(n) and n.startswith(("stage3_", "zero_", "allgather_p"))
+        ),
+    )
+
+
+def _batches(config: Config, draft: Draft) -> None:
+    """DeepSpeed's total is the product of the micro-batch, the accumulation and the ranks."""
+    train, engine = draft.train, draft.axes["parallel"]
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    total, micro, accumulation = (config.take(key, COUNT) for key in keys)
+    if total and total % ((micro or 1) * (accumulation or 1)):
+        raise config.error(keys[0], f"{total} is no multiple of {keys[1]} times {keys[2]}")
+    if total and micro and accumulation:
+        engine["ranks"] = total // (micro * accumulation)
+    elif total:
+        micro = micro or total // (accumulation or 1)
+        accumulation = total // micro
+    train["batch_size"] = micro or config.take(keys[1], COUNT, train["batch_size"])
+    train["accumulation"] = accumulation or config.take(
+        keys[2], COUNT, train.get("accumulation", 1)
+    )
+    if not total:
+        config.fates[(*config.path, keys[0])] = None  # it follows from the others
+
+
+def _optimizer(section: Config, draft: Draft) -> None:
+    params, before = section.section("params"), _TRAINER | draft.axes["optimizer"]
+    name = _OPTIMIZERS.get(canonical(section.take("type", TEXT, "AdamW")))
+    if name == "adam" and params.take("adam_w_mode", FLAG, True):
+        name = "adamw"
+    draft.choose_optimizer(name, section, "type")
+    params.drop("optlab runs torch's optimizers, not DeepSpeed's compiled ones", "torch_adam")
+    own = {"lr": 1e-3, "weight_decay": 0.0} | ({"momentum": 0.0} if name == "sgd" else {})
+    for key in dict.fromkeys([*own, *params.names()]):
+        if key not in ("adam_w_mode", "torch_adam"):
+            auto = params.at(key).value == "auto"
+            draft.set_option("optimizer", key, params, key, (before if auto else own).get(key))
+
+
+def _precision(config: Config, draft: Draft) -> None:
+    sections = {
+        "fp16": config.section("fp16"),
+        "bf16": config.section(config.first("bf16", "bfloat16")),
+    }
+    enabled = []
+    for half, section in sections.items():
+        auto = section.at("enabled").value == "auto"
+        if section.take("enabled", FLAG, auto and draft.name_of("precision").startswith(half)):
+            enabled.append(half)
+    if len(enabled) == 2:
+        raise config.error("fp16", "fp16 and bf16 are both enabled, which DeepSpeed refuses too")
+    autocast = config.section("torch_autocast")
+    if enabled:
+        set_half(draft, enabled[0], sections["fp16"])
+    elif autocast.take("enabled", FLAG):
+        name = "bf16-mixed" if "bf" in autocast.take("dtype", TEXT, "float16") else "fp16-mixed"
+        draft.axes.pop("precision", None)
+        draft.attempt("precision", {"name": name}, config, "torch_autocast")
+    elif draft.name_of("precision").endswith("-mixed"):
+        set_half(draft, draft.name_of("precision")[:4], sections["fp16"])
+    for half, section in sections.items():
+        if half not in enabled:
+            section.drop_rest(f"{half} is not enabled")
+
+
+def _has_auto(value: Any) -> bool:
+    return any(map(_has_auto, value.values())) if isinstance(value, dict) else value == "auto"

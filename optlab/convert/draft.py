@@ -1,0 +1,151 @@
+"""The suite that a config is becoming."""
+
+from pathlib import Path
+from typing import Any
+
+from optlab import catalog
+from optlab.catalog.host import Host
+from optlab.catalog.option import Option
+from optlab.convert.config import COUNT, WHOLE, Config
+from optlab.errors import InputError
+from optlab.plan.cells import expand
+from optlab.plan.rules import conflicts_of
+from optlab.spec.settings import Train
+from optlab.spec.suite import load_suite
+
+STAND_IN = {"name": "gpt", "size": "small"}
+STAND_IN_MODULES = ("blocks", "attn", "qkv", "mlp")
+"""Parts of the names of its modules that a config may mean too."""
+
+
+class Draft:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        """Where the config's relative paths start."""
+        self.workload: dict[str, Any] = dict(STAND_IN)
+        self.train: dict[str, Any] = {"schedule": {"name": "constant"}}
+        self.axes: dict[str, dict[str, Any]] = {}
+        self.seed: int | None = None
+        self.notes: list[str] = []
+        self.included: list[Config] = []
+        """Other files that the config names, and that were read too."""
+
+    @property
+    def stands_in(self) -> bool:
+        return bool(self.workload["name"] == STAND_IN["name"])
+
+    def name_of(self, axis: str) -> str:
+        return str(self.axes.get(axis, {}).get("name", catalog.default(axis).name))
+
+    def choose(self, axis: str, name: str, **options: Any) -> None:
+        self.axes[axis] = {"target" if ":" in name else "name": name, **options}
+
+    def set_train(
+        self, setting: str, config: Config, key: str, option: Option, default: Any = None
+    ) -> None:
+        if (value := config.take(key, option, default)) is not None:
+            self.train[setting] = value
+
+    def set_option(
+        self, axis: str, option: str, config: Config, key: str, default: Any = None
+    ) -> None:
+        """Carry a key into an option of the axis's technique, if that has such an option."""
+        chosen, name = self.axes.setdefault(axis, {"name": self.name_of(axis)}), self.name_of(axis)
+        if "target" in chosen:
+            name = chosen["target"]
+            known = Option("float") if option in ("lr", "weight_decay") else None
+        else:
+            known = catalog.find(axis, name).options.get(option)
+        if known is None:
+            config.drop(f"{name} has no such option", key)
+        elif (value := config.take(key, known, default)) is not None:
+            chosen[option] = value
+
+    def set_seed(self, config: Config) -> None:
+        self.seed = config.take("seed", WHOLE)
+
+    def set_ranks(self, config: Config, key: str) -> None:
+        """The engine's ranks, or plain data parallelism."""
+        ranks = config.take(key, COUNT) if str(config.peek(key)) not in ("gpu", "cpu") else None
+        if ranks and self.name_of("parallel") != "single":
+            self.axes["parallel"]["ranks"] = ranks
+        elif ranks and ranks > 1:
+            self.attempt("parallel", {"name": "ddp", "ranks": ranks}, config, key)
+
+    def choose_optimizer(self, name: str | None, config: Config, key: str) -> bool:
+        """False if optlab has no counterpart, so that AdamW stands in, and the list says so."""
+        if name is not None:
+            self.choose("optimizer", name)
+            if ":" not in name or not self.conflicts({"optimizer": self.axes["optimizer"]}):
+                return True
+        self.choose("optimizer", "adamw")
+        config.drop(
+            f"optlab has no counterpart of {config.peek(key)}, so adamw stands in. "
+            "Put your optimizer's class in its place with target",
+            key,
+        )
+        return False
+
+    def attempt(self, axis: str, choice: dict[str, Any], config: Config, key: str) -> bool:
+        """Choose a technique, unless it cannot run beside what is already chosen."""
+        if self.name_of(axis) != catalog.default(axis).name:
+            fault = f"the suite takes one value of {axis}, and has {self.name_of(axis)}"
+        else:
+            before = self.conflicts(self.axes)
+            added = [x for x in self.conflicts(self.axes | {axis: choice}) if x not in before]
+            fault = " ".join(added).rstrip(".")
+        if not fault:
+            self.axes[axis] = choice
+        elif key in config.names():
+            config.drop(fault, key)
+        else:
+            self.notes.append(f"{axis}: {choice['name']} is left out: {fault}.")
+        return not fault
+
+    def attempt_workload(self, options: dict[str, Any], config: Config, *keys: str) -> bool:
+        """Change the stand-in, unless its loader refuses."""
+        try:
+            load_suite({"workload": self.workload | options})
+        except InputError as error:
+            cause = str(error).split(": ", 2)[-1].rstrip(".")
+            config.drop(f"the stand-in workload cannot take it: {cause}", *keys)
+            return False
+        self.workload |= options
+        return True
+
+    def conflicts(self, axes: dict[str, dict[str, Any]]) -> list[str]:
+        """Why no machine could run these techniques together."""
+        try:
+            # The config's own model stays out, since loading that would reach for the hub.
+            suite = {"workload": STAND_IN, "train": self.train, "matrix": axes}
+            loaded = load_suite(suite, backends=lambda _: [axes["compile"]["name"]])
+        except InputError as error:
+            return [str(error).removeprefix("suite: ")]
+        return conflicts_of(expand(loaded, Host(device="cuda"))[0])
+
+    def suite(self) -> dict[str, Any]:
+        train = dict(self.train)
+        if "steps" not in train:
+            starts = (
+                train["schedule"].get("warmup", 0),
+                self.axes.get("layers", {}).get("start_step", 0),
+            )
+            train["steps"] = max(Train().steps, 2 * int(max(starts)))
+            self.notes.append(
+                f"The config gives no number of updates, so train.steps is {train['steps']}."
+            )
+        if self.stands_in:
+            self.notes.insert(
+                0,
+                "The config names no model that optlab can build, so a small GPT stands in. "
+                "Replace the workload with your own.",
+            )
+        self.notes += [f"It cannot run as it is: {x}" for x in self.conflicts(self.axes)]
+        matrix = {
+            axis: [chosen["name"] if list(chosen) == ["name"] else chosen]
+            for axis in catalog.AXES
+            if (chosen := self.axes.get(axis, {"name": "adamw"} if axis == "optimizer" else None))
+        }
+        seeds = {} if self.seed is None else {"seeds": [self.seed]}
+        ordered = {key: train[key] for key in Train.model_fields if key in train}
+        return {"workload": self.workload, "train": ordered, **seeds, "matrix": matrix}

@@ -1,0 +1,202 @@
+"""The trainer YAML of the e-c-k-e-r/vall-e family of projects."""
+
+from optlab.catalog.option import Option, canonical
+from optlab.convert import deepspeed
+from optlab.convert.config import AMOUNT, COUNT, FLAG, TEXT, WHOLE, Config
+from optlab.convert.draft import Draft
+from optlab.convert.valle_workload import convert_workload
+
+KEYS = frozenset(
+    {"hyperparameters", "trainer", "evaluation", "models", "optimizations", "bitsandbytes"}
+)
+_OPTIMIZERS = ("adam", "adamw", "sgd", "adagrad", "prodigy", "adafactor", "muon")
+_SWAPPABLE = _OPTIMIZERS[:4]
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def convert(config: Config, draft: Draft) -> None:
+    hyper, trainer = config.section("hyperparameters"), config.section("trainer")
+    evaluation = config.section("evaluation")
+    for setting, section, key, option, default in (
+        ("steps", trainer, "iterations", COUNT, 100_000),
+        ("batch_size", hyper, "batch_size", COUNT, 8),
+        ("accumulation", hyper, "gradient_accumulation_steps", COUNT, 32),
+        ("clip", hyper, "gradient_clipping", AMOUNT, 100),
+        ("eval_batch_size", evaluation, "batch_size", COUNT, 64),
+        ("eval_every", evaluation, "frequency", WHOLE, 250),
+        ("eval_samples", evaluation, "size", COUNT, 64),
+        ("save_every", trainer, "save_frequency", WHOLE, 100),
+        ("save_on_oom", trainer, "save_on_oom", FLAG, None),
+        ("save_on_interrupt", trainer, "save_on_quit", FLAG, None),
+        ("workers", config.section("dataset"), "workers", WHOLE, None),
+    ):
+        draft.set_train(setting, section, key, option, default)
+    convert_workload(config, draft)
+    _loading(trainer, draft)
+    # The section had the first name while it switched that one library.
+    switches = config.section(config.first("bitsandbytes", "optimizations"))
+    if config.has("bitsandbytes") and config.has("optimizations"):
+        switches, older = config.section("optimizations"), switches
+        if older.take("enabled", FLAG) and not switches.has("bitsandbytes"):
+            _merge(older, switches)
+        older.drop_rest("the optimizations section takes its place")
+    _engine(trainer, draft)
+    library = _library(switches)
+    _optimizer(hyper, switches, library, draft)
+    _precision(trainer, draft)
+    _schedule(hyper, draft)
+    _layers(switches, library, draft)
+    _speed_ups(trainer, switches, draft)
+
+
+def _merge(older: Config, switches: Config) -> None:
+    switches.value["bitsandbytes"] = True
+    switches.take("bitsandbytes", FLAG)
+    for name in ("injects", "linear", "embedding"):
+        if older.has(name) and not switches.has(name):
+            switches.value[name] = older.take(name, FLAG)
+
+
+def _loading(trainer: Config, draft: Draft) -> None:
+    """A trial resumes from optlab's own checkpoints, or starts from a file's weights."""
+    if trainer.take("load_state_dict", FLAG):
+        why = "its weights are your model's; name their file in train.init_from with that workload"
+        trainer.drop(why, "load_state_dict")
+    draft.set_train("init_strict", trainer, "strict_loading", FLAG)
+    whole = "a trial resumes with its whole state; train.init_from takes weights alone, at step 0"
+    if trainer.take("load_states", FLAG) is False:
+        trainer.drop(whole, "load_states")
+    if trainer.take("restart_step_count", FLAG):
+        trainer.drop(whole, "restart_step_count")
+
+
+def _engine(trainer: Config, draft: Draft) -> None:
+    # Early versions keep these keys in the trainer's own section.
+    section = trainer if trainer.has("zero_optimization_level") else trainer.section("deepspeed")
+    stage = section.take("zero_optimization_level", Option("int", choices=(0, 1, 2, 3))) or 0
+    compresses = section.take("use_compression_training", FLAG)
+    default = "deepspeed" if stage or compresses else "local"
+    if trainer.take("backend", Option("str", choices=("local", "deepspeed")), default) == "local":
+        unused = ["zero_optimization_level"] * bool(stage) + ["use_compression_training"] * bool(
+            compresses
+        )
+        section.drop("it acts with the deepspeed backend alone", *unused)
+        return
+    # With any ZeRO stage, the trainer asks DeepSpeed to offload all that it can.
+    deepspeed.start_engine(draft, stage, ("none", "optimizer", "optimizer", "both")[stage])
+    if compresses:
+        draft.choose("layers", "qat-int8", activation_bits=0)
+        draft.set_option("layers", "bits", section, "compression_bits", 8)
+
+
+def _library(switches: Config) -> str | None:
+    """The library that replaces torch's classes. bitsandbytes goes before D-Adaptation."""
+    bitsandbytes = switches.take(switches.first("bitsandbytes", "enabled"), FLAG)
+    dadaptation = switches.take("dadaptation", FLAG)
+    if bitsandbytes and dadaptation:
+        switches.drop("the trainer ignores it when bitsandbytes is on", "dadaptation")
+    for key in ("injects", "replace"):
+        if switches.take(key, FLAG):
+            switches.drop("optlab always swaps the built model's layers, and patches no class", key)
+    return "bitsandbytes" if bitsandbytes else "dadaptation" if dadaptation else None
+
+
+def _optimizer(hyper: Config, switches: Config, library: str | None, draft: Draft) -> None:
+    written = canonical(hyper.take("optimizer", TEXT, "AdamW")).removesuffix("torch")
+    name = written if written in _OPTIMIZERS else None
+    swaps = switches.take("optimizers", FLAG, bool(library)) and library
+    if swaps and written in _SWAPPABLE:
+        name = f"{written}-8bit" if library == "bitsandbytes" else f"dadapt-{written}"
+    elif swaps:
+        unused = ["optimizers", *["dadaptation"] * (library == "dadaptation")]
+        switches.drop(f"{library} does not replace {written}", *unused)
+    draft.choose_optimizer(name, hyper, "optimizer")
+    if name and name.startswith("dadapt"):
+        if hyper.take("learning_rate", AMOUNT) != 1:
+            hyper.drop("D-Adaptation finds its own step size, from an lr of 1", "learning_rate")
+    else:
+        default = 1.0 if name == "prodigy" else 3.25e-4
+        draft.set_option("optimizer", "lr", hyper, "learning_rate", default)
+    if name == "sgd":
+        draft.axes["optimizer"]["momentum"] = 0.0
+    params = hyper.section("optimizer_params")
+    for key in params.names():
+        draft.set_option("optimizer", key, params, key)
+
+
+def _precision(trainer: Config, draft: Draft) -> None:
+    written = trainer.take("weight_dtype", TEXT, "float16").lower()
+    half, amp = _DTYPES.get(written), trainer.take("amp", FLAG)
+    if half is None:
+        trainer.drop(f"optlab trains no {written} weights, so fp32 stands in", "weight_dtype")
+    if half in (None, "fp32"):
+        trainer.drop("it acts with half precision alone", *["amp"] * bool(amp))
+    elif draft.name_of("parallel") == "deepspeed":
+        deepspeed.set_half(draft, half, trainer.at("deepspeed"))
+        trainer.drop("DeepSpeed's own half precision takes its place", *["amp"] * bool(amp))
+    elif amp:
+        draft.choose("precision", f"{half}-mixed")
+    elif half == "bf16":
+        draft.choose("precision", "bf16-true")
+    else:
+        draft.choose("precision", "fp16-master")
+        draft.notes.append(
+            "Plain fp16 weights underflow in the optimizer, so fp16-master, which keeps fp32 "
+            "copies, stands in for them."
+        )
+
+
+def _schedule(hyper: Config, draft: Draft) -> None:
+    key = hyper.first("scheduler_type", "scheduler")
+    if warmup := hyper.take("warmup_steps", WHOLE):
+        draft.train["schedule"]["warmup"] = warmup
+    name = draft.name_of("optimizer")
+    if canonical(str(hyper.peek(key))) == "schedulefree" and name in ("adamw", "sgd"):
+        hyper.take(key, TEXT)
+        draft.axes["optimizer"]["name"] = f"schedulefree-{name}"
+        draft.axes["optimizer"].pop("momentum", None)
+        return
+    params = hyper.section("scheduler_params")
+    deepspeed.set_scheduler(draft, hyper, key, params)
+    if warmup and not params.has("warmup_num_steps"):
+        draft.train["schedule"]["warmup"] = warmup
+        params.defaults.pop("hyperparameters.scheduler_params.warmup_num_steps", None)
+    params.drop_rest("no scheduler is named")
+
+
+def _layers(switches: Config, library: str | None, draft: Draft) -> None:
+    """The suite has one value of `layers`, so linears go before embeddings."""
+    bitnet = switches.take("bitnet", FLAG)
+    swaps = library == "bitsandbytes"
+    linear = switches.take("linear", FLAG, bool(swaps or bitnet))
+    embedding = switches.take("embedding", FLAG, swaps)
+    if linear and bitnet:
+        draft.attempt("layers", {"name": "bitnet"}, switches, "bitnet")
+    elif linear and swaps:
+        draft.attempt("layers", {"name": "int8"}, switches, "linear")
+    elif bitnet:
+        switches.drop("linear is false, so no layer is replaced", "bitnet")
+    elif linear:
+        switches.drop("it acts with bitsandbytes or bitnet alone", "linear")
+    if embedding and swaps:
+        draft.attempt("layers", {"name": "bnb-embedding"}, switches, "embedding")
+    elif embedding:
+        switches.drop("it acts with bitsandbytes alone", "embedding")
+
+
+def _speed_ups(trainer: Config, switches: Config, draft: Draft) -> None:
+    if switches.take("fp8", FLAG):
+        before = draft.axes.pop("precision", None)
+        if draft.attempt("precision", {"name": "fp8-te"}, switches, "fp8"):
+            trainer.drop("fp8-te keeps fp32 weights, under bf16 autocast", "weight_dtype", "amp")
+        elif before:
+            draft.axes["precision"] = before
+    if switches.take("unsloth", FLAG):
+        draft.attempt("checkpointing", {"name": "offload"}, switches, "unsloth")
+    key = trainer.first("gradient_checkpointing", "activation_checkpointing")
+    if trainer.take(key, FLAG) and draft.name_of("checkpointing") == "none":
+        draft.attempt("checkpointing", {"name": "recompute"}, trainer, key)
+    if switches.take("tensorrt", FLAG):
+        draft.attempt("compile", {"name": "tensorrt"}, switches, "tensorrt")
+    if isinstance(switches.peek("compile"), bool) and switches.take("compile", FLAG):
+        draft.attempt("compile", {"name": "inductor"}, switches, "compile")
