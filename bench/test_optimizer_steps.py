@@ -1,6 +1,7 @@
 """The step of every optimizer in the catalog, alone, on the real gradients of a small GPT.
 
-The size suits a CPU. For a GPU, add `--optlab-set workload.size=medium`.
+The size suits a CPU. For a GPU, add
+`--optlab-set workload.size=medium --optlab-set workload.depth=6`.
 """
 
 import pytest
@@ -19,7 +20,7 @@ def steps_of(names):
             "name": "optimizer steps",
             "workload": {"name": "gpt", "size": "small", "depth": 1, "context": 8},
             "measure": "optimizer-step",
-            "train": {"steps": 30, "batch_size": 2},
+            "train": {"steps": 30, "batch_size": 8},
             "matrix": {"optimizer": names},
         }
     )

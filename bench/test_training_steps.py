@@ -27,5 +27,8 @@ def every(*axes):
 
 test_step = steps_of("training steps", **every("precision", "layers", "checkpointing", "update"))
 test_lora_step = steps_of("LoRA steps", adapter="lora", layers=["plain", "int8", "nf4"])
+test_embedding_step = steps_of(
+    "8-bit steps", optimizer="adamw-8bit", layers=["plain", "bnb-embedding"]
+)
 test_compiled_step = pytest.mark.slow(steps_of("compiled steps", **every("compile")))
 test_parallel_step = pytest.mark.slow(steps_of("parallel steps", **every("parallel")))

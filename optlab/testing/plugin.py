@@ -76,6 +76,8 @@ def benchmarks(suite: Source, *overrides: str) -> Callable[..., None]:
     `suite` is a mapping, a built-in name, or a path that starts at the test file's folder.
     """
 
+    # A cell that fails leaves the fixture unused on purpose.
+    @pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
     def test_cell(optlab_cell: _Case, benchmark: Any, pytestconfig: pytest.Config) -> None:
         results = pytestconfig.stash[_MACHINE].results(optlab_cell.cell, optlab_cell.seeds)
         benchmark.extra_info.update(extra_info(results))
