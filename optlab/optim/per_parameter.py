@@ -62,6 +62,7 @@ class PerParameter(Wrapper):
         if self._ready and any(group.get("train_mode") for group in self.param_groups):
             for optimizer in built.values():  # Schedule-free optimizers start in eval mode.
                 getattr(optimizer, "train", lambda: None)()
+        _reconcile(_innermost(self.inner_optimizers()), _innermost(list(built.values())))
         self._optimizers.update(built)
         return [LinkedGroup(group, [(built[p], 0) for p in group["params"]]) for group in groups]
 
@@ -88,11 +89,13 @@ class PerParameter(Wrapper):
             if 0 in rest:
                 state[index] = rest.pop(0)
             inner.append({**saved, "state": rest})
-        indices = iter(range(len(inner)))
-        groups = [
-            {**group, "params": [next(indices) for _ in group["params"]]}
-            for group in self.param_groups
-        ]
+        indices, groups = iter(range(len(inner))), []
+        for group in self.param_groups:
+            members = [next(indices) for _ in group["params"]]
+            # As saved, and not as they live: a counter on the device is saved as a number, and
+            # `_load` would take the tensor for an edit and give the one to every optimizer.
+            options = options_of(inner[members[0]]["param_groups"][0]) if members else {}
+            groups.append({**group, **options, "params": members})
         return {"state": state, "param_groups": groups, "inner": inner}
 
     def _load(self, state_dict: StateDict) -> None:
@@ -108,6 +111,21 @@ class PerParameter(Wrapper):
             for key, value in options_of(saved).items():
                 if key not in first or not _same(first[key], value):
                     group[key] = copy.deepcopy(value)
+
+
+def _innermost(optimizers: list[Optimizer]) -> list[Optimizer]:
+    return [
+        found
+        for each in optimizers
+        for found in (_innermost(each.inner_optimizers()) if isinstance(each, Wrapper) else [each])
+    ]
+
+
+def _reconcile(earlier: list[Optimizer], added: list[Optimizer]) -> None:
+    """Let a family of optimizers settle what none can tell from its one parameter."""
+    hooks = dict.fromkeys(getattr(each, "reconcile_shares", None) for each in added)
+    for hook in filter(None, hooks):
+        hook(earlier, added)
 
 
 def sums_over_parameters(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """Loading optimizer state without changing its dtypes."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,20 +9,44 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def load_state_exactly(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+def load_state_exactly(
+    optimizer: Optimizer,
+    state_dict: dict[str, Any],
+    check: Callable[[dict[str, Any]], None] | None = None,
+) -> None:
     """Load a torch-style `state_dict`, keeping every dtype and bit.
 
     torch's loader casts state to the parameter's dtype, which corrupts packed codes and flushes
     small fp32 moments to zero. So it gets the groups alone, and the state is placed here. Tensors
     are copied: the optimizer never shares memory with the dictionary that it loaded.
+
+    Both happen in hooks, inside the user's own, which therefore see the whole state. `check` may
+    refuse what the user's pre-hooks have left, before anything changes.
     """
-    Optimizer.load_state_dict(optimizer, {"state": {}, "param_groups": state_dict["param_groups"]})
+    held: dict[str, Any] = {}
+
+    def withhold(_: Optimizer, adapted: dict[str, Any]) -> dict[str, Any]:
+        if check is not None:
+            check(adapted)
+        held.update(adapted)
+        return {**adapted, "state": {}}
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(withhold),
+        optimizer.register_load_state_dict_post_hook(lambda o: _place(o, held), prepend=True),
+    ):
+        Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def _place(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
         step_on_device = bool(group.get("fused") or group.get("capturable"))
         for index, param in zip(saved["params"], group["params"], strict=True):
             if index in state_dict["state"]:
                 optimizer.state[param] = {
-                    key: _placed(value, None if key == "step" and not step_on_device else param.device)
+                    key: _placed(
+                        value, None if key == "step" and not step_on_device else param.device
+                    )
                     for key, value in state_dict["state"][index].items()
                 }
 

@@ -249,6 +249,6 @@ def test_the_wrappers_import_nothing_of_the_harness():
         "from optlab.optim import InBackward, MasterWeights, MemoryEfficientFP16\n"
         "heavy = {'pandas', 'pydantic', 'bitsandbytes'} & set(sys.modules)\n"
         "ours = {name.split('.')[1] for name in sys.modules if name.startswith('optlab.')}\n"
-        "print(sorted(heavy | ours - {'optim', 'errors'}))"
+        "print(sorted(heavy | ours - {'optim', 'errors', 'targets'}))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

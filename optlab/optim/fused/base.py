@@ -257,6 +257,9 @@ class FusedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state from any back end. One that does not fit is refused, and nothing changes."""
+        load_state_exactly(self, state_dict, self._check_saved)
+
+    def _check_saved(self, state_dict: dict[str, Any]) -> None:
         ours = self._format()
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=False):
             name, _, version = str(saved.get("format", "another optimizer")).partition("/")
@@ -271,7 +274,6 @@ class FusedOptimizer(Optimizer):
             for index, param in zip(saved["params"], group["params"], strict=False):
                 state = state_dict["state"].get(index, {})
                 self._check_state(param, self._layout(param, saved), state)
-        load_state_exactly(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_requested": self._requested, "grad_norm": None}

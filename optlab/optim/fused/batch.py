@@ -1,6 +1,6 @@
 """What optimizers hand to back ends: tensors that one launch can update, and its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Batch:
     kind: Kind
     sizes: list[int]
     keys: list[int]
-    states: list[dict[str, Tensor]]
+    states: list[MutableMapping[str, Tensor]]
 
 
 class Call(NamedTuple):

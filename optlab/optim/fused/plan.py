@@ -4,6 +4,7 @@ With thousands of small tensors, Python's work for each one decides the step tim
 compares a few lists with those that the plan was made from.
 """
 
+import weakref
 from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
@@ -84,6 +85,9 @@ class Plan:
         stride: int,
     ) -> None:
         parts: dict[Any, _Part] = {}
+        # State is held weakly, so that offloading it between steps frees its memory.
+        self._freed: list[Any] = []
+        self._watched: list[Any] = []
         for i, (w, g) in enumerate(zip(tensors.weights, tensors.grads, strict=True)):
             if g.dtype not in DTYPES or g.shape != w.shape or g.device != w.device:
                 raise ValueError(
@@ -101,7 +105,9 @@ class Plan:
             part.members.append(i)
             part.batch.sizes.append(w.numel())
             part.batch.keys.append(tensor_key(seed, offset + tensors.positions[i]))
-            part.batch.states.append({key: shards.local(t) for key, t in states[i].items()})
+            state = {key: shards.local(t) for key, t in states[i].items()}
+            part.batch.states.append(weakref.WeakValueDictionary(state))
+            self._watched += [weakref.ref(t, self._freed.append) for t in state.values()]
         self.parts = list(parts.values())
         self._states, self._plain = states, tensors.plain
         self._signature, self._addresses = tensors.signature(), self._state_addresses()
@@ -114,7 +120,8 @@ class Plan:
         """Whether the kernels may still trust the sizes and addresses that they were given."""
         try:
             return (
-                tensors.signature() == self._signature
+                not self._freed
+                and tensors.signature() == self._signature
                 and self._state_addresses() == self._addresses
             )
         except (RuntimeError, TypeError):

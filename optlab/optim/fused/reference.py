@@ -1,6 +1,6 @@
 """The plain torch back end: the readable definition, which runs on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def _put(target: Tensor, values: Tensor) -> None:
     target.copy_(values.flatten()[: len(target)])
 
 
-def cut(rule: Rule, state: dict[str, Tensor], bits: int, start: int, end: int) -> list[Tensor]:
+def cut(rule: Rule, state: Mapping[str, Tensor], bits: int, start: int, end: int) -> list[Tensor]:
     """Views of the state that belongs to elements `start` to `end`, in the rule's order."""
     pers = [1] * 4 if rule.storage == "floats" else [8 // bits, BLOCK] * 2
     slots = zip(rule.slots, pers, strict=False)

@@ -72,6 +72,12 @@ class GaLoreAdamW8bit(GaLoreOptimizer):
                 message = f"is_paged needs CUDA, so the state on {weight.device.type} is not paged"
                 warnings.warn(message, stacklevel=1)
             create_moments(grad, state, group)
+        # The CUDA kernels would write past the end of smaller moments.
+        if state["exp_avg"].shape != grad.shape:
+            raise ValueError(
+                f"the moments have shape {tuple(state['exp_avg'].shape)}, and the gradient "
+                f"{tuple(grad.shape)}: they were made for another model or another rank"
+            )
         lr = float(group["lr"])
         if subspace.is_whole:
             target = weight.contiguous()

@@ -62,7 +62,27 @@ class GaLoreOptimizer(Optimizer):
         if projection.get("rank") == "auto" and any(_has_rank(item) for item in items):
             self.projection_defaults["rank"] = None
         super().__init__(items, defaults)
-        self._check_something_is_projected()
+        # One with an offset holds a share of a model, and the matrices may be in the others.
+        if not any("param_offset" in group for group in self.param_groups):
+            _check_something_is_projected([self])
+
+    @staticmethod
+    def reconcile_shares(earlier: list[Optimizer], added: list[Optimizer]) -> None:
+        """For wrappers with an optimizer for each parameter: decide as a single one would."""
+        old, new = (
+            [o for o in part if isinstance(o, GaLoreOptimizer)] for part in (earlier, added)
+        )
+        if any(share._has_own_rank() for share in old or new):
+            for share in new:
+                if share.projection_defaults["rank"] == "auto":
+                    share.projection_defaults["rank"] = None
+                    for group in filter(_has_rank, share.param_groups):
+                        group["rank"] = None
+        if not earlier:
+            _check_something_is_projected(new)
+
+    def _has_own_rank(self) -> bool:
+        return self.projection_defaults["rank"] is None and any(map(_has_rank, self.param_groups))
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"projection_defaults": self.projection_defaults, "skipped_steps": self.skipped_steps}
@@ -96,23 +116,6 @@ class GaLoreOptimizer(Optimizer):
                     "int8_weights is set, but the optimizer was given float weights. Build the "
                     "groups with galore_param_groups(model, int8_weights=True)"
                 )
-
-    def _check_something_is_projected(self) -> None:
-        # Such an optimizer holds one share of a model, and the matrices may be in the others.
-        if any("param_offset" in group for group in self.param_groups):
-            return
-        if any(is_projected(param, group) for _, param, group in self._indexed()):
-            return
-        if any("rank" in group for group in self.param_groups):
-            raise ValueError(
-                "rank is set, but none of its parameters is a matrix, so nothing would be "
-                "projected; pass the 2-D weights of linear layers, and do not flatten them"
-            )
-        warnings.warn(
-            f"{type(self).__name__} projects nothing, because no group has a rank; pass rank=, or "
-            "build the groups with galore_param_groups",
-            stacklevel=4,
-        )
 
     def _indexed(self) -> Iterator[tuple[int, Tensor, Group]]:
         """Each parameter with its index in the whole model, which names its random streams."""
@@ -227,6 +230,9 @@ class GaLoreOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict()` gave, keeping every dtype and bit."""
+        load_state_exactly(self, state_dict, self._check_saved)
+
+    def _check_saved(self, state_dict: dict[str, Any]) -> None:
         for group in state_dict["param_groups"]:
             if group.get("galore_format", FORMAT) > FORMAT:
                 raise ValueError(
@@ -235,7 +241,6 @@ class GaLoreOptimizer(Optimizer):
                 )
             if group.get("galore_rule") != self._rule:
                 raise ValueError(f"state_dict was not saved by optlab's {type(self).__name__}")
-        load_state_exactly(self, state_dict)
 
 
 def decay_weight(weight: Tensor, lr: Tensor | float, group: Group) -> None:
@@ -246,6 +251,22 @@ def decay_weight(weight: Tensor, lr: Tensor | float, group: Group) -> None:
         weight.addcmul_(weight, lr, value=-group["weight_decay"])
     else:
         weight.add_(weight, alpha=-lr * group["weight_decay"])
+
+
+def _check_something_is_projected(shares: list[GaLoreOptimizer]) -> None:
+    groups = [group for share in shares for group in share.param_groups]
+    if any(is_projected(param, group) for group in groups for param in group["params"]):
+        return
+    if any(map(_has_rank, groups)):
+        raise ValueError(
+            "rank is set, but none of its parameters is a matrix, so nothing would be "
+            "projected; pass the 2-D weights of linear layers, and do not flatten them"
+        )
+    warnings.warn(
+        f"{type(shares[0]).__name__} projects nothing, because no group has a rank; pass rank=, "
+        "or build the groups with galore_param_groups",
+        stacklevel=4,
+    )
 
 
 def _has_rank(item: Any) -> bool:

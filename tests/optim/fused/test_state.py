@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from support.fused import (
     train,
 )
 
-from optlab.optim import fused
+from optlab.optim import InBackward, MemoryEfficientFP16, fused
+from optlab.optim.fused.base import FusedOptimizer
 
 SHAPES = [(300,), (3, 5)]
 
@@ -251,3 +253,35 @@ def test_a_bad_group_is_refused_and_not_kept():
     assert len(optimizer.param_groups) == 1
     set_gradients(params, 2)
     optimizer.step()
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_state_that_is_offloaded_between_steps_is_really_freed(backend):
+    expected, _ = trained(steps=4, backend=backend)
+    optimizer, params = trained(backend=backend)
+    for step, move in ((2, torch.clone), (3, torch.detach)):
+        old = [weakref.ref(t) for state in optimizer.state.values() for t in state.values()]
+        for state in optimizer.state.values():
+            state.update({key: move(value) for key, value in state.items()})
+        assert not any(ref() is not None for ref in old)
+        train(optimizer, params, [step])
+    assert_identical(snapshot(optimizer), snapshot(expected))
+
+
+@pytest.mark.parametrize("wrapper", [InBackward, MemoryEfficientFP16])
+def test_numbers_kept_on_the_device_are_not_shared_by_a_resume(wrapper, monkeypatch):
+    # As with Triton: `k` and the like are tensors that each optimizer changes in place.
+    monkeypatch.setattr(FusedOptimizer, "_scalar_device", lambda *_: torch.device("cpu"))
+
+    def wrapped(params):
+        return wrapper(params, lambda groups: build("schedule-free", groups))
+
+    params = parameters(SHAPES)
+    unbroken = wrapped(params)
+    train(unbroken, params, range(3))
+    copies, saved = copy.deepcopy((params, unbroken.state_dict()))
+    resumed = wrapped(copies)
+    resumed.load_state_dict(saved)
+    train(unbroken, params, [3, 4])
+    train(resumed, copies, [3, 4])
+    assert_identical(copies, params)

@@ -3,16 +3,20 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 from optlab.optim.fused import rules
+from optlab.optim.fused.batch import Batch, Kind
 
 pytest.importorskip("triton")
 
 from support.triton_build import compile_advance, compile_update, machine_code
+
+from optlab.optim.fused.cuda.backend import TritonLauncher
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -85,3 +89,12 @@ def test_the_other_kernels_compile_likewise(
 def test_the_step_counter_compiles(capability, skip, tmp_path):
     _, usage = machine_code(compile_advance(rules.ADAMW, capability, skip), tmp_path)
     assert usage["LOCAL"] == 0
+
+
+def test_no_table_is_built_during_a_capture(monkeypatch):
+    # Its upload would be recorded and never run, and later steps would follow garbage.
+    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    kind = Kind(torch.device("cuda", 0), BF16, BF16, "nearest", 8, 1)
+    with pytest.raises(RuntimeError, match="same arguments"):
+        TritonLauncher(rules.SQUARES, Batch(kind, [4], [0], [{}]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from optlab.optim.fused.table import Table
 WARPS = 4
 # A captured graph reads these buffers at every replay, and nothing tells us when it is gone.
 _CAPTURED: list[tuple[Tensor | None, ...]] = []
+_NOT_WARM = "before each step that you capture in a CUDA graph, take one with the same arguments"
 
 
 def is_interpreted() -> bool:
@@ -56,14 +57,24 @@ class TritonLauncher:
         self._device = device = batch.kind.device
         self._constants = constants(rule, batch.kind)
         self._table = table = Table(rule, batch, self._constants["ROWS"] * BLOCK)
-        self._owners = self._upload(table.owners)
-        self._rows = self._upload(table.rows)
+        with self._on_device():
+            # A captured upload does not run, and ordinary steps would follow the unwritten table.
+            if self._capturing():
+                raise RuntimeError(_NOT_WARM)
+            self._owners = self._upload(table.owners)
+            self._rows = self._upload(table.rows)
         floats: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self._owns = torch.zeros(len(table.rows), kernel.OWN.value, **floats)
         self._coefficients = torch.zeros(COEFFICIENTS + 1, **floats)
         self._sums = torch.zeros(len(table.owners), 2, **floats) if rule.sums else None
         self._spare: Tensor | None = None
         self._stale = True
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _upload(self, array: np.ndarray) -> Tensor:
         # From pinned memory the copy is queued. torch keeps that memory until it is done.
@@ -73,10 +84,9 @@ class TritonLauncher:
 
     def _current_rows(self, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
         self._stale |= self._table.point_at(weights, grads)
-        cuda = self._device.type == "cuda"
-        if cuda and torch.cuda.is_current_stream_capturing():
+        if self._capturing():
             return self._captured_rows()
-        if cuda and self._spare is None:
+        if self._device.type == "cuda" and self._spare is None:
             self._spare = torch.from_numpy(self._table.rows).pin_memory()
         if self._stale:
             self._rows, self._stale = self._upload(self._table.rows), False
@@ -86,9 +96,7 @@ class TritonLauncher:
         """A table of the graph's own. Memory cannot be pinned now, so some was put by."""
         host, self._spare = self._spare, None
         if host is None:
-            raise RuntimeError(
-                "take one step outside a CUDA graph before each step that you capture"
-            )
+            raise RuntimeError(_NOT_WARM)
         host.numpy()[:] = self._table.rows
         rows = host.to(self._device, non_blocking=True)
         _CAPTURED.append((host, rows, self._owners, self._owns, self._coefficients, self._sums))
@@ -105,7 +113,7 @@ class TritonLauncher:
         skip = None if call.skip is None else call.skip.to(device, non_blocking=True)
         count, tiles = len(self._table.rows), len(self._table.owners)
 
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with self._on_device():
             rows = self._current_rows(weights, grads)
             kernel.advance[(triton.cdiv(count, kernel.ADVANCE_WIDTH.value),)](
                 *(rows, count, self._owns, self._coefficients, tuple(values), skip),
