@@ -249,6 +249,11 @@ def widened(param: Tensor) -> Tensor:
     return copy
 
 
+def local(tensor: Tensor) -> Tensor:
+    """The tensor that holds the memory: for a DTensor, this rank's shard itself and no view."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def scaled(grad: Tensor, multiplier: float) -> Tensor:
     """A gradient times a number: a new fp32 tensor for a half one, and in place for others."""
     grad = grad.float() if grad.dtype in HALF else grad

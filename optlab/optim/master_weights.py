@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, local, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import (
     LinkedGroup,
@@ -32,7 +32,11 @@ class _Master:
             for param, part in self.split(values):
                 part.copy_(param.detach())
         self.tensor = nn.Parameter(values) if flat else widened(params[0])
-        self._versions = [param._version for param in params]
+        self._seen = self._stamps()
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        # Assigning to `.data` changes the address, and leaves the version alone.
+        return [(param._version, local(param).data_ptr()) for param in self.params]
 
     def split(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with its part of a tensor that is shaped like the master."""
@@ -43,17 +47,17 @@ class _Master:
 
     def read_model(self) -> None:
         """Take over weights that were changed from outside, as by `model.load_state_dict`."""
-        if self._versions == (versions := [param._version for param in self.params]):
+        if self._seen == (stamps := self._stamps()):
             return
         for param, part in self.split(self.tensor):
             # Where the master still rounds to the weight, its low bits remain good.
             part.copy_(torch.where(part.to(param.dtype) == param, part, param.float()))
-        self._versions = versions
+        self._seen = stamps
 
     def write_model(self) -> None:
         for param, part in self.split(self.tensor):
             param.copy_(part)
-        self._versions = [param._version for param in self.params]
+        self._seen = self._stamps()
 
     def take_gradients(self, multiplier: float, release: bool) -> list[tuple[Tensor, Tensor]]:
         """Set the master's gradient. Returns the parts without one, and their present values."""
@@ -180,7 +184,16 @@ class MasterWeights(HalfPrecision):
         wide = [param for param in group["params"] if param.dtype not in HALF]
         return {**options, "params": [master.tensor for master in flats] + wide}
 
+    def _refuse_changed_model(self) -> None:
+        copied = {p: master.tensor.device for master in self._masters for p in master.params}
+        if copied != {p: p.device for p in self._params() if p.dtype in HALF}:
+            raise RuntimeError(
+                "the model was cast or moved after MasterWeights was built, so the copies no "
+                "longer stand for its half-precision weights. Call model.to(...) first."
+            )
+
     def _apply(self, multiplier: float, release: bool) -> None:
+        self._refuse_changed_model()
         wide = [p for p in self._params() if p.dtype not in HALF and p.grad is not None]
         for param in wide:
             param.grad = scaled(param.grad, multiplier)  # type: ignore[arg-type]

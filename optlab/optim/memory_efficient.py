@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, local, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
 from optlab.optim.wrapper import MakeOptimizer, StateDict, Wrapper
@@ -77,7 +77,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
         if wide is param:
             yield optimizer
             return
-        _local(wide).data = _local(param).detach().float()
+        local(wide).data = local(param).detach().float()
         try:
             yield optimizer
             with torch.no_grad():
@@ -104,12 +104,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
         super()._load(state_dict)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    """The tensor that holds the memory: for a DTensor, this rank's shard itself and no view."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def _hollow(tensor: Tensor) -> None:
     """Free a tensor's memory. It keeps its shape, and its identity as a key of the state."""
-    local = _local(tensor)
-    local.data = local.new_empty(()).expand(local.shape)
+    shard = local(tensor)
+    shard.data = shard.new_empty(()).expand(shard.shape)

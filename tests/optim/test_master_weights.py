@@ -7,7 +7,7 @@ from schedulefree import AdamWScheduleFree
 from support.wrapped import assert_same, linear_loss, mlp, mlp_loss, through_a_file, update, weight
 from torch.optim import SGD, AdamW
 
-from optlab.optim import GaLoreAdamW, InBackward, MasterWeights
+from optlab.optim import DynamicLossScaler, GaLoreAdamW, InBackward, MasterWeights
 from optlab.testing import Capabilities, run_check
 
 both_layouts = pytest.mark.parametrize("flatten", [False, True])
@@ -145,3 +145,23 @@ def test_flatten_refuses_what_needs_matrices(keys, make):
 def test_in_backward_belongs_outside():
     with pytest.raises(ValueError, match="MasterWeights inside InBackward"):
         MasterWeights(mlp().half().parameters(), lambda groups: InBackward(groups, AdamW))
+
+
+@both_layouts
+def test_a_weight_that_is_given_new_data_is_not_overwritten(flatten):
+    param = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+    optimizer = MasterWeights([param], partial(SGD, lr=1.0), flatten=flatten)
+    param.data = torch.full_like(param, 5)
+    update(optimizer, param.sum())
+    assert param.tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float16), (torch.float16, torch.float32)])
+def test_a_model_that_is_cast_afterwards_is_refused(dtypes):
+    model = torch.nn.Linear(2, 1).to(dtypes[0])
+    optimizer = MasterWeights(model.parameters(), SGD, DynamicLossScaler(init_scale=128))
+    before = model.to(dtypes[1]).weight.detach().clone()
+    optimizer.backward(model.weight.sum())
+    with pytest.raises(RuntimeError, match="cast or moved"):
+        optimizer.step()
+    assert torch.equal(model.weight, before)
