@@ -63,7 +63,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     if not ended["stopped"]:
         # A death closes the rank's connections, and its peers may complain before it is noticed.
         failures.sort(key=lambda rank: ("exit_code" not in rank, _lost_a_peer(rank)))
-    answer = failures[0] if failures else {"error": "a rank gave no result"}
+    answer: dict[str, Any] = failures[0] if failures else {"error": "a rank gave no result"}
     result = answer.get("result", {})
     timed_out = ended["stopped"] == "timeout"
     if result and not (timed_out and result["stopped_from_outside"]):

@@ -1,7 +1,7 @@
 """DeepSpeed's engine in place of our updaters, and the proof of its ZeRO stage."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -113,5 +113,5 @@ class DeepSpeed(Distributed):
         return self.saw(f"{key} to host memory", observed, active and on_host > 0)
 
 
-def _values(tensors: list[Tensor]) -> int:
+def _values(tensors: Sequence[Tensor]) -> int:
     return sum(each.numel() for each in tensors)

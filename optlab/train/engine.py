@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -92,6 +93,11 @@ class EngineUpdater(Updater):
         return EngineScheduler(self, self._scheduler, peaks)
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        if self._scaler is not None and not self.engine.zero_optimization_stage():
+            # At stage 0, DeepSpeed 0.20 divides the gradients by a scale that it never applied.
+            # Setting the first gradient, and not multiplying it, is also right where it does.
+            scale = self._scaler.cur_scale
+            loss.register_hook(lambda gradient: torch.ones_like(gradient) * scale)
         if self.first_loss_gradient is None:
             loss.register_hook(partial(setattr, self, "first_loss_gradient"))
         self.engine.backward(loss, scale_wrt_gas=False)

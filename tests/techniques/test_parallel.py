@@ -2,12 +2,17 @@
 
 import json
 import math
+from itertools import takewhile
 
 import pytest
 import torch
 from support.ranked import run_ranked
 from support.toys import toy
-from support.trials import cell, trial
+from support.trials import cell, host, trial
+
+from optlab import catalog
+from optlab.catalog.traits import Trait
+from optlab.plan.rules import judge
 
 GPT = {"name": "gpt", "size": "tiny", "context": 8}
 TOY = toy("regression")
@@ -180,7 +185,8 @@ def test_gradients_are_sharded_where_the_stage_says(ran, single):
     share = {way: ran[way].memory.grad_bytes / single.memory.grad_bytes for way in WAYS}
     assert share["ddp"] == share["zero0"] == share["zero1"] == 1
     assert max(share["fsdp2"], share["zero3"]) < 0.51
-    assert 0.5 <= share["zero2"] < 0.7  # a slice keeps the bucket or tensor that it is cut from
+    # Beside its half, it holds the bucket and the gradient on its way there: 16% each here.
+    assert 0.5 < share["zero2"] < 0.95
 
 
 def test_the_peak_of_ddp_counts_its_buckets(ran):
@@ -239,7 +245,15 @@ def test_deepspeed_in_fp16_backs_off_learns_and_resumes(ran, stage):
     skipped = result.figures["skipped_steps"]
     assert skipped >= 2  # fp16 ends at 2**16
     assert result.curves["loss_scale"].values[-1] == 2 ** (18 - skipped)
-    assert result.val_loss != result.curves["val_loss"].values[0]
+    reference = alone(TOY, FP16_TRAIN, precision=FP16, optimizer=SGD)
+    learned, expected = (each.curves["val_loss"].values for each in (result, reference))
+    assert learned[0] - learned[-1] == pytest.approx(expected[0] - expected[-1], rel=0.5)
+    # The stages round in different orders, so sooner or later one overflows alone.
+    other = ran["fp16", 2]
+    scales = zip(*(each.curves["loss_scale"].values for each in (result, other)), strict=True)
+    alike = len(list(takewhile(lambda pair: pair[0] == pair[1], scales)))
+    assert alike > skipped + 2
+    assert result.losses[:alike] == pytest.approx(other.losses[:alike], abs=0.01)
     assert resumed.details["resumed_at"]
     assert resumed.losses == result.losses
 
@@ -297,6 +311,25 @@ def test_a_users_config_is_merged_and_stored(ran):
 def test_a_config_that_belies_the_cell_or_has_a_typo_is_invalid(ran, file, words):
     assert ran[file, "file"].status == "invalid"
     assert words in ran[file, "file"].reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_no_value_of_another_axis_crashes(way):
+    """Whatever the planner lets through runs. Three steps are too few for all evidence to hold."""
+    others = [{"layers": name, "adapter": "lora"} for name in ("nf4", "int8")] + [
+        {axis: name}
+        for axis in catalog.AXES
+        for name, entry in catalog.techniques(axis).items()
+        if axis != "parallel" and name != "inductor" and Trait.COMPILES_ITSELF not in entry.traits
+    ]
+    cells = {
+        str(axes): cell(GPT, SHORT | {"steps": 3}, parallel=WAYS[way], **axes) for axes in others
+    }
+    runnable = {name: c for name, c in cells.items() if judge(c, host()).status == "runnable"}
+    results = run_ranked(runnable)
+    assert {name: each.reason for name, each in results.items() if each.status == "crashed"} == {}
+    assert sum(each.status == "ok" for each in results.values()) > len(results) / 2
 
 
 @pytest.mark.gpu
