@@ -128,7 +128,7 @@ ENTRIES = (
         "TensorRT engines, through Torch-TensorRT; for measure: inference",
         target="optlab.techniques.tensorrt:TensorRT",
         traits=(Trait.COMPILED, Trait.INFERENCE_ONLY),
-        needs=(Need(_tensorrt_lack, package="torch-tensorrt"), cuda()),
+        needs=(cuda(), Need(_tensorrt_lack, package="torch-tensorrt")),
         validate=_tensorrt_fault,
         aliases=("torch-tensorrt", "aot-torch-tensorrt-aten", "trt"),
     ),

@@ -69,6 +69,7 @@ class Compiled(Treatment):
         if self.captures:
             # A replay allocates nothing, so the steps that measure memory must record anew.
             torch._dynamo.reset()
+        self._graphs_expected = _graphs() + self.graphs * self.captures
         self._graphs_when_timed: int | None = None
         self._late_before = 0
 
@@ -126,6 +127,10 @@ class Compiled(Treatment):
 
     def timing_starts(self) -> None:
         self._graphs_when_timed = _graphs()
+        if self._graphs_when_timed > self._graphs_expected:
+            self.run.recorder.notes.append(
+                "It compiled again in the untimed steps, which its compile times leave out."
+            )
 
     def _late_graphs(self) -> int:
         return self._late_before + _graphs() - (self._graphs_when_timed or _graphs())

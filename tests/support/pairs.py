@@ -4,8 +4,11 @@ import itertools
 from functools import cache
 
 import numpy as np
+import torch
+from support.tiny_models import TiedLM, lm_loss
 from support.trials import host
 
+import optlab
 from optlab import catalog
 from optlab.catalog.traits import Trait
 from optlab.plan.cells import expand
@@ -15,7 +18,7 @@ from optlab.spec.suite import load_suite
 AXES = tuple(axis for axis in catalog.AXES if axis != "parallel")
 WORKLOAD = {"name": "gpt", "size": "tiny", "depth": 1, "context": 8}
 # The time that inductor takes grows with the kernels, so its rows get a model without attention.
-SMALLEST = {"target": "support.tiny_models:workload", "width": 64, "depth": 1}
+SMALLEST = {"target": "support.pairs:counting_model"}
 TRAIN = {"steps": 12, "batch_size": 2, "eval_samples": 2, "eval_every": 0}
 # Adapters of this rank are large enough for 8-bit state. A shared cache lets rows share graphs.
 _OPTIONS = {
@@ -25,6 +28,11 @@ _OPTIONS = {
 }
 _IN_THE_GRAPH = ("precision", "layers", "adapter", "checkpointing")
 _FREE_GRAPHS = ("", "fp32 plain none none")  # so that most optimizers meet inductor on the quickest
+
+
+def counting_model():
+    data = [(torch.arange(15) + start) % 16 for start in range(16)]
+    return optlab.Workload(model=TiedLM(width=64, depth=1), loss=lm_loss, train=data, val=data)
 
 
 def written(name):

@@ -43,6 +43,7 @@ def test_aot_eager_trains_as_eager_does(dropout):
     compiled = ok(net(dropout=dropout), train, compile="aot-eager")
     assert compiled.losses == pytest.approx(ok(net(dropout=dropout), train).losses, rel=1e-5)
     assert (compiled.figures["graphs"], compiled.figures["graph_breaks"]) == (1, 0)
+    assert compiled.notes == []
 
 
 def test_inductor_trains_as_eager_does_and_starts_faster_from_its_cache():
@@ -109,6 +110,7 @@ def test_giving_up_before_the_timed_steps_is_inactive():
     result = inactive(net(new_tag_every=1), {"steps": 16, "untimed_steps": 14}, compile=COUNTING)
     assert "recompile limit" in result.reason
     assert result.figures["timed_recompiles"] == 0
+    assert any("compiled again" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(
