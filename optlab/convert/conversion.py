@@ -82,8 +82,8 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
     if kind == "fairseq" and command:
         fairseq.settle_switches(config)
     KINDS[kind][1](config if kind in ("hf", "swift") else whole, draft)
-    if None not in [why for key, why in whole.fates.items() if _is_written(whole, key)]:
-        raise InputError(f"{path}: has no setting for {KINDS[kind][0]} that optlab can carry over")
+    if all(whole.at(*key).value is None for key in whole.fates):
+        raise InputError(f"{path}: has no setting for {KINDS[kind][0]} that optlab knows")
     if draft.axes.get("parallel", {}).get("ranks") == 1:
         draft.notes.append("It runs on one rank, which shards nothing. Set ranks to your devices.")
     suite = draft.suite()
@@ -96,10 +96,6 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
         for each in config.left_out()
     ]
     return Conversion(path.name, kind, suite, draft.notes, left_out)
-
-
-def _is_written(config: Config, key: tuple[str | int, ...]) -> bool:
-    return config.at(*key).value is not None
 
 
 def _known(kind: str) -> str:

@@ -180,8 +180,9 @@ def _batches(config: Config, draft: Draft) -> None:
     train["accumulation"] = accumulation or config.take(
         keys[2], COUNT, train.get("accumulation", 1)
     )
-    if not total:
-        config.fates[(*config.path, keys[0])] = None  # it follows from the others
+    for key in keys:  # one that is auto follows from the others
+        if config.at(key).value == "auto":
+            config.fates[(*config.path, key)] = None
 
 
 def _optimizer(section: Config, draft: Draft) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 import optlab
 
@@ -58,7 +58,8 @@ def loss(model, batch):
 
 
 def make(streamed=False, classes=4):
-    train, val = Noisy(22), Noisy(8)
+    train, held_out = Noisy(22), Noisy(8)
+    val = TensorDataset(held_out.x, held_out.y)
     return optlab.Workload(Net(classes), loss, Stream(train) if streamed else train, val)
 
 

@@ -1,0 +1,45 @@
+import pytest
+
+from optlab.convert.arguments import parse_arguments
+from optlab.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("run --a 1 --b-c=2 --d", {"a": "1", "b_c": "2", "d": True}),
+        ("run --a -1 --a -2e-3 # --b 2", {"a": "-2e-3"}),
+        (
+            'run --a x y \\\n  --b \'p q\' --c "r \\"s\\""',
+            {"a": ["x", "y"], "b": "p q", "c": 'r "s"'},
+        ),
+        ("export X=3\nY=${X}0\nrun --a $Y --b ${Z:-7} --c '$X'", {"a": "30", "b": "7", "c": "$X"}),
+        ('ARGS="--a 1\n  --b 2"\nrun $ARGS > log --c 3', {"a": "1", "b": "2"}),
+        ("run --a $(touch made; echo 1) --b $UNSET", {"a": "$(touch made; echo 1)", "b": "$UNSET"}),
+        (
+            "pip install --upgrade x && torchrun --n 2 -m go --a 1 --b 2 &",
+            {"n": "2", "a": "1", "b": "2"},
+        ),
+        ("ARGS=(\n  --a 1\n  # why\n  --b 2\n)", {"a": "1", "b": "2"}),
+    ],
+)
+def test_shell_forms(text, options):
+    assert parse_arguments(text, "run.sh").document.value == options
+
+
+def test_other_commands_are_named():
+    command = parse_arguments("one --a --b --c\ntwo \\\n--a --b --c --d", "run.sh")
+    assert (command.words, command.other_lines) == (["two"], [1])
+    assert command.document.places["d",] == "run.sh:3"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nrun --a 'open", "run.sh:2: a quotation mark"),
+        ("A=x\n" + "A=$A$A\n" * 60 + "run --a $A", "a word is over"),
+    ],
+)
+def test_bad_scripts(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_arguments(text, "run.sh")
