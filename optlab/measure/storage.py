@@ -15,6 +15,7 @@ def plain_tensors(value: Any, _seen: set[int] | None = None) -> Iterator[Tensor]
     if isinstance(value, Tensor):
         if hasattr(value, "__tensor_flatten__"):
             inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+            inner = [each for each in inner if isinstance(each, Tensor)]  # not a DTensor's mesh
         elif value.layout == torch.sparse_coo:
             inner = [value._indices(), value._values()]
         else:

@@ -178,6 +178,7 @@ def test_bytes_for_each_parameter_on_the_largest_rank(ran, way, weights, masters
     assert ran[way].figures.get("master_bytes", 0) == pytest.approx(
         masters * memory.parameters, rel=0.02
     )
+    assert set(memory.state_bytes_by_dtype) == {"float32"}
     assert memory.peak_bytes > memory.weight_bytes + memory.state_bytes + memory.grad_bytes
 
 
