@@ -1,5 +1,6 @@
 """Activation checkpointing, and the count of what a forward pass keeps with and without it."""
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,19 @@ class Recompute(Treatment):
         with without_trace(run), run.eagerly(), self._counting(keep=False) as self.plain:
             forward_pass(run, first_batch(run))
         with refusals(self):
+            if run.workload.blocks and "blocks" not in self.options:
+                self.options["blocks"] = self._workload_patterns()
             run.recorder.details["checkpointing"] = checkpoint_blocks(run.model, **self.options)
+
+    def _workload_patterns(self) -> list[str]:
+        names = {module: name for name, module in self.run.model.named_modules() if name}
+        blocks = self.run.workload.blocks or ()
+        if lost := [block for block in blocks if block not in names]:
+            raise ValueError(
+                f"Workload.blocks holds a {type(lost[0]).__name__} that is not inside the model, "
+                "or that a swap of layers replaced. Name the modules with `blocks`."
+            )
+        return [f"^{glob.escape(names[block])}" for block in blocks]
 
     def watch_rehearsal(self) -> Context:
         return self._rehearsal()

@@ -1,4 +1,7 @@
+import dataclasses
+
 import pytest
+from support import tiny_models
 from support.swapped_trials import failed_claims, ok, trial, verdict
 
 from optlab.nn import checkpointing as library
@@ -24,6 +27,24 @@ def test_without_recomputation_it_is_inactive(monkeypatch):
 def test_a_name_that_matches_no_block_is_invalid():
     result = trial(checkpointing={"name": "recompute", "blocks": "layers"})
     assert (result.status, "'layers' matches no module" in result.reason) == ("invalid", True)
+
+
+def test_the_workloads_blocks_are_checkpointed_unless_the_suite_names_others(monkeypatch):
+    def declare(choose):
+        def workload():
+            made = original()
+            return dataclasses.replace(made, blocks=choose(made.model))
+
+        monkeypatch.setattr(tiny_models, "workload", workload)
+
+    original = tiny_models.workload
+    declare(lambda model: [model.blocks[1]])
+    assert ok(checkpointing="recompute").details["checkpointing"] == ["blocks.1"]
+    named = ok(checkpointing={"name": "recompute", "blocks": "blocks.0"})
+    assert named.details["checkpointing"] == ["blocks.0"]
+    declare(lambda model: [tiny_models.Block(4, 0)])
+    result = trial(checkpointing="recompute")
+    assert (result.status, "not inside the model" in result.reason) == ("invalid", True)
 
 
 def test_offload_needs_a_device_and_is_inactive_where_nothing_leaves_one():
