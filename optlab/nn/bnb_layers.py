@@ -16,9 +16,6 @@ from torch import Tensor, nn
 
 from optlab.nn.surgery import autocast_input, features, linear_weight
 
-# Bound now, because optlab.inject rebinds this name in torch.nn while it is active.
-_EMBEDDING = nn.modules.sparse.Embedding
-
 
 class Int8Linear(bnb.nn.Linear8bitLt):
     """LLM.int8() (Dettmers et al., arXiv 2208.07339), with a trainable or a frozen weight."""
@@ -106,7 +103,7 @@ class StableEmbedding(_FullState, bnb.nn.StableEmbedding):
 
     def forward(self, input: Tensor) -> Tensor:
         # The library's feeds fp32 to the norm, which fails once the model is cast to half.
-        return self.norm(_EMBEDDING.forward(self, input))
+        return self.norm(nn.Embedding.forward(self, input))
 
 
 def int8_linear(layer: nn.Module, *, trainable: bool, threshold: float) -> nn.Module:
@@ -138,7 +135,7 @@ def embedding(layer: Any, *, stable: bool) -> nn.Module:
     kind = StableEmbedding if stable else Embedding
     new: Any = kind.__new__(kind)
     # Not the library's constructor, which registers by position and draws new weights.
-    _EMBEDDING.__init__(
+    nn.Embedding.__init__(
         new,
         layer.num_embeddings,
         layer.embedding_dim,

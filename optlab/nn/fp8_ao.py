@@ -40,7 +40,7 @@ def convert(
     config = Float8LinearConfig.from_recipe_name(recipe)
 
     def build(layer: Any) -> nn.Module:
-        plain = nn.modules.linear.Linear(*surgery.features(layer), bias=False, device="meta")
+        plain = nn.Linear(*surgery.features(layer), bias=False, device="meta")
         on_cpu = layer.weight.device.type not in ("cuda", "meta")
         settings = dataclasses.replace(config, emulate=on_cpu if emulate is None else emulate)
         # Through the public function, which also works around a fault in inductor's FP8 kernels.

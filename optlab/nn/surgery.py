@@ -9,9 +9,6 @@ from torch import nn
 
 from optlab.nn.patterns import Patterns, checked_patterns, matches
 
-# Bound now, because optlab.inject rebinds these names in torch.nn while it is active.
-_LINEAR, _EMBEDDING = nn.Linear, nn.Embedding
-
 _HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -64,11 +61,11 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, _LINEAR) or is_conv1d(module)
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def is_embedding(module: nn.Module) -> bool:
-    return isinstance(module, _EMBEDDING)
+    return isinstance(module, nn.Embedding)
 
 
 def features(layer: nn.Module) -> tuple[int, int]:
@@ -109,7 +106,7 @@ def why_not_plain(layer: nn.Module) -> str | None:
     if isinstance(weight, nn.UninitializedParameter):
         return "it is lazy and has no shape yet; run one forward pass first"
     owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
-    stock = owner in (_LINEAR, _EMBEDDING) or (is_conv1d(layer) and owner.__name__ == "Conv1D")
+    stock = owner in (nn.Linear, nn.Embedding) or (is_conv1d(layer) and owner.__name__ == "Conv1D")
     if not stock or "forward" in vars(layer):
         return f"it is a {type(layer).__name__} with a forward of its own"
     if set(layer._parameters) - {"weight", "bias"} or layer._buffers or layer._modules:
