@@ -98,7 +98,7 @@ COLUMNS = (
     Column("compile_payoff_steps", "pays off", _payoff, "Where compiling has won back its time"),
     _figure("skipped_steps", "skipped", _count, "Steps that an fp16 overflow skipped"),
     _figure("lost_update_share", "lost updates", _percent, "Weight updates lost to rounding"),
-    _figure("fp8_share", "in fp8", _percent, "Share of the matmul work that ran in FP8"),
+    _figure("fp8_matmul_share", "in fp8", _percent, "Share of the matmul work that ran in FP8"),
     _figure("ranks", "ranks", _count, "Processes that trained together"),
     _figure("scaling_efficiency", "scaling", _percent, "Throughput per rank, against one process"),
     _figure("latency_p50_seconds", "p50", as_seconds, "Median latency"),
@@ -108,6 +108,7 @@ COLUMNS = (
     _figure("bytes_per_parameter", "B/param", digits, "State bytes for each trained parameter"),
     _figure("bandwidth_share", "bandwidth", _percent, "Share of the measured copy bandwidth"),
     _figure("accuracy", "accuracy", _percent, "On the validation data"),
+    _figure("perplexity", "ppl", digits, "Perplexity on the validation data"),
 )
 _KNOWN = {column.key for column in COLUMNS}.union(KEYS)
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 import re
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from support import results
 from support.results import AWKWARD_LABELS, cell, read, repeats, result
+from support.trials import trial
 
 from optlab.report import print_table, render, write
 from optlab.report.columns import columns_for
@@ -22,7 +24,7 @@ FIGURES = {
     "compile_warm_seconds": 5.25,
     "skipped_steps": 17,
     "lost_update_share": 0.375,
-    "fp8_share": 0.875,
+    "fp8_matmul_share": 0.875,
     "latency_p99_seconds": 0.0123,
     "bandwidth_share": 0.815,
 }
@@ -53,6 +55,15 @@ def test_the_terminal_table_fits_and_cuts_no_figure(tmp_path, width):
     figures = [c.write(row) for c in columns_for(comparison.rows) for row in comparison.rows]
     assert {"62.5 s", "5.25 s", "17", "37.5%", "87.5%", "12.3 ms", "81.5%"} <= set(figures)
     assert [figure for figure in figures if figure not in text] == []
+
+
+def test_a_real_trials_fp8_share_and_perplexity_reach_the_table(tmp_path):
+    pytest.importorskip("torchao")
+    measured = trial(precision="fp8-ao", train={"steps": 2, "eval_every": 0, "eval_samples": 4})
+    [row] = read(results.write(tmp_path, [measured])).rows
+    written = {column.title: column.write(row) for column in columns_for([row])}
+    assert written["in fp8"] == f"{measured.figures['fp8_matmul_share']:.1%}"
+    assert float(written["ppl"]) == pytest.approx(math.exp(measured.val_loss), rel=0.01)
 
 
 def test_the_terminal_shows_labels_and_refusals_as_text(awkward):
