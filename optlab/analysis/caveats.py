@@ -50,7 +50,7 @@ def notes_on(group: Group) -> Iterator[str]:
         for note in entry.notes:
             labels[note].append(entry.label)
     for note, holders in labels.items():
-        everywhere = len(holders) >= len(group.ok) > 1
+        everywhere = len(group.ok) > 1 and {entry.label for entry in group.ok} <= set(holders)
         yield note if everywhere else f"{listing(holders)}: {note}"
 
 

@@ -1,7 +1,9 @@
 """One line of a report: a cell, with its trials on one kind of hardware."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from optlab.spec.trial import Cell
 
 Row = dict[str, Any]
 REFUSED = ("invalid", "unavailable")
+_NUMBER = re.compile(r"(?<!\S)(\d+(?:[.,]\d+)*%?)(?=[.,]?(?:\s|$))")
 
 
 class Band(NamedTuple):
@@ -79,7 +82,7 @@ class Entry:
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(note for sample in self.samples for note in sample.notes))
+        return list(_merged(note for sample in self.samples for note in sample.notes))
 
     @property
     def losses(self) -> dict[int | None, float]:
@@ -108,3 +111,17 @@ class Entry:
 def log_time(sample: Sample) -> float:
     assert sample.step_seconds
     return math.log(sample.step_seconds / (sample.samples_per_step or 1))
+
+
+def _merged(notes: Iterable[str]) -> Iterator[str]:
+    """Each note once. Those that differ in one number become one, which says "1 or 2"."""
+    alike = defaultdict(list)
+    for note in dict.fromkeys(notes):
+        parts = _NUMBER.split(note)
+        alike[tuple(parts[::2])].append(parts)
+    for versions in alike.values():
+        places = [list(dict.fromkeys(place)) for place in zip(*versions, strict=True)]
+        if sum(len(place) > 1 for place in places) == 1:
+            yield "".join(" or ".join(sorted(p, key=lambda n: (len(n), n))) for p in places)
+        else:
+            yield from map("".join, versions)

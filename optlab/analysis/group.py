@@ -35,7 +35,7 @@ class Group:
     @property
     def speed_floor(self) -> float:
         """The smallest gap in log time that is more than a tie."""
-        return max(math.log1p(self.min_effect.speed), self.noise.level)
+        return _speed_floor(self.min_effect, self.noise)
 
     def why_untimed(self, entry: Entry) -> str | None:
         """Why an ok cell's speed has no place in a ranking."""
@@ -80,6 +80,10 @@ def build_group(title: str, asked: list[Entry], target_loss: float | None) -> Gr
     return group
 
 
+def _speed_floor(min_effect: MinEffect, noise: Noise) -> float:
+    return max(math.log1p(min_effect.speed), noise.level)
+
+
 def _compare_losses(group: Group, baselines: dict[str | None, Entry]) -> None:
     others = [entry for entry in group.ok if entry.id != group.baseline.id]
     for baseline in baselines.values():
@@ -98,7 +102,7 @@ def _compare_speeds(cells: list[Entry], baseline: Entry | None, min_effect: MinE
     if baseline is None or not baseline.ok or not baseline.log_times:
         return
     baseline.row |= {"speed_vs_baseline": "baseline", "speedup": 1.0}
-    floor = max(math.log1p(min_effect.speed), measure_noise(cells).level)
+    floor = _speed_floor(min_effect, measure_noise(cells))
     ranked = [entry for entry in cells if not entry.emulated and not baseline.emulated]
     pooled = pooled_spread([entry.log_times for entry in ranked])
     reference = baseline.log_times
@@ -115,11 +119,15 @@ def _compare_speeds(cells: list[Entry], baseline: Entry | None, min_effect: MinE
 
 
 def _compare_siblings(cells: list[Entry], min_effect: MinEffect) -> None:
+    floor = _speed_floor(min_effect, measure_noise(cells))
+    pooled = pooled_spread([entry.log_times for entry in cells if not entry.emulated])
     for entry, plain in _siblings(cells, "compile"):
-        saved = plain.row["step_seconds"] - entry.row["step_seconds"]
+        before, after = plain.row["step_seconds"], entry.row["step_seconds"]
         cost = compile_seconds(entry) - compile_seconds(plain)
-        if cost > 0 and saved > min_effect.speed * entry.row["step_seconds"]:
-            entry.row["compile_payoff_steps"] = math.ceil(cost / saved)
+        gap = paired_gap(entry.log_times, plain.log_times, 1, pooled)
+        tie = gap is not None and gap.call(floor) == "tie"
+        if cost > 0 and math.log(before / after) > floor and not tie:
+            entry.row["compile_payoff_steps"] = math.ceil(cost / (before - after))
     for entry, single in _siblings(cells, "parallel"):
         ranks = entry.row.get("ranks") or 1
         alone, together = single.row["samples_per_second"], entry.row["samples_per_second"]

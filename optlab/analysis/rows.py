@@ -1,7 +1,8 @@
 """The row of a cell or a trial, before any comparison with others."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from optlab.analysis.entry import Entry, Row
@@ -60,7 +61,8 @@ def _naming(entry: Entry) -> Row:
 
 
 def _outcome(samples: Sequence[Sample]) -> Row:
-    seconds = _mean(s.step_seconds for s in samples)
+    # The intervals are of log times. Another mean could show a longer step as the faster one.
+    seconds = _mean((s.step_seconds for s in samples), geometric_mean)
 
     def per_second(counts: Iterable[float | None]) -> float | None:
         count = _mean(counts)
@@ -85,9 +87,9 @@ def _footprint(samples: Sequence[Sample]) -> Row:
     return row
 
 
-def _mean(values: Iterable[Any]) -> Any:
+def _mean(values: Iterable[Any], average: Callable[[list[Any]], float] = fmean) -> Any:
     known = [value for value in values if value is not None]
     if not known:
         return None
     # Averaging equal values can change their last digit, which an lr of 0.001 must keep.
-    return known[0] if len(set(known)) == 1 else math.fsum(known) / len(known)
+    return known[0] if len(set(known)) == 1 else average(known)

@@ -10,7 +10,7 @@ from optlab.spec.settings import MinEffect
 def test_a_row_averages_seeds_and_takes_the_most_memory(tmp_path):
     trials = [
         result(cell(), 0, loss=2.0, seconds=0.01, peak=800, figures={"skipped_steps": 1}),
-        result(cell(), 1, loss=3.0, seconds=0.03, peak=1600, figures={"skipped_steps": 2}),
+        result(cell(), 1, loss=3.0, seconds=0.04, peak=1600, figures={"skipped_steps": 2}),
     ]
     [row] = read(write(tmp_path, trials)).rows
     expected = {"val_loss": 2.5, "step_seconds": 0.02, "samples_per_second": 800, "lr": 0.001}
