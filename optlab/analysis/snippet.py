@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from optlab import catalog
 from optlab.catalog import Technique
 from optlab.catalog import recipe as recipes
+from optlab.catalog.compilers import asks_for_cuda_graphs
 from optlab.catalog.recipe import MODEL, Code, Recipe, Writer, call
 from optlab.catalog.traits import Trait
 from optlab.errors import InputError
@@ -93,6 +94,13 @@ def _may_average(cell: Cell) -> bool:
     return cell.choices["optimizer"].technique.open_options
 
 
+def _replays(cell: Cell, recipe: Recipe) -> bool:
+    """Whether CUDA graphs run, each replay of which overwrites the last one's outputs."""
+    options = recipe.cell["compile"] | dict(cell.choices["compile"].technique.fixed)
+    asked = asks_for_cuda_graphs(options) or options.get("mode") == "max-autotune"
+    return asked and cell.device == "cuda"
+
+
 def _import(target: str) -> str:
     where, _, attribute = target.rpartition(":")
     if not where.endswith(".py"):
@@ -162,15 +170,21 @@ def _step(cell: Cell, recipe: Recipe) -> Iterator[str]:
     scaled, clip = recipe.grad_scaler is not None, cell.train.clip
     backward = "self.scaler.scale(loss).backward()" if scaled else "loss.backward()"
     backward = "self.optimizer.backward(loss)" if recipe.wrapper_steps else backward
+    replays = _replays(cell, recipe)
+    mark = ["torch.compiler.cudagraph_mark_step_begin()"] * replays
     if recipe.accumulation == 1:
         yield "def step(self, batch):"
         yield '"""One update. Returns the training loss."""'
-        yield from (*recipe.before_step, "loss = self.loss(batch)", backward)
+        yield from (*recipe.before_step, *mark, "loss = self.loss(batch)", backward)
     else:
         yield "def step(self, *batches):"
         yield '"""One update, from ACCUMULATION batches of one size. Returns the training loss."""'
         yield from (*recipe.before_step, "total = 0")
-        lines = ["loss = self.loss(batch).float() / len(batches)", backward]
+        if replays:
+            zeros = "param.grad = torch.zeros_like(param) if param.requires_grad else None"
+            yield "# A gradient in the CUDA graph's own memory would not survive the next replay."
+            yield _block("for param in self.model.parameters():", [zeros])
+        lines = [*mark, "loss = self.loss(batch).float() / len(batches)", backward]
         yield _block("for batch in batches:", [*lines, "total = total + loss.detach()"])
     if clip and recipe.wrapper_steps:
         yield f"self.optimizer.clip_grad_norm({clip!r})"
@@ -191,7 +205,8 @@ def _step(cell: Cell, recipe: Recipe) -> Iterator[str]:
         line = "self.scheduler.step()"
         yield _block(f"if {applied}:  # an overflow skips the update", [line]) if applied else line
     yield from ["self.steps += 1"] * bool(recipe.before_step)
-    yield "return loss.detach()" if recipe.accumulation == 1 else "return total"
+    loss = "loss.detach()" + ".clone()" * replays
+    yield f"return {loss}" if recipe.accumulation == 1 else "return total"
 
 
 def _evaluating(cell: Cell, recipe: Recipe) -> Iterator[str]:

@@ -1,14 +1,13 @@
 import dataclasses
-from functools import cache
 
 import pytest
 import torch
 from support import results, snippet_model
+from support.trials import host
 
 from optlab import catalog
 from optlab.analysis.recommend import recommend
 from optlab.analysis.snippet import snippet
-from optlab.measure.host import describe_host
 from optlab.measure.outcome import run_trial
 from optlab.measure.recorder import TrialContext
 from optlab.plan.cells import expand
@@ -19,7 +18,6 @@ from optlab.train.batches import sample_order
 
 CPU = torch.device("cpu")
 SEED = 3
-host = cache(lambda: describe_host(CPU))
 WSD = {"name": "wsd", "warmup": 2, "decay": 0.5, "min_ratio": 0.1}
 OWN = {"lr": 0.05, "note": '\'); raise SystemExit(\'\n"""'}
 WINNERS = {
@@ -101,6 +99,18 @@ def test_the_winners_code_gives_the_winners_loss(kind, tmp_path):
     losses, val_loss = train_by_hand(code_for(advice))
     assert losses == pytest.approx(measured.losses, abs=1e-6)
     assert val_loss == pytest.approx(advice.winner.row["val_loss"], abs=1e-6)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_code_for_cuda_graphs_keeps_its_values_out_of_their_memory(accumulation, monkeypatch):
+    marks = []
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: marks.append(1))
+    cell = cell_of({"accumulation": accumulation}, compile="cudagraphs")
+    code = snippet(cell.replace(device="cuda")).replace("'cuda'", "'cpu'")
+    assert ("loss.detach().clone()" if accumulation == 1 else "zeros_like(param)") in code
+    assert train_by_hand(code) == train_by_hand(snippet(cell))
+    assert len(marks) == 10 * accumulation
 
 
 def test_techniques_that_leave_the_loss_alone_are_still_set_up():
