@@ -117,7 +117,11 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
         else:
             # WarmupDecayLR peaks at 0.001 unless told otherwise, whatever the optimizer's lr.
             ignores_lr = kind == "WarmupDecayLR" and "warmup_max_lr" not in params.names()
-            peak = params.take("warmup_max_lr", AMOUNT, 1e-3 if ignores_lr else optimizer.get("lr"))
+            peak = params.take(
+                "warmup_max_lr",
+                Option("float", above=0),
+                1e-3 if ignores_lr else optimizer.get("lr"),
+            )
             if peak != optimizer.get("lr"):
                 draft.notes.append(f"{kind} overrides the optimizer's lr, and peaks at {peak:g}.")
                 optimizer["lr"] = peak

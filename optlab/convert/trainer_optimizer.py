@@ -76,6 +76,8 @@ def convert_optimizer(config: Config, draft: Draft, defaults: dict[str, Any]) ->
 def step_per_parameter(config: Config, draft: Draft) -> None:
     """Last, since it rules out much else, and the updates are the same without it."""
     choice = {"name": "in-backward"}
+    if "galore" not in draft.name_of("optimizer"):
+        return
     if str(config.peek("optim")).lower().endswith("_layerwise"):
         # Its hooks free each gradient before Trainer would clip it.
         clip, draft.train["clip"] = draft.train.get("clip"), 0.0
@@ -85,7 +87,7 @@ def step_per_parameter(config: Config, draft: Draft) -> None:
             draft.train["clip"] = clip
             config.take("max_grad_norm", Option("float"))
     key = "galore_optim_per_parameter"
-    if "galore" in draft.name_of("optimizer") and config.take(key, FLAG):
+    if config.take(key, FLAG):
         draft.attempt("update", choice, config, key)
         draft.notes.append(
             f"With {key}, ms-swift doubles the projection gap and the schedule by mistake. "

@@ -15,9 +15,8 @@ from optlab.sources.inputs import have_changed
 from optlab.train.build import build
 from optlab.train.checkpoint_files import CheckpointFiles, State
 from optlab.train.checkpoint_state import (
-    Generators,
+    StepStart,
     capture,
-    generators,
     restore,
     restore_generators,
 )
@@ -37,7 +36,7 @@ class ResumableTraining(Training):
         self.files = CheckpointFiles(results, run.context.trial.id, run.ranks, run.recorder.notes)
         self.pause_every = self.settings.save_every
         self._saved_step = 0
-        self._before_step: tuple[int, Generators] | None = None
+        self._start = StepStart(run.device)
         # One rank alone meets the error, and the others would not know to save.
         self._saves_on_oom = self.settings.save_on_oom and run.ranks.size == 1
 
@@ -71,9 +70,10 @@ class ResumableTraining(Training):
 
     def step_is_next(self) -> None:
         if self._saves_on_oom:
-            self._before_step = self.progress.step, generators(self.run.device)
+            self._start.note(self.progress.step)
 
     def paused(self) -> None:
+        self._start.review()
         step = self.progress.step
         if self.pause_every and step % self.pause_every == 0 and step < self.settings.steps:
             self._save()
@@ -108,20 +108,15 @@ class ResumableTraining(Training):
         run.model.zero_grad(set_to_none=True)
         self.read_steps()
         tracks = any(getattr(each, "track_running_stats", False) for each in run.model.modules())
-        if tracks and self._drawn() and step > self._saved_step:
+        if tracks and self._start.before(step) and step > self._saved_step:
             self.recorder.notes.append(
                 f"Step {step + 1} ran out of memory, and may count twice in BatchNorm's statistics."
             )
         self._save()
 
-    def _drawn(self) -> Generators | None:
-        """The random state from before a step that has begun and not ended."""
-        step, drawn = self._before_step or (None, None)
-        return drawn if step == self.progress.step else None
-
     def _capture(self) -> State:
         with self.footprint.meter.looking_away():  # which reads the peak so far
-            return capture(self.run, self._drawn()) | {
+            return capture(self.run, self._start.before(self.progress.step)) | {
                 "progress": asdict(self.progress),
                 "hardware": self._hardware(),
                 "inputs": self.run.context.inputs.digests(),
@@ -159,6 +154,7 @@ class ResumableTraining(Training):
         self.recorder.details.setdefault("resumed_at", []).append(progress.step)
         self.open_batches()
         restore_generators(self.run.device, state)
+        self._start.review()
 
     def _hardware(self) -> str:
         return replace(self.run.context.host, threads=torch.get_num_threads()).hardware

@@ -2,7 +2,6 @@
 
 import random
 from array import array
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +10,45 @@ from optlab.measure.devices import random_state, set_random_state
 from optlab.train.checkpoint_files import State
 from optlab.train.run import Run
 
-Generators = tuple[list[torch.Tensor], Any, Any]
-"""The states of torch's generators, Python's and NumPy's."""
+
+def generators(device: torch.device) -> State:
+    return {"torch": random_state(device), **_host_generators()}
 
 
-def generators(device: torch.device) -> Generators:
-    return random_state(device), random.getstate(), np.random.get_state()
+def _host_generators() -> State:
+    kind, keys, *rest = np.random.get_state()
+    return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest)}  # type: ignore[attr-defined]
 
 
-def capture(run: Run, drawn: Generators | None = None) -> State:
-    """`drawn` is the random state to go on from, where that is not the present one."""
-    torch_state, python_state, (kind, keys, *rest) = drawn or generators(run.device)
+class StepStart:
+    """The random state from before a step, in case the step fails. Noting it is timed.
+
+    Reading Python's and NumPy's takes far longer than torch's, so they are left out until the
+    workload is seen to draw on them.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._step = device, -1
+        self._state: State = {}
+        self._untouched: State | None = _host_generators()
+
+    def note(self, step: int) -> None:
+        self._step = step
+        whole = self._untouched is None
+        self._state = generators(self._device) if whole else {"torch": random_state(self._device)}
+
+    def review(self) -> None:
+        """Between steps, with the clock stopped."""
+        if self._untouched != _host_generators():
+            self._untouched = None
+
+    def before(self, step: int) -> State:
+        """What was noted, if the step after `step` finished ones has begun."""
+        return self._state if step == self._step else {}
+
+
+def capture(run: Run, drawn: State) -> State:
+    """`drawn` holds generators' states to go on from, in place of the present ones."""
     recorder = run.recorder
     return {
         "layers": run.cell.choices["layers"].name,
@@ -29,11 +56,7 @@ def capture(run: Run, drawn: Generators | None = None) -> State:
         "model": run.updater.model_state(),
         "updater": run.updater.state_dict(),
         "treatments": {axis: each.state_dict() for axis, each in run.treatments.items()},
-        "random": {
-            "torch": torch_state,
-            "python": python_state,
-            "numpy": (kind, keys.tolist(), *rest),
-        },
+        "random": generators(run.device) | drawn,
         "recorder": {
             "losses": torch.from_numpy(np.array(recorder.losses, dtype=np.float64)),
             "curves": recorder.curves,

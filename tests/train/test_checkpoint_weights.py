@@ -12,8 +12,10 @@ def first_loss(result):
     return result.curves["val_loss"].values[0]
 
 
-def kept(folder, **axes):
-    result = sitting(folder, train={"keep_checkpoint": True, "save_every": 2}, **axes)
+def kept(folder, steps=9, **axes):
+    result = sitting(
+        folder, train={"steps": steps, "keep_checkpoint": True, "save_every": 4}, **axes
+    )
     assert files(folder) == ["final.rank-0.pt"]
     return result, str(folder / result.details["checkpoint"])
 
@@ -36,7 +38,7 @@ def test_a_trial_starts_where_a_kept_checkpoint_was_evaluated(saved, loaded, tmp
 
 
 def test_plain_weights_are_loaded_before_layers_are_quantized(tmp_path):
-    finished, path = kept(tmp_path, optimizer={"name": "adamw", "lr": 0.05})
+    finished, path = kept(tmp_path, 60, optimizer={"name": "adamw", "lr": 0.01})
     again = sitting(None, train={"init_from": path}, layers="int8", adapter="lora")
     gain = abs(first_loss(finished) - finished.val_loss)
     assert first_loss(again) == pytest.approx(finished.val_loss, abs=gain / 10)
