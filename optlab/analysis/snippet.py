@@ -96,7 +96,7 @@ def _may_average(cell: Cell) -> bool:
 
 def _replays(cell: Cell, recipe: Recipe) -> bool:
     """Whether CUDA graphs run, each replay of which overwrites the last one's outputs."""
-    options = recipe.cell["compile"] | dict(cell.choices["compile"].technique.fixed)
+    options = {**recipe.cell["compile"], **cell.choices["compile"].technique.fixed}
     asked = asks_for_cuda_graphs(options) or options.get("mode") == "max-autotune"
     return asked and cell.device == "cuda"
 

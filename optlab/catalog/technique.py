@@ -45,7 +45,7 @@ class Technique:
     recipe: Writer | None = None
     """Adds its lines to the code that `optlab recommend` prints, where its traits do not say."""
     arithmetic: Callable[[Options], str] | None = None
-    """Techniques of an axis that give the same text share a tuning. `unchanged` is the default's."""
+    """Techniques that give the same text share a tuning. `unchanged` is an axis's default's."""
 
     def with_defaults(self, given: Options) -> dict[str, Any]:
         """The options in force: the defaults, then the named size, then those given."""

@@ -10,7 +10,7 @@ def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
     """A workload whose code kills its worker costs the plan only its own predictions."""
     payload = {"cells": [cell.model_dump(mode="json") for cell in cells]}
     try:
-        answers = workers.call("optlab.measure.shapes:shapes", payload)["shapes"]
+        answers = workers.call("optlab.predict.shapes:shapes", payload)["shapes"]
     except InputError as error:
         return [str(error).splitlines()[0]] * len(cells)
     return [

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -39,14 +40,17 @@ def replace_linear(
     if converter is None:
         return Replacement(kind, (), {})
 
-    def veto(names: list[str]) -> str | None:
-        parent = model.get_submodule(names[0].rpartition(".")[0])
-        # T5 and its relatives make an exception for int8, and none for nf4's uint8.
-        if kind == "nf4" and names[0].endswith(".wo") and "ActDense" in type(parent).__name__:
-            return "the model casts this layer's input to the weight's dtype, which would be uint8"
-        return None
-
+    veto = partial(linear_veto, model, kind)
     return surgery.swap(model, kind, surgery.is_linear, converter, include, exclude, veto)
+
+
+def linear_veto(model: nn.Module, kind: str, names: list[str]) -> str | None:
+    """Why the linear with these names cannot become this kind, or None."""
+    parent = model.get_submodule(names[0].rpartition(".")[0])
+    # T5 and its relatives make an exception for int8, and none for nf4's uint8.
+    if kind == "nf4" and names[0].endswith(".wo") and "ActDense" in type(parent).__name__:
+        return "the model casts this layer's input to the weight's dtype, which would be uint8"
+    return None
 
 
 def replace_embedding(

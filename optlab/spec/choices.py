@@ -57,7 +57,7 @@ class ChoiceReader:
                 label = f"{label} #{labels[label]}"
             fields = choice.model_dump() | {"label": label, "twin": twins[choice.id]}
             twins[choice.id] += 1
-            distinct.append(Choice(**fields))
+            distinct.append(Choice.model_validate(fields))
         return distinct
 
     def _read(self, axis: str, item: Any, key: Key) -> Choice:

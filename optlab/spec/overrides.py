@@ -23,7 +23,7 @@ def _assign(
     document: Document, holder: Any, key: Key, names: list[str], value: Any, place: str
 ) -> None:
     name, rest = names[0], names[1:]
-    slot: str | int = name
+    slot: Any = name
     if isinstance(holder, list):
         if not name.isdecimal():  # with no index, every item gets it
             for index in range(len(holder)):

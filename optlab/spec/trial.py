@@ -53,7 +53,7 @@ class Choice(Record):
     def with_options(self, **options: Any) -> "Choice":
         """The same choice with some options changed. (`model_copy` would keep the cached id.)"""
         fields = {name: getattr(self, name) for name in Choice.model_fields}
-        return Choice(**(fields | {"options": self.options | options}))
+        return Choice.model_validate(fields | {"options": self.options | options})
 
 
 class Cell(Record):

@@ -42,7 +42,7 @@ class Recompute(Treatment):
         return self._rehearsal()
 
     def evidence(self) -> list[Evidence]:
-        plain, kept = sum(self.plain.values()), sum(self.kept.values())
+        plain, kept = sum(self.plain.values()), sum(self.checkpointed.values())
         self.run.recorder.figures["saved_activation_share"] = kept / plain if plain else 1.0
         observed = f"{kept:,} bytes, against {plain:,} without it"
         return [self.saw("fewer bytes saved for backward", observed, kept < plain)]
@@ -54,7 +54,7 @@ class Recompute(Treatment):
         must_finish = any(map(is_te_module, self.run.model.modules()))
         outputs: list[Tensor] = []
         hook = self.run.objective.register_forward_hook(lambda *call: outputs.append(call[-1]))
-        with hook, self._counting(keep=must_finish) as self.kept:
+        with hook, self._counting(keep=must_finish) as self.checkpointed:
             yield
         if must_finish and outputs[0].requires_grad:
             outputs[0].sum().backward()

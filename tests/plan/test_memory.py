@@ -9,10 +9,10 @@ from support.trials import cell, host, trial, verdict
 import optlab
 from optlab import catalog
 from optlab.catalog.traits import Trait
-from optlab.measure.shapes import shapes_of
 from optlab.plan.cells import expand
 from optlab.plan.memory import predict_all
 from optlab.plan.rows import plan_rows
+from optlab.predict.shapes import shapes_of
 from optlab.report.plan import print_plan
 from optlab.spec.suite import load_suite
 

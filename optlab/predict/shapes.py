@@ -15,9 +15,9 @@ from optlab.measure.recorder import TrialContext
 from optlab.measure.storage import plain_tensors
 from optlab.measure.worker import Job
 from optlab.optim.factory import group_model
+from optlab.predict.empty import META, empty_run, empty_workload
 from optlab.spec.shapes import Shapes, Tensors, model_key
 from optlab.spec.trial import Cell, Trial
-from optlab.train.empty import META, empty_run, empty_workload
 from optlab.train.run import Run
 
 _NEVER = 2**62

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from optlab.errors import InputError, InvalidError
 from optlab.measure.recorder import TrialContext
 from optlab.nn import surgery
 from optlab.nn.patterns import checked_patterns
+from optlab.nn.replace import linear_veto
 from optlab.spec.trial import Choice
 from optlab.targets import load_target
 from optlab.techniques.base import Treatment
@@ -79,9 +81,6 @@ class _Packed(Treatment):
     def freezes(self) -> bool:
         return True
 
-    def veto(self, names: list[str]) -> str | None:
-        return None
-
     def apply(self) -> None:
         if not self.freezes():
             return
@@ -90,7 +89,8 @@ class _Packed(Treatment):
         chosen["exclude"] += checked_patterns(model, "modules_to_save", saved)
         converter = surgery.Converter(self._marked, repacks=lambda layer: True)
         arguments = (model, self.choice.name, surgery.is_linear, converter)
-        swapped(self, lambda: surgery.swap(*arguments, **chosen, veto=self.veto))
+        veto = partial(linear_veto, model, self.choice.name)
+        swapped(self, lambda: surgery.swap(*arguments, **chosen, veto=veto))
 
     def _marked(self, layer: Any) -> nn.Module:
         layer.weight.requires_grad_(False)
@@ -109,11 +109,6 @@ class _Int8(_Packed):
 
 
 class _NF4(_Packed):
-    def veto(self, names: list[str]) -> str | None:
-        parent = self.run.model.get_submodule(names[0].rpartition(".")[0])
-        stays = names[0].endswith(".wo") and "ActDense" in type(parent).__name__
-        return "replace_linear leaves T5's output projection as it is" if stays else None
-
     def stored_bytes(self, inputs: int, outputs: int) -> int:
         blocks = math.ceil(inputs * outputs / self.options["block_size"])
         codes = math.ceil(inputs * outputs / 2) + 4 * 16  # and the table of their values
