@@ -30,7 +30,7 @@ CELLS = {
     "q-galore": {"optimizer": {"name": "q-galore", "int8_weights": True, **GALORE}},
     "8-bit": {"optimizer": "adamw-8bit"},
     "compact": {"optimizer": {"name": "compact-adamw", "backend": "torch"}},
-    "recompute": {"checkpointing": "recompute"},
+    "recompute": {"checkpointing": {"name": "recompute", "blocks": ["stem", "body"]}},
     "qlora": {"layers": "nf4", "adapter": "lora"},
     "int8-lora": {"layers": "int8", "adapter": "lora"},
     "qat": {"layers": {"name": "qat-int8", "start_step": 4, "rounding": "stochastic"}},
