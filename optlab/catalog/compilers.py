@@ -4,6 +4,7 @@ from typing import Any
 
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.option import Option, Options
+from optlab.catalog.recipe import Code, Recipe, compiled
 from optlab.catalog.technique import Technique, unchanged
 from optlab.catalog.traits import Trait
 
@@ -56,6 +57,13 @@ def _tensorrt_fault(options: Options) -> str | None:
         if name in _TENSORRT_REFUSED:
             return f"options.{name} {_TENSORRT_REFUSED[name]}"
     return None
+
+
+def _tensorrt_recipe(recipe: Recipe, options: dict[str, Any]) -> None:
+    tf32 = "torch.backends.cudnn.allow_tf32"  # which the precision's lines have set
+    ours = {"pass_through_build_failures": True, "disable_tf32": Code(f"not {tf32}")}
+    recipe.setup.append("import torch_tensorrt  # registers the backend")
+    compiled(recipe, options | {"options": ours | options.get("options", {})})
 
 
 _TENSORRT_REFUSED = {
@@ -130,6 +138,7 @@ ENTRIES = (
         traits=(Trait.COMPILED, Trait.INFERENCE_ONLY),
         needs=(cuda(), Need(_tensorrt_lack, package="torch-tensorrt")),
         validate=_tensorrt_fault,
+        recipe=_tensorrt_recipe,
         aliases=("torch-tensorrt", "aot-torch-tensorrt-aten", "trt"),
     ),
 )

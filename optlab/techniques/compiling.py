@@ -75,7 +75,7 @@ class Compiled(Treatment):
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of torch.compile."""
-        chosen = {
+        chosen: dict[str, Any] = {
             k: self.options[k] for k in ("fullgraph", "dynamic", "options") if k in self.options
         }
         if self.options.get("mode", "default") != "default":

@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import importlib
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,7 +64,7 @@ class TensorRT(Compiled):
         self.engines = self.left_in_torch = 0
         return super().build(batch)
 
-    def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
         compiled = self._backend(graph, inputs, **settings)
         parts = list(compiled.named_children()) if isinstance(compiled, nn.Module) else []
         # A dry run leaves plain graphs under the engines' names, so the class decides.

@@ -104,7 +104,8 @@ class StepAlone:
         )
 
     def _attempt(self, watch: bool) -> tuple[bool, float, float]:
-        run, readings = self.run, []
+        run = self.run
+        readings: list[float] = []
         passes_left = run.cell.train.accumulation
 
         def mark(phase: str) -> None:

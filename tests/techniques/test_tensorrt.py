@@ -7,6 +7,7 @@ import torch
 from support.compiling import clean_compiler, net
 from support.trials import GPT, cell, host, trial, verdict
 
+from optlab.analysis.snippet import snippet
 from optlab.errors import InputError
 from optlab.plan.rules import judge
 
@@ -99,6 +100,17 @@ def test_an_option_that_the_library_would_drop_is_invalid(library):
 def test_options_that_would_falsify_the_label_are_bad_input(name):
     with pytest.raises(InputError, match=f"options.{name}"):
         cell(net(), compile={"name": "tensorrt", "options": {name: False}})
+
+
+def test_the_winner_s_code_builds_engines_with_the_trial_s_settings(library):
+    compiler = {"name": "tensorrt", "options": {"min_block_size": 1}}
+    namespace = {}
+    exec(snippet(cell(net(), measure="inference", compile=compiler)), namespace)
+    trainer = namespace["Trainer"](torch.nn.Linear(4, 4), lambda model, x: model(x), device="cpu")
+    trainer.loss(torch.ones(2, 4))
+    [settings] = library.builds
+    assert (settings.disable_tf32, settings.pass_through_build_failures) == (True, True)
+    assert library.engine_calls == 1
 
 
 def test_a_library_that_does_not_load_is_unavailable(monkeypatch):
