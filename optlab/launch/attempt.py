@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from optlab.errors import UnavailableError
+from optlab.launch.edits import edits
 from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import ServerDiedError, Workers
 from optlab.spec.result import Result
@@ -22,6 +23,9 @@ def attempt(
     folder: Path,
     progress: Callable[[dict[str, Any]], None],
 ) -> Result:
+    if changes := edits(trial.cell):
+        reason = f"since the run began, {'; '.join(changes)}. Run the suite again."
+        return Result(trial=trial, status="unavailable", reason=reason)
     started = time.monotonic()
     payload = {"trial": trial.model_dump(mode="json"), "device": device, "folder": str(folder)}
     last_step = 0

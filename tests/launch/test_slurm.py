@@ -145,7 +145,7 @@ def test_the_compute_node_is_asked_for_the_device(cluster, gate):
 
 
 @pytest.mark.parametrize("target", ["mine.py:make", "mine:make"])
-@pytest.mark.parametrize("edited", ["mine.py", "helper.py", "data.txt"])
+@pytest.mark.parametrize("edited", ["mine.py", "helper.py"])
 def test_a_queued_trial_notices_what_has_changed(tmp_path, target, edited):
     (tmp_path / "mine.py").write_text("import helper\ndef make(data): ...\n")
     (tmp_path / "helper.py").touch()
@@ -153,6 +153,7 @@ def test_a_queued_trial_notices_what_has_changed(tmp_path, target, edited):
     (tmp_path / "suite.yaml").write_text(f"workload: {{target: '{target}', data: data.txt}}")
     host = Host("cpu", packages={"torch": "2.12"})
     [cell] = expand(load_suite(tmp_path / "suite.yaml"), host)
+    (tmp_path / "data.txt").write_text("its result records the data that it read")
     assert drift(cell, host) is None
     assert "torch went from 2.12 to 2.13" in drift(cell, replace(host, packages={"torch": "2.13"}))
     with (tmp_path / edited).open("a") as file:

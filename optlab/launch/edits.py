@@ -1,0 +1,46 @@
+"""The user's files that are no longer those that a cell's id was made from."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from optlab.errors import InputError
+from optlab.sources.cache import key_of, remembered_digest
+from optlab.sources.hub import Snapshot
+from optlab.spec.trial import Cell, Choice
+from optlab.spec.user_code import find_user_code
+
+
+def edits(cell: Cell) -> list[str]:
+    """A clause for each. Only local files are read: a hub's model is pinned to its commit."""
+    changes = []
+    for choice in (cell.workload, *cell.choices.values()):
+        try:
+            changes += [f"{name} changed" for name in _edited(choice)]
+        except InputError as error:
+            changes.append(str(error))
+    return changes
+
+
+def _edited(choice: Choice) -> Iterator[str]:
+    if choice.target:
+        # A job starts in the folder that it was submitted from, so this rebuilds the search path.
+        folders = [folder for folder in map(Path, choice.search_path) if folder != Path.cwd()]
+        code = find_user_code(choice.target, folders[-1] if folders else Path.cwd())
+        if code.digest != choice.digests["target"]:
+            yield choice.target
+    # The files in the user's own options are no part of the id. Each result records theirs.
+    for name in choice.technique.options:
+        path = Path(str(choice.options.get(name)))
+        if name in choice.digests and path.is_absolute():
+            planned = choice.digests[name].rpartition(":")[2]  # data's begins with its format
+            if _digest(choice, name, path) != planned:
+                yield str(path)
+
+
+def _digest(choice: Choice, name: str, path: Path) -> str:
+    if not path.is_dir():
+        return remembered_digest(path)
+    folder = Snapshot(str(path), path)
+    if name == "model":
+        return key_of([folder.digest, choice.options["pretrained"] and folder.weights_digest])
+    return folder.digest
