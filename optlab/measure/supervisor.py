@@ -80,10 +80,16 @@ class Supervisor:
 
     def _start(self, rank: int, scratch: str, output: Connection) -> None:
         messages, messages_end = self._context.Pipe(duplex=False)
-        inherited = self._parent if self._context.get_start_method() == "fork" else ()
+        forks = self._context.get_start_method() == "fork"
+        inherited = self._parent if forks else ()
         arguments = (self._job, rank, scratch, messages_end, output, inherited)
         process = self._context.Process(target=work, args=arguments)
-        process.start()
+        # A fork inherits the handler that ignores SIGTERM, so the signal must wait for `work`.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM} if forks else ())
+        try:
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         messages_end.close()
         self._children.append(_Child(process, messages))
 
