@@ -29,11 +29,25 @@ def warnings_on(group: Group) -> Iterator[str]:
             versions[name].add(digest)
     if edited := [name for name, digests in versions.items() if len(digests) > 1]:
         yield f"{listing(edited)} changed between these trials. Run their suites again."
+    yield from _unequal_data(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
     if at_edge:
         yield (
             f"Tuning ended at the edge of its range for {listing(at_edge)}, so a better value "
             "may lie beyond. Raise tune.trials."
+        )
+
+
+def _unequal_data(group: Group) -> Iterator[str]:
+    labels = defaultdict(list)
+    for entry in group.ok:
+        if entry.losses and (size := entry.samples[0].samples_per_step):
+            labels[size].append(entry.label)
+    if len(labels) > 1:
+        sizes = "; ".join(f"{size} for {listing(labels[size])}" for size in sorted(labels))
+        yield (
+            f"Samples per step differ ({sizes}), so a gap in loss may come from the amount of "
+            "data alone. train.batch_size is for each rank."
         )
 
 
