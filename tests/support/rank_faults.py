@@ -3,7 +3,7 @@
 import itertools
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +13,7 @@ from support import toys
 
 from optlab.techniques import deepspeed, fsdp
 from optlab.techniques.ddp import DDP
+from optlab.techniques.distributed import Distributed
 from optlab.techniques.precision import Precision
 from optlab.train import loop
 
@@ -84,6 +85,27 @@ def _before_step(number, act):
         return real(run, *args)
 
     return mock.patch.object(loop, "take_step", take_step)
+
+
+def straying_on_rank_1():
+    return _before_step(3, lambda run: run.updater.params[0].data.add_(0.01))
+
+
+def a_rank_short():
+    """The cell asks for one more than `run_ranked` starts."""
+    return nullcontext()
+
+
+@contextmanager
+def eager_once_sharded():
+    real = Distributed.ready
+
+    def ready(self):
+        real(self)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+    with ExitStack() as stack, mock.patch.object(Distributed, "ready", ready):
+        yield
 
 
 def stopping_rank_1():

@@ -41,6 +41,9 @@ FAULTS = {
     "at_stage_0": ({"parallel": zero(1)}, "tensors sharded over 2 ranks; saw 100%"),
     "at_stage_2": ({"parallel": zero(3)}, "weights sharded over 2 ranks; saw 100%"),
     "never_offloading": ({"parallel": zero(2, offload="optimizer")}, "offload_optimizer to host"),
+    "straying_on_rank_1": ({"parallel": zero(0)}, "the same weights on all ranks; saw 1 of"),
+    "a_rank_short": ({"parallel": {"name": "ddp", "ranks": 3}}, "expected 3 ranks; saw 2"),
+    "eager_once_sharded": ({"parallel": "fsdp2", "compile": "aot-eager"}, "sharded model; saw 0"),
 }
 RESUMED = {
     "ddp": {"parallel": "ddp"},
