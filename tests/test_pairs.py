@@ -97,3 +97,11 @@ def test_a_sample_of_the_rows(tmp_path):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_row(shard, tmp_path):
     assert faults(covering_array()[shard::SHARDS], tmp_path) == []
+
+
+def test_only_a_documented_cause_excuses_a_row(tmp_path, monkeypatch):
+    rows = cells("matrix", {"optimizer": ["dadapt-adagrad"]})
+    assert faults(rows, tmp_path) == []
+    monkeypatch.setitem(globals(), "CAUSES", [])
+    [fault] = faults(rows, tmp_path)
+    assert "inactive" in fault
