@@ -17,6 +17,19 @@ from optlab.measure.ranks import Ranks
 FORMAT = 1
 FORMAT_KEY = "optlab_checkpoint"
 State = dict[str, Any]
+_TO_RESUME = {
+    "model": (),
+    "updater": (),
+    "treatments": (),
+    "hardware": (),
+    "inputs": (),
+    "progress": ("step", "updates", "tokens", "skips_in_a_row", "warm_up_steps"),
+    "random": ("torch", "python", "numpy"),
+    "recorder": ("losses", "curves", "figures", "notes", "details"),
+    "clock": ("blocks", "phases"),
+    "memory": ("grad_bytes", "peak_bytes", "reserved_bytes", "activation_bytes"),
+}
+"""The keys that resuming reads, each with those that it reads inside."""
 
 
 class DamagedCheckpointError(Exception):
@@ -45,6 +58,15 @@ def load_file(path: Path) -> Any:
             "Upgrade optlab."
         )
     return state
+
+
+def _require_keys(state: State) -> None:
+    for key, inner in _TO_RESUME.items():
+        if key not in state:
+            raise DamagedCheckpointError(f"it lacks {key}")
+        for name in inner:
+            if not isinstance(state[key], dict) or name not in state[key]:
+                raise DamagedCheckpointError(f"it lacks {key}.{name}")
 
 
 class CheckpointFiles:
@@ -119,6 +141,7 @@ class CheckpointFiles:
                 raise DamagedCheckpointError("it is no checkpoint of optlab's")
             if state.get("trial") != self._id:
                 raise DamagedCheckpointError("it belongs to another trial")
+            _require_keys(state)
         except DamagedCheckpointError as error:
             self._say(
                 f"The checkpoint {self._shown(self.path(step))} is damaged ({error}), so the trial "

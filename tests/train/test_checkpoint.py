@@ -187,6 +187,12 @@ def flip_a_bit(path):
     path.write_bytes(raw)
 
 
+def drop(path, key, within=None):
+    state = torch.load(path, weights_only=True)
+    del (state[within] if within else state)[key]
+    torch.save(state, path)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -194,8 +200,10 @@ def flip_a_bit(path):
         lambda path: path.write_bytes(path.read_bytes()[:5000]),
         lambda path: path.write_bytes(b""),
         lambda path: torch.save([1], path),
+        lambda path: drop(path, "clock"),
+        lambda path: drop(path, "step", within="progress"),
     ],
-    ids=["bit", "cut", "empty", "foreign"],
+    ids=["bit", "cut", "empty", "foreign", "key", "inner-key"],
 )
 def test_a_damaged_checkpoint_is_named_and_the_trial_starts_over(damage, tmp_path):
     sitting(tmp_path, 5)
