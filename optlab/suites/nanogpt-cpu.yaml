@@ -1,4 +1,4 @@
-# nanoGPT's published CPU recipe on Tiny Shakespeare, whose validation loss is 1.88.
+description: nanoGPT's published CPU recipe on Tiny Shakespeare.
 workload: {name: gpt, data: shakespeare, depth: 4, heads: 4, width: 128, context: 64}
 train:
   steps: 2000
