@@ -82,6 +82,11 @@ def recommend(
         scale = SCALES[objective](group, target_loss or 0.0)
     if cells:
         _rank(advice, cells, scale)
+        if objective == "time" and any(advice.row(e)["steps_to_target"] == 0 for e in cells):
+            advice.verdict += (
+                " The untrained model already meets that target, so this ranks nothing: train for "
+                "longer, or set a lower --target-loss."
+            )
         advice.near_misses = _tied_in_loss(advice, missed, len(fitting) - 1)
     else:
         advice.verdict = _no_winner(advice, ok, fitting)

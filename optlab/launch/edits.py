@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from optlab.errors import InputError
-from optlab.sources.cache import key_of, remembered_digest
+from optlab.sources.cache import remembered_digest
 from optlab.sources.hub import Snapshot
 from optlab.spec.trial import Cell, Choice
 from optlab.spec.user_code import find_user_code
@@ -41,6 +41,4 @@ def _digest(choice: Choice, name: str, path: Path) -> str:
     if not path.is_dir():
         return remembered_digest(path)
     folder = Snapshot(str(path), path)
-    if name == "model":
-        return key_of([folder.digest, choice.options["pretrained"] and folder.weights_digest])
-    return folder.digest
+    return folder.model_digest(choice.options["pretrained"]) if name == "model" else folder.digest

@@ -36,6 +36,9 @@ class Snapshot:
         """Of all but the weights."""
         return self.commit or self._digest(_SMALL_FILES)
 
+    def model_digest(self, pretrained: bool) -> str:
+        return key_of([self.digest, pretrained and self.weights_digest])
+
     @property
     def weights_digest(self) -> str:
         if self.commit:

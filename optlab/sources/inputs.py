@@ -26,6 +26,7 @@ class InputWatch:
     def __init__(self) -> None:
         self._home = Path()
         self._stamps: dict[Path, tuple[int, int]] = {}
+        self._only_read: dict[Path, bool] = {}
 
     @contextmanager
     def watching(self, folders: Sequence[str], options: Iterable[Any]) -> Iterator[None]:
@@ -37,13 +38,16 @@ class InputWatch:
                 self._note(Path(value))
         plain_open = builtins.open
 
-        def noting_open(file: Any, *args: Any, **kwargs: Any) -> Any:
+        def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             if isinstance(file, str | os.PathLike):
                 path = Path(os.fsdecode(file)).absolute()
                 own = any(map(path.is_relative_to, folders)) and path.suffix not in _CODE
                 if own and not any(map(path.is_relative_to, foreign)):
                     self._note(path)
-            return plain_open(file, *args, **kwargs)
+                if path in self._stamps:
+                    reads = not set(mode) & set("wax+")
+                    self._only_read[path] = reads and self._only_read.get(path, True)
+            return plain_open(file, mode, *args, **kwargs)
 
         # Not an audit hook, which could not be removed and would slow the timed steps.
         with (
@@ -53,12 +57,18 @@ class InputWatch:
             yield
 
     def digests(self) -> dict[str, str]:
-        """A file that changed during the trial is its output, such as a log, and is left out."""
+        """A file that changed during the trial is its output, such as a log, and is left out.
+
+        Unless the workload only read it: then someone edited it, and no digest will match.
+        """
         found = {}
         for path, stamp in list(self._stamps.items()):
-            with suppress(InputError):
-                if _stamp(path) == stamp:
-                    found[os.path.relpath(path, self._home)] = remembered_digest(path)
+            name = os.path.relpath(path, self._home)
+            if _stamp(path) == stamp:
+                with suppress(InputError):
+                    found[name] = remembered_digest(path)
+            elif self._only_read.get(path):
+                found[name] = "edited during the trial"
         return found
 
     def _note(self, path: Path) -> None:

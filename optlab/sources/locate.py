@@ -16,7 +16,7 @@ from optlab.errors import InputError, suggest
 from optlab.files import read_text
 from optlab.sources import corpus, documents, hub, token_files
 from optlab.sources import images as image_sets
-from optlab.sources.cache import key_of, prepared
+from optlab.sources.cache import prepared
 from optlab.sources.source import IMAGE_NAMES, TEXT_NAMES, Source, find
 from optlab.sources.tokenizers import BUILT_IN
 
@@ -58,7 +58,7 @@ def hf(options: Options, folder: Path) -> Located:
         seq2seq = _config_of(model).get("is_encoder_decoder")
         tokens.require(2 * located["context"] if seq2seq else located["context"] + 1)
     located["model"] = model.name
-    digests["model"] = key_of([model.digest, located["pretrained"] and model.weights_digest])
+    digests["model"] = model.model_digest(located["pretrained"])
     if model.commit:
         # Every trial then loads this commit, even if the hub's branch moves during the run.
         located["revision"] = model.commit

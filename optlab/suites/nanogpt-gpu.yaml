@@ -1,4 +1,5 @@
-# nanoGPT's published GPU recipe on Tiny Shakespeare, whose best validation loss is 1.4697.
+description: nanoGPT's published GPU recipe on Tiny Shakespeare.
+# Its published best validation loss is 1.4697.
 # The model overfits before the end, so compare the lowest point of the curve and not the last.
 workload: {name: gpt, data: shakespeare, depth: 6, heads: 6, width: 384, context: 256, dropout: 0.2}
 train:

@@ -1,4 +1,4 @@
-# A small ResNet on Fashion-MNIST for an epoch and a half. It passes 88% accuracy on the test set.
+description: A small ResNet on Fashion-MNIST for an epoch and a half.
 workload: {name: resnet, size: small, stem: strided, data: fashion-mnist}
 train:
   steps: 1400

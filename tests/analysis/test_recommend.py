@@ -110,3 +110,9 @@ def test_rounding_up_moves_to_the_next_unit():
         "1.00 s",
         "100 ms",
     )
+
+
+def test_a_target_that_the_untrained_model_meets_is_called_out(tmp_path):
+    [group] = read(write(tmp_path, [result(cell(), curve=[4, 3, 2.5, 2.2, 2])])).groups
+    assert "ranks nothing" in recommend(group, target_loss=4).verdict
+    assert "ranks nothing" not in recommend(group, target_loss=3).verdict

@@ -247,3 +247,9 @@ def test_precisions_on_cuda_follow_the_cpu(precision):
     assert set(result.timing.shares) == {"data", "forward", "backward", "optimizer"}
     memory = result.memory
     assert memory.peak_bytes > memory.weight_bytes + memory.state_bytes + memory.activation_bytes
+
+
+@pytest.mark.parametrize("warmup", [3, 4])
+def test_a_warm_up_that_outlasts_the_run_is_noted(warmup):
+    notes = trial(toy("regression"), {"steps": 3, "schedule": {"warmup": warmup}}).notes
+    assert any("never reaches its peak" in note for note in notes) == (warmup > 3)
