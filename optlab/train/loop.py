@@ -65,9 +65,7 @@ class Training:
         run, recorder = self.run, self.recorder
         recorder.lr = self.scheduler.peaks[0] or None
         if self.settings.schedule.warmup_steps(self.settings.steps) > self.settings.steps:
-            recorder.notes.append(
-                "The warm-up is longer than the run, so lr never reaches its peak."
-            )
+            recorder.notes.append("The warm-up outlasts the run, so lr never reaches its peak.")
         with self.footprint.meter.looking_away():
             before = checksums(run)
         try:
