@@ -155,6 +155,8 @@ def stepper(contender, shapes, device):
     params = list(map(torch.nn.Parameter, tensors(SHAPES[shapes], dtype, device, 0.02)))
     for param, grad in zip(params, tensors(SHAPES[shapes], dtype, device, -1e-3), strict=True):
         param.grad = grad
+    if name.startswith(("prodigy", "dadapt")):
+        options = options | {"growth_rate": 1.02}  # under one constant gradient, d would overflow
     optimizer = create(name, [{"params": params}], **options)
     optimizer.step()
     return optimizer.step

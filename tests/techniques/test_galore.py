@@ -113,7 +113,7 @@ def test_a_lazy_refresh_is_counted_and_noted():
 @pytest.mark.parametrize("name", NAMES)
 def test_without_projection_it_is_inactive(name, monkeypatch):
     monkeypatch.setattr(base, "is_projected", lambda param, group: False)
-    monkeypatch.setattr(GaLoreOptimizer, "_check_something_is_projected", lambda self: None)
+    monkeypatch.setattr(base, "_check_something_is_projected", lambda shares: None)
     assert failed_claims(run(name)) == ["moments projected to rank 4"]
 
 

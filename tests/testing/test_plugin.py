@@ -1,4 +1,5 @@
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -41,7 +42,9 @@ vary:
 
 def run_pytest(folder, *arguments):
     words = [sys.executable, "-m", "pytest", "-rsf", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    # pytest-benchmark switches itself off where it finds the variables of an xdist worker.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")

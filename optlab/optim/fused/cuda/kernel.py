@@ -65,7 +65,8 @@ def advance(
     step = tl.load(counter, mask=mask, other=0) + 1
     if MOVES:
         tl.debug_barrier()  # With more threads than rows, several read the same counter.
-        tl.store(counter, step, mask=mask & (skipped == 0))
+        # Not `mask & ~skipped`: Triton 3.9's interpreter broadcasts a scalar truth to another type.
+        tl.store(counter, step, mask=index < tl.where(skipped, 0, count))
     if RULE == ADAMW:
         factors = step_factors(step, log_beta1, log_beta2)
         for i in tl.static_range(3):
