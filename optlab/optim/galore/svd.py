@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _OVERSAMPLING = 8
-_POWER_ITERATIONS = 2
+_POWER_ITERATIONS = 1
 
 
 def exact_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -29,8 +29,9 @@ def randomized_svd(matrix: Tensor, rank: int, generator: torch.Generator) -> tup
     span = torch.linalg.qr(tall @ sketch).Q
     for _ in range(_POWER_ITERATIONS):
         span = torch.linalg.qr(tall @ torch.linalg.qr(tall.T @ span).Q).Q
-    inner, right = exact_svd(span.T @ tall, rank)
-    left = span @ inner
+    # Transposed, because LAPACK is quicker on a tall matrix than on a wide one.
+    outer, inner = exact_svd(tall.T @ span, rank)
+    left, right = span @ inner.T, outer.T.contiguous()
     # The moments outlive a refresh, so the sketch must not decide which way a vector points.
     signs = left.gather(0, left.abs().argmax(0, keepdim=True)).sign()
     left, right = left * signs, right * signs.T
