@@ -165,4 +165,8 @@ class MuonTreatment(OptimizerTreatment):
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         count = sum("momentum_buffer" in state for state in states)
         observed = f"{count} of {len(states)} tensors under Muon, and the rest under AdamW"
+        if "bfloat16" not in self.run.context.host.native_dtypes:
+            self.run.recorder.notes.append(
+                "Muon orthogonalises in bf16, which this device emulates, so its step is slow here."
+            )
         return [*super().evidence(), self.saw("orthogonalised updates", observed, count > 0)]
