@@ -24,8 +24,6 @@ class Host:
     cuda: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
     """Versions by distribution name, in lower case with hyphens."""
-    backends: tuple[str, ...] = ()
-    """The backends registered with dynamo."""
     compiler: str | None = None
     """The C++ compiler that inductor would use."""
 

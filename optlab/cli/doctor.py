@@ -12,7 +12,7 @@ def doctor(device: Device = "auto") -> None:
     from optlab.files import cache_folder
     from optlab.launch.workers import Workers
 
-    with Workers() as workers:
+    with Workers(trials=False) as workers:
         host = workers.host(device)
     entries = [entry for kind in catalog.KINDS for entry in catalog.techniques(kind).values()]
     needs = {entry.name: entry.needs_with(entry.with_defaults({})) for entry in entries}

@@ -25,15 +25,16 @@ def plan(
     from rich.console import Console
 
     from optlab.launch.shapes import take_shapes
-    from optlab.launch.suite_run import open_suite
     from optlab.launch.workers import Workers
     from optlab.plan.cells import expand
     from optlab.plan.rows import plan_rows
     from optlab.plan.tuning import studies_of
     from optlab.report.plan import print_plan
+    from optlab.spec.suite import load_suite
 
-    with Workers() as workers:
-        suite, host = open_suite(*split_suite(words), device, workers)
+    with Workers(trials=False) as workers:
+        suite = load_suite(*split_suite(words), workers.backends)
+        host = workers.host(device)
         cells = expand(suite, host)
         rows = plan_rows(cells, host, partial(take_shapes, workers) if memory else None)
     if format is Format.JSON:

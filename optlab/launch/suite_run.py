@@ -19,7 +19,6 @@ from optlab.launch.slurm.planner import Planner
 from optlab.launch.spread import Spread
 from optlab.launch.torchrun import open_workers
 from optlab.launch.tuner import tune_run
-from optlab.launch.workers import Workers
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.spec.result import Result, RunRecord
 from optlab.spec.suite import Source, Suite, load_suite
@@ -40,13 +39,6 @@ class Finished:
         return any(result.trial.cell.id not in failed for result in self.results)
 
 
-def open_suite(
-    source: Source, overrides: Iterable[str], device: str, workers: Workers
-) -> tuple[Suite, Host]:
-    suite = load_suite(source, overrides, lambda code: workers.host(device, code).backends)
-    return suite, workers.host(device)
-
-
 def run_suite(
     source: Source,
     overrides: Iterable[str],
@@ -64,8 +56,7 @@ def run_suite(
     device = spread.device(device)
     with ExitStack() as stack:
         workers = stack.enter_context(open_workers(spread))
-        here = "cpu" if spread.slurm else device
-        suite = load_suite(source, overrides, lambda code: workers.host(here, code).backends)
+        suite = load_suite(source, overrides, workers.backends)
         folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(suite.name)))
         if spread.shard and not _places(suite, spread.shard, Host(device)):
             say("This shard is empty: the suite has fewer trials than there are shards.")

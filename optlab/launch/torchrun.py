@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,6 @@ from optlab.errors import InputError, UnavailableError
 from optlab.launch.spread import Spread
 from optlab.launch.workers import Workers
 from optlab.measure.worker import ABANDONED
-from optlab.spec.trial import Choice
 
 _STORE = "optlab.measure.torchrun_store"
 _ANSWER_SECONDS = 120
@@ -118,9 +117,9 @@ class Leader(_Member):
                 ended[key] = ended[key] or theirs[key]
         return ended
 
-    def host(self, device: str, imports: Sequence[Choice] = ()) -> Host:
+    def host(self, device: str) -> Host:
         """With a device for each process, though some are on other machines."""
-        host = super().host(device, imports)
+        host = super().host(device)
         if host.device == "cpu" or host.device_count < int(os.environ["LOCAL_WORLD_SIZE"]):
             return host
         return dataclasses.replace(host, device_count=max(host.device_count, world_size()))

@@ -20,7 +20,7 @@ from optlab.spec.trial import Choice
 # Not multiprocessing's own fork server, which imports the caller's script again in every child.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from optlab.measure.server import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
+    "from optlab.measure.server import serve; serve(*map(json.loads, sys.argv[2:]))"
 )
 
 
@@ -32,10 +32,14 @@ class ServerDiedError(InputError):
 
 
 class Workers:
-    """Runs one job at a time, each in fresh processes. The server starts with the first job."""
+    """Runs one job at a time, each in fresh processes. The server starts with the first job.
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    With `trials=False` it starts sooner, and each trial would have more to import.
+    """
+
+    def __init__(self, environment: Mapping[str, str] | None = None, trials: bool = True) -> None:
         self.stopped = False
+        self._trials = trials
         self._environment = dict(environment or {})
         self._sending = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -93,11 +97,14 @@ class Workers:
             raise InputError(f"A worker failed: {cause}")
         return answer
 
-    def host(self, device: str, imports: Sequence[Choice] = ()) -> Host:
-        """What this machine has, once the users' code among `imports` is loaded."""
-        code = [choice.model_dump() for choice in imports if choice.target]
-        answer = self.call("optlab.measure.jobs:host", {"device": device, "imports": code})
+    def host(self, device: str) -> Host:
+        answer = self.call("optlab.measure.jobs:host", {"device": device})
         return TypeAdapter(Host).validate_python(answer["host"])
+
+    def backends(self, imports: Sequence[Choice]) -> list[str]:
+        """Dynamo's backends, once the users' code among `imports` is loaded."""
+        code = [choice.model_dump() for choice in imports if choice.target]
+        return self.call("optlab.measure.jobs:backends", {"imports": code})["backends"]
 
     def interrupt(self) -> None:
         """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""
@@ -128,9 +135,10 @@ class Workers:
         self._commands = Connection(commands, readable=False)
         self._events = Connection(events, writable=False)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        path = json.dumps([os.path.abspath(folder) for folder in sys.path])
+        path = [os.path.abspath(folder) for folder in sys.path]
+        arguments = map(json.dumps, (path, their_commands, their_events, self._trials))
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _BOOT, path, str(their_commands), str(their_events)],
+            [sys.executable, "-P", "-u", "-c", _BOOT, *arguments],
             env=os.environ | self._environment,
             stdin=subprocess.DEVNULL,
             stdout=self._output,

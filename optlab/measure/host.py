@@ -50,7 +50,6 @@ def describe_host(device: torch.device) -> Host:
         python=platform.python_version(),
         cuda=torch.version.cuda,
         packages=installed_packages(),
-        backends=tuple(torch.compiler.list_backends(exclude_tags=())),
         compiler=next(filter(shutil.which, compilers), None),
     )
 

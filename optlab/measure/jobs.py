@@ -23,12 +23,16 @@ from optlab.targets import load_target
 
 
 def host(job: Job) -> dict[str, Any]:
+    return {"host": dataclasses.asdict(describe_host(choose_device(job.payload["device"])))}
+
+
+def backends(job: Job) -> dict[str, Any]:
     for choice in map(Choice.model_validate, job.payload["imports"]):
         # The user's code may register a dynamo backend. If it fails, its trials will say why.
         sys.path[:0] = choice.search_path
         with suppress(Exception):
             load_target(choice.technique.target)
-    return {"host": dataclasses.asdict(describe_host(choose_device(job.payload["device"])))}
+    return {"backends": torch.compiler.list_backends(exclude_tags=())}
 
 
 def trial(job: Job) -> dict[str, Any]:

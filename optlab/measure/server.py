@@ -17,27 +17,26 @@ from typing import Any
 
 from optlab.measure.supervisor import Supervisor
 
-_PRELOADED = (
-    "torch",
+_FOR_ALL = ("torch", "optlab.measure.jobs")
+_FOR_TRIALS = (
     "torch._dynamo",
     "torch.distributed.tensor",
     "torch.profiler",
     "torch._inductor.config",
-    "optlab.measure.jobs",
     "optlab.train.checkpoint",
     "optlab.techniques.precision",
     "optlab.techniques.optimizer",
 )
 
 
-def serve(commands_fd: int, events_fd: int) -> None:
+def serve(commands_fd: int, events_fd: int, trials: bool) -> None:
     commands = Connection(commands_fd, writable=False)
     events = Connection(events_fd, readable=False)
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # A scheduler signals every process of a job. The parent and the trial act on it; this one
     # must outlive them to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    context = multiprocessing.get_context("fork" if _preload() else "spawn")
+    context = multiprocessing.get_context("fork" if _preload(trials) else "spawn")
 
     def emit(event: dict[str, Any]) -> None:
         with suppress(OSError):  # the parent is gone, which the closed command pipe also shows
@@ -52,13 +51,15 @@ def serve(commands_fd: int, events_fd: int) -> None:
             emit({"ended": Supervisor(context, command, (commands, events), emit).run()})
 
 
-def _preload() -> bool:
-    """Import what every trial needs. False if it is not safe to fork."""
+def _preload(trials: bool) -> bool:
+    """Import what every job needs. False if it is not safe to fork."""
     if sys.platform != "linux":
         return False
-    for name in _PRELOADED:
+    gc.disable()  # imports make little garbage, and looking for it takes a third of their time
+    for name in _FOR_ALL + _FOR_TRIALS * trials:
         importlib.import_module(name)
     sys.modules["optlab.measure.host"].installed_packages()
     sys.modules["optlab.catalog.plugins"].installed()
     gc.freeze()
+    gc.enable()
     return not sys.modules["torch"].cuda.is_initialized()

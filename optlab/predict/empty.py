@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from optlab.catalog.traits import Trait
 from optlab.errors import InputError, InvalidError
@@ -32,7 +33,7 @@ _SCALES_PER_BLOCK = 256
 
 def empty_workload(choice: Choice) -> Workload:
     try:
-        with META:
+        with META, _Uninitialized():
             workload = make_workload(choice, seed=0)
     except InputError:
         raise
@@ -61,6 +62,17 @@ def empty_run(context: TrialContext, workload: Workload) -> Run:
         run.treatments[choice.axis] = kind(run, choice)
         run.treatments[choice.axis].apply()
     return run
+
+
+class _Uninitialized(TorchFunctionMode):
+    """Skips `nn.init` on meta tensors, where it sets nothing and spends a second on imports."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = kwargs.get("tensor")
+        if getattr(func, "__module__", None) == nn.init.__name__ and getattr(tensor, "is_meta", 0):
+            return tensor
+        return func(*args, **kwargs)
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:

@@ -39,9 +39,7 @@ class _Machine:
         return self.workers.host(self.device)
 
     def open(self, source: Source, overrides: list[str]) -> Suite:
-        return load_suite(
-            source, overrides, lambda code: self.workers.host(self.device, code).backends
-        )
+        return load_suite(source, overrides, self.workers.backends)
 
     def results(self, cell: Cell, seeds: list[int]) -> list[Result]:
         """Ends the test unless every seed is ok, so that no other cell yields a timing."""

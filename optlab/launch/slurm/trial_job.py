@@ -55,7 +55,7 @@ class TrialJob:
 
     def _run(self, workers: Workers) -> None:
         cell = self.trial.cell
-        host = workers.host(cell.device, [cell.workload])
+        host = workers.host(cell.device)
         launcher = LocalLauncher(
             self.folder, host, self.provenance, Listener(), False, workers, cell.device
         )
