@@ -49,9 +49,7 @@ def run_trial(context: TrialContext) -> Result:
     packages = {
         name: version for name, version in context.host.packages.items() if name in recorded
     }
-    host = dataclasses.replace(
-        context.host, packages=packages, backends=(), threads=context.ranks.threads
-    )
+    host = dataclasses.replace(context.host, packages=packages, threads=context.ranks.threads)
     return Result(
         trial=trial,
         status=status,
