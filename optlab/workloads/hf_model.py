@@ -63,7 +63,28 @@ def load_model(
         raise InputError(f"{found.name}: its attention kernel cannot be chosen. Set it to auto.")
     # A cache of keys and values is for generation, and recomputed blocks would fill it twice.
     model.config.use_cache = False
+    for module in model.modules():
+        if _frequencies(module):
+            module._apply = partial(_apply_sparing_frequencies, module)
     return model.train()
+
+
+def _frequencies(module: torch.nn.Module) -> dict[str, Any]:
+    names = (name for name in module._non_persistent_buffers_set if name.endswith("inv_freq"))
+    return {name: buffer for name in names if (buffer := module._buffers[name]) is not None}
+
+
+def _apply_sparing_frequencies(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep rotary frequencies in fp32 through a cast, as loading in half precision does.
+
+    Rounded to bf16, they turn the angle at position 1,000 by as much as a radian.
+    """
+    exact = _frequencies(module)
+    type(module)._apply(module, *args, **kwargs)
+    for name, buffer in _frequencies(module).items():
+        if buffer.dtype != exact[name].dtype:
+            module._buffers[name] = exact[name].to(buffer.device)
+    return module
 
 
 def _with_weights(auto: Any, found: Snapshot, config: Any, shared: Mapping[str, Any]) -> Any:

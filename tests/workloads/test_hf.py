@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -62,6 +63,20 @@ def test_llama_computes_what_transformers_does():
             to.copy_(source.normal_(std=0.2))
     tokens = torch.randint(256, (2, 32))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
+
+
+def test_a_cast_gives_the_rotary_angles_of_a_model_built_in_that_dtype(tmp_path):
+    shape = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(**shape, num_hidden_layers=1, vocab_size=256)
+    config.save_pretrained(tmp_path)
+    built = build("hf", model=str(tmp_path), tokenizer="byte", pretrained=False).model
+    ours = copy.deepcopy(built).bfloat16()
+    theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    inputs = torch.zeros(1, dtype=torch.bfloat16), torch.arange(1024)[None]
+    angles = [model.model.rotary_emb(*inputs) for model in (ours, theirs)]
+    torch.testing.assert_close(*angles, rtol=0, atol=0)
+    assert (ours.dtype, built.dtype) == (torch.bfloat16, torch.float32)
+    assert all(buffer.is_meta for buffer in ours.to("meta", torch.float16).buffers())
 
 
 def test_a_folder_loads_in_fp32_ready_to_train(saved):
