@@ -28,12 +28,13 @@ _TAKEN = frozenset((*KEYS, *TRIAL_KEYS))
 
 
 def cell_row(entry: Entry) -> Row:
-    """A cell that is not ok has no loss or speed: its surviving seeds would flatter it."""
+    """A cell that is not ok has no result of its surviving seeds, which would flatter it."""
     row = _naming(entry) | {"status": entry.status, "reason": entry.reason}
     row |= {"seeds": len(entry.samples), "emulated": entry.emulated}
     row |= {"lr": _mean(s.lr for s in entry.samples), "notes": " ".join(entry.notes) or None}
     if entry.status in ("ok", "diverged"):
         row |= _footprint(entry.samples)
+        row |= _figures([sample for sample in entry.samples if sample.status == entry.status])
     if entry.ok:
         row |= _outcome(entry.samples)
         spread = spread_of([list(entry.losses.values())])
@@ -48,7 +49,7 @@ def trial_row(entry: Entry, sample: Sample) -> Row:
     curve = sample.curves.get("train_loss")
     losses = [] if curve is None else curve.values.tolist()
     row |= {"seed": sample.seed, "losses": [None if math.isnan(x) else x for x in losses]}
-    return row | _footprint([sample]) | _outcome([sample])
+    return row | _footprint([sample]) | _figures([sample]) | _outcome([sample])
 
 
 def _naming(entry: Entry) -> Row:
@@ -77,14 +78,18 @@ def _outcome(samples: Sequence[Sample]) -> Row:
 
 
 def _footprint(samples: Sequence[Sample]) -> Row:
-    """Memory is the most that any seed needed; other figures are means."""
-    row: Row = {
+    """The most that any seed needed."""
+    return {
         key: max((n for s in samples if (n := s.memory.get(key)) is not None), default=None)
         for key in MEMORY_KEYS
     }
-    for key in dict.fromkeys(key for sample in samples for key in sample.extras):
-        row[f"metric_{key}" if key in _TAKEN else key] = _mean(s.extras.get(key) for s in samples)
-    return row
+
+
+def _figures(samples: Sequence[Sample]) -> Row:
+    return {
+        f"metric_{key}" if key in _TAKEN else key: _mean(s.extras.get(key) for s in samples)
+        for key in dict.fromkeys(key for sample in samples for key in sample.extras)
+    }
 
 
 def _mean(values: Iterable[Any], average: Callable[[list[Any]], float] = fmean) -> Any:

@@ -14,7 +14,8 @@ def default_target(entries: Iterable[Entry], min_effect: float) -> float | None:
 
 
 def compile_seconds(entry: Entry) -> float:
-    return entry.row.get("compile_cold_seconds") or 0.0
+    """The cold time; or the warm one, which is all that a cell with `cold: false` has."""
+    return entry.row.get("compile_cold_seconds") or entry.row.get("compile_warm_seconds") or 0.0
 
 
 def reach(entry: Entry, target: float | None) -> Row:

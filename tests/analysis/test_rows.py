@@ -36,6 +36,21 @@ def test_one_failed_seed_fails_the_cell_and_leaves_it_no_loss(tmp_path):
     assert row["val_loss"] is row["step_seconds"] is row["loss_vs_baseline"] is None
 
 
+def test_a_diverged_cell_shows_no_accuracy_of_its_surviving_seeds(tmp_path):
+    failed = result(cell("b"), 2, loss=None, status="diverged", figures={"skipped_steps": 50})
+    good = {"metrics": {"accuracy": 0.9}, "figures": {"skipped_steps": 0}}
+    write(tmp_path, [*repeats(cell("a"), **good), *repeats(cell("b"), [1.0, 1.0], **good), failed])
+    found = rows(tmp_path)
+    assert (found["a"]["accuracy"], found["b"]["accuracy"]) == (0.9, None)
+    assert found["b"]["skipped_steps"] == 50
+
+
+def test_a_compile_from_the_ordinary_cache_counts_towards_the_target(tmp_path):
+    figures = {"compile_warm_seconds": 7.0}
+    write(tmp_path, [result(cell(compile="inductor"), curve=[4, 3, 2], figures=figures)])
+    assert rows(tmp_path)["adamw"]["seconds_to_target"] == pytest.approx(7 + 100 * 0.01)
+
+
 def test_trial_rows_hold_every_loss(tmp_path):
     losses = [float(step) for step in range(999)] + [None]
     write(tmp_path, [result(cell(steps=1000), 7, losses=losses)])
