@@ -12,7 +12,8 @@ Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 def is_norm(module: nn.Module) -> bool:
     """Whether a module is a normalisation layer. Libraries define their own, so ask the name."""
     name = type(module).__name__.lower()
-    return "norm" in name and "parametrized" not in name and not any(module.children())
+    named = "norm" in name and "parametrized" not in name
+    return named and not module._modules and not hasattr(module, "in_features")
 
 
 def split_by_decay(params: Iterable[Tensor], model: nn.Module | None = None) -> list[Group]:

@@ -1,6 +1,6 @@
 """torch's Muon for hidden matrices and its AdamW for everything else, as one optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,16 +10,12 @@ from torch.optim import AdamW, Muon, Optimizer
 from optlab.optim.groups import Group, Params, split_by_decay
 
 _HEADS = ("head", "lm_head", "classifier", "score")
+_HEADS_IF_LAST = ("fc", "output")
 
 
 def muon_groups(model: nn.Module, **_options: Any) -> list[Group]:
     """Muon takes the matrices, except embeddings and the output layer, as its authors advise."""
-    outer = {
-        id(param)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or name.split(".")[-1] in _HEADS
-        for param in module.parameters(recurse=False)
-    }
+    outer = {id(p) for module in _outer_layers(model) for p in module.parameters(recurse=False)}
     groups = []
     for group in split_by_decay(model.parameters(), model):
         decays = "weight_decay" not in group  # the other group holds the biases and norms
@@ -34,6 +30,18 @@ def muon_groups(model: nn.Module, **_options: Any) -> list[Group]:
     if not any(group["use_muon"] for group in groups):
         raise ValueError("Muon needs a hidden 2-D weight, and this model has none. Use adamw.")
     return sorted(groups, key=lambda group: not group["use_muon"])
+
+
+def _outer_layers(model: nn.Module) -> Iterator[nn.Module]:
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    linears = [module for module in model.modules() if hasattr(module, "out_features")]
+    for name, module in model.named_modules():
+        own_name = name.rpartition(".")[2]
+        # Layers inside blocks have these names too, so only the model's own last one counts.
+        last = name in _HEADS_IF_LAST and len(linears) > 1 and module is linears[-1]
+        embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if embedding or own_name in _HEADS or last or module is declared:
+            yield module
 
 
 class MuonWithAdamW(Optimizer):

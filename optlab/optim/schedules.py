@@ -7,17 +7,19 @@ def lr_factor(
     update: int,
     name: str,
     steps: int,
-    warmup: int = 0,
+    warmup: float = 0,
     min_ratio: float = 0.0,
     decay: float = 0.2,
 ) -> float:
     """The share of the peak lr for an update, counted from 0, in a run of `steps` updates.
 
-    Warm-up is linear, and its last update has the peak. `linear` and `cosine` then fall towards
-    `min_ratio`; `wsd` holds the peak, and falls linearly over the last `decay` of the run.
+    Warm-up is linear, and its last update has the peak. A `warmup` below 1 is a share of the steps.
+    `linear` and `cosine` then fall towards `min_ratio`; `wsd` holds the peak, and falls linearly
+    over the last `decay` of the run.
     """
     if name not in ("constant", "linear", "cosine", "wsd"):
         raise ValueError(f"name must be constant, linear, cosine or wsd, not {name!r}")
+    warmup = round(warmup * steps if warmup < 1 else warmup)
     if update < warmup:
         return (update + 1) / warmup
     start = max(warmup, steps - round(decay * steps)) if name == "wsd" else warmup

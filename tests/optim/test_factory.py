@@ -6,7 +6,7 @@ from torch import nn
 
 from optlab import catalog
 from optlab.catalog import plugins
-from optlab.optim import create
+from optlab.optim import create, lr_factor
 
 
 def model():
@@ -29,6 +29,27 @@ def test_biases_and_norms_take_no_decay():
     optimizer.step()
     changed = {name for name, value in net.state_dict().items() if not value.equal(before[name])}
     assert changed == {"embed.weight", "hidden.weight", "head.weight"}
+
+
+def test_a_linear_layer_with_norm_in_its_name_decays():
+    layer = type("NormalInitLinear", (nn.Linear,), {})(4, 4, bias=False)
+    assert create("adamw", layer, weight_decay=0.5).param_groups[0]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["fc", "output", "embed_out"])
+def test_muon_leaves_the_output_layer_to_adamw(name):
+    inner = nn.ModuleDict({"fc": nn.Linear(4, 4)})
+    net = nn.ModuleDict({"inner": inner, name: nn.Linear(4, 2)})
+    if name == "embed_out":
+        net.get_output_embeddings = lambda: net.embed_out
+    groups = create("muon", net).param_groups
+    under_muon = [param for group in groups if group["use_muon"] for param in group["params"]]
+    assert list(map(id, under_muon)) == [id(inner.fc.weight)]
+
+
+def test_a_warm_up_below_one_is_a_share_of_the_steps_as_in_a_suite():
+    factors = [lr_factor(update, "constant", 80, warmup=0.05) for update in range(5)]
+    assert factors == [0.25, 0.5, 0.75, 1, 1]
 
 
 def test_muon_is_torchs_muon_on_hidden_matrices_and_its_adamw_elsewhere():
