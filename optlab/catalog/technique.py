@@ -9,6 +9,7 @@ from optlab.catalog.host import Need
 from optlab.catalog.option import Option, Options
 from optlab.catalog.recipe import Writer
 from optlab.catalog.traits import Trait
+from optlab.errors import InputError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,22 @@ class Technique:
             for key, value in options.items()
             if value is not None or key not in self.options
         }
+
+    def checked(self, given: Options, unread: tuple[type, ...] = ()) -> dict[str, Any]:
+        """The options in force, from a caller's keywords. Values of the `unread` types stay."""
+        options = dict(given)
+        for key, value in given.items():
+            if key not in self.options and not self.open_options:
+                raise InputError(f"{self.name} has no option '{key}'. {suggest(key, self.options)}")
+            if key in self.options and not isinstance(value, unread):
+                try:
+                    options[key] = self.options[key].read(value)
+                except ValueError as error:
+                    raise InputError(f"{self.name}: {key} {error}") from None
+        options = self.with_defaults(options)
+        if fault := self.validate(options):
+            raise InputError(f"{self.name}: {fault}")
+        return options
 
     def traits_with(self, options: Options) -> frozenset[Trait]:
         return frozenset(self.traits).union(x for x in self.when(options) if isinstance(x, Trait))

@@ -69,20 +69,7 @@ def construct(entry: OptimizerTechnique, groups: Any, options: Mapping[str, Any]
 
 def _resolve(name: str, given: dict[str, Any]) -> tuple[OptimizerTechnique, dict[str, Any]]:
     from optlab import catalog
-    from optlab.errors import suggest
 
     entry = catalog.find("optimizer", name)
     assert isinstance(entry, catalog.OptimizerTechnique)
-    checked = {}
-    for key, value in given.items():
-        if key not in entry.options and not entry.open_options:
-            raise ValueError(f"{entry.name} has no option '{key}'. {suggest(key, entry.options)}")
-        as_it_is = key not in entry.options or isinstance(value, Tensor)
-        try:
-            checked[key] = value if as_it_is else entry.options[key].read(value)
-        except ValueError as error:
-            raise ValueError(f"{entry.name}: {key} {error}") from None
-    options = entry.with_defaults(checked)
-    if fault := entry.validate(options):
-        raise ValueError(f"{entry.name}: {fault}")
-    return entry, options | dict(entry.fixed)
+    return entry, entry.checked(given, unread=(Tensor,)) | dict(entry.fixed)

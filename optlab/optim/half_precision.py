@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlab.optim.dtensors import is_sharded
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import StateDict, Wrapper
 
@@ -231,7 +232,7 @@ def total_norm(grads: list[Tensor], device: torch.device) -> Tensor:
 
 def widened(param: Tensor) -> Tensor:
     """An fp32 copy of a half-precision parameter, for an optimizer to hold in its place."""
-    if hasattr(param, "__tensor_flatten__") and not hasattr(param, "device_mesh"):
+    if hasattr(param, "__tensor_flatten__") and not is_sharded(param):
         raise ValueError(
             f"params holds a quantized weight ({type(param).__name__}), and an fp32 copy of it "
             "would undo the saving. Drop either."
@@ -247,11 +248,6 @@ def widened(param: Tensor) -> Tensor:
             manager.pid2config[id(copy)] = options
             weakref.finalize(copy, manager.pid2config.pop, id(copy), None)
     return copy
-
-
-def local(tensor: Tensor) -> Tensor:
-    """The tensor that holds the memory: for a DTensor, this rank's shard itself and no view."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def scaled(grad: Tensor, multiplier: float) -> Tensor:

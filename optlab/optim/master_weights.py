@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optlab.optim.dtensors import is_sharded, local
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, local, scaled, widened
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import (
     LinkedGroup,
@@ -176,7 +177,7 @@ class MasterWeights(HalfPrecision):
             raise ValueError("flatten leaves no matrix for a group with a rank to project")
         by_device = defaultdict(list)
         for param in halves:
-            if hasattr(param, "device_mesh"):
+            if is_sharded(param):
                 raise ValueError("flatten cannot join sharded (DTensor) parameters; switch it off")
             by_device[param.device].append(param)
         flats = [_Master(params, flat=True) for params in by_device.values()]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optlab.optim.dtensors import local
 from optlab.optim.groups import Group, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, local, scaled, widened
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
 from optlab.optim.wrapper import MakeOptimizer, StateDict, Wrapper

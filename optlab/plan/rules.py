@@ -6,7 +6,8 @@ from typing import Literal
 
 from optlab import catalog
 from optlab.catalog.host import Host
-from optlab.catalog.traits import RULES, Conflict, Trait
+from optlab.catalog.rules import RULES, Conflict
+from optlab.catalog.traits import Trait
 from optlab.spec.trial import Cell, Choice
 
 

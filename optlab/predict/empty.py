@@ -20,8 +20,8 @@ from optlab.nn.replace import linear_veto
 from optlab.spec.trial import Choice
 from optlab.targets import load_target
 from optlab.techniques.base import Treatment
-from optlab.techniques.layer_watch import selection, swapped
 from optlab.techniques.precision import Precision
+from optlab.techniques.swaps import selection, swapped
 from optlab.train.build import make_workload
 from optlab.train.run import Run
 from optlab.workloads.workload import Workload

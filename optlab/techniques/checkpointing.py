@@ -14,7 +14,8 @@ from optlab.nn import checkpoint_blocks
 from optlab.nn.fp8 import is_te_module
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context, Treatment
-from optlab.techniques.layer_watch import LayerWatch, refusals
+from optlab.techniques.layer_watch import LayerWatch
+from optlab.techniques.swaps import refusals
 from optlab.train.rehearsal import first_batch, forward_pass, without_trace
 
 

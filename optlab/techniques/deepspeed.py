@@ -87,7 +87,7 @@ class DeepSpeed(Distributed):
         figures["master_bytes"] = total_bytes(masters, without=weights)
         if self.stage:
             stepped = masters or updater.params
-            whole = count_parameters(iter(updater.params))
+            whole = count_parameters(updater.params)
             found.append(self.share_evidence("the optimizer's tensors", _values(stepped), whole))
         if self.stage == 3:
             whole = count_parameters(self.run.model.parameters())

@@ -12,8 +12,9 @@ from optlab.nn import Replacement, convert_fp8
 from optlab.nn.fp8 import is_te_module
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context
-from optlab.techniques.layer_watch import LayerWatch, call_evidence, selection, swapped
+from optlab.techniques.layer_watch import LayerWatch, call_evidence
 from optlab.techniques.precision import Precision
+from optlab.techniques.swaps import selection, swapped
 from optlab.train.run import Run
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from optlab.errors import InvalidError
 from optlab.nn import find_blocks
-from optlab.optim.fused.shards import local
+from optlab.optim.dtensors import local
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context
 from optlab.techniques.distributed import Distributed

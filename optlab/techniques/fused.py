@@ -3,12 +3,11 @@
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from optlab.catalog.traits import Trait
 from optlab.errors import UnavailableError
+from optlab.optim.dtensors import local
 from optlab.optim.fused.backends import NATIVE, choose_backend
-from optlab.optim.fused.shards import local
 from optlab.spec.result import Evidence
 from optlab.techniques.optimizer import OptimizerTreatment
 
@@ -66,13 +65,3 @@ class FusedTreatment(OptimizerTreatment):
 def _shard_padding(param: Tensor, codes: Tensor) -> int:
     """In bits, at most: each shard may lack one row, and half a byte."""
     return 8 * codes.shape[0] * (1 + param.numel() // max(min(param.shape), 1))
-
-
-def flash_adamw(groups: Any, *, master_weight_bits: int, **options: Any) -> Optimizer:
-    """FlashOptim's AdamW. It refuses a correction term that no weight can use."""
-    from flashoptim import FlashAdamW
-
-    groups = list(groups)
-    bits = min(8 * param.element_size() for group in groups for param in group["params"])
-    wider = master_weight_bits if master_weight_bits > bits else None
-    return FlashAdamW(groups, master_weight_bits=wider, **options)

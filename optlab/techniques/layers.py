@@ -16,7 +16,8 @@ from optlab.nn import replace_embedding, replace_linear, set_qat_step
 from optlab.nn.patterns import checked_patterns
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context, Treatment, in_words
-from optlab.techniques.layer_watch import LayerWatch, call_evidence, refusals, selection, swapped
+from optlab.techniques.layer_watch import LayerWatch, call_evidence
+from optlab.techniques.swaps import refusals, selection, swapped
 from optlab.train.footprint import count_parameters
 
 _SAMPLED_ROWS = 64
@@ -55,7 +56,7 @@ class LinearSwap(Treatment):
         )
         self.watch = _Operands(self.layers, self.measure)
         weights = {id(layer.weight): layer.weight for layer in self.layers}.values()
-        values = count_parameters(iter(weights))
+        values = count_parameters(weights)
         self.bits = 8 * sum(weight.nbytes for weight in weights) / values
         share = values / count_parameters(run.model.parameters())
         run.recorder.figures["quantized_weight_share"] = share

@@ -9,7 +9,8 @@ from optlab.nn.kbit import is_quantized
 from optlab.nn.patterns import matches
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context, Treatment, in_words
-from optlab.techniques.layer_watch import LayerWatch, call_evidence, swapped
+from optlab.techniques.layer_watch import LayerWatch, call_evidence
+from optlab.techniques.swaps import swapped
 from optlab.train.footprint import count_parameters
 
 
@@ -48,7 +49,7 @@ class LoRA(Treatment):
             if ".lora_" in name or matches(name.rpartition(".")[0], saved)
         }
         others = sum(id(param) not in allowed for param in params)
-        share = count_parameters(iter(params)) / count_parameters(model.parameters())
+        share = count_parameters(params) / count_parameters(model.parameters())
         observed = f"{share:.2%} of the parameters in training, with {others} tensors of the base"
         return self.saw("a frozen base", observed, others == 0)
 
@@ -68,9 +69,7 @@ class LoRA(Treatment):
         sizes: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         for param in self.run.model.parameters():
             if param.is_floating_point():
-                sizes[param.requires_grad][dtype_name(param.dtype)] += count_parameters(
-                    iter([param])
-                )
+                sizes[param.requires_grad][dtype_name(param.dtype)] += count_parameters([param])
         half = dtype_name(self.run.weight_dtype)
         return self.saw(
             f"trainable weights in float32 and frozen ones in {half}",

@@ -106,7 +106,7 @@ class MasterPrecision(WrappedPrecision):
         if not self.halves:
             return []
         masters = [master.detach() for master in self.run.updater.master_weights()]
-        wanted, kept = count_parameters(iter(self.halves)), sum(map(torch.numel, masters))
+        wanted, kept = count_parameters(self.halves), sum(map(torch.numel, masters))
         if self.run.has(Trait.PARTITIONS):  # each rank has a slice, with padding
             kept = min(wanted, sum(self.run.ranks.gather(kept)))
         dtype = self.run.weight_dtype

@@ -1,6 +1,6 @@
 """A run's memory by component, and whether its weights moved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -16,7 +16,7 @@ _METERED = ("peak_bytes", "reserved_bytes", "activation_bytes")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def count_parameters(params: Iterator[Tensor]) -> int:
+def count_parameters(params: Iterable[Tensor]) -> int:
     """The values that parameters stand for, whether they are packed, sharded or whole."""
     total = 0
     for param in params:
@@ -63,7 +63,7 @@ class Footprint:
             peak += paged_bytes(state)
         return Memory(
             parameters=count_parameters(run.model.parameters()),
-            trainable_parameters=count_parameters(iter(run.updater.params)),
+            trainable_parameters=count_parameters(run.updater.params),
             weight_bytes=total_bytes(weights),
             grad_bytes=self.grad_bytes,
             state_bytes=sum(state_by_dtype.values()),

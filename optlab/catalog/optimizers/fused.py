@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from optlab.catalog.host import Host, Need
-from optlab.catalog.optimizers.options import adam, betas, lr, momentum, weight_decay
+from optlab.catalog.optimizers.options import SGD, adam, betas, lr, nesterov_fault, weight_decay
 from optlab.catalog.optimizers.tuning_free import (
     DADAPT_ADAMW_OPTIONS,
     LEARNING_RATE_FREE,
@@ -62,12 +62,6 @@ def _backend_need(options: Options) -> tuple[Need, ...]:
     return () if backend in ("auto", "torch") else (Need(lack),)
 
 
-def _sgd_fault(options: Options) -> str | None:
-    if options.get("nesterov") and (not options["momentum"] or options.get("dampening")):
-        return "nesterov needs a momentum above 0 and no dampening"
-    return None
-
-
 def _entry(
     cls: str, options: dict[str, Option], moments: Callable[[TensorShape], int], **more: Any
 ) -> OptimizerTechnique:
@@ -105,11 +99,7 @@ ENTRIES = (
     ),
     _entry(
         "CompactSGD",
-        lr(0.05)
-        | momentum()
-        | weight_decay(0.0)
-        | {"nesterov": Option("bool"), "dampening": Option("float")}
-        | _BITS,
+        SGD | _BITS,
         lambda tensor: _coded_bytes(tensor) if tensor.group["momentum"] else 0,
         name="compact-sgd",
         summary="our SGD with 8-bit or 4-bit momentum, in one pass",
@@ -117,7 +107,7 @@ ENTRIES = (
             *_backend_need(options),
             *([Trait.LOW_BIT_STATE] if options.get("momentum") else []),
         ),
-        validate=_sgd_fault,
+        validate=nesterov_fault,
     ),
     _entry(
         "FusedProdigy",

@@ -1,6 +1,6 @@
 """Options that many optimizers share."""
 
-from optlab.catalog.option import Option
+from optlab.catalog.option import Option, Options
 
 
 def lr(default: float) -> dict[str, Option]:
@@ -25,3 +25,17 @@ def momentum(default: float = 0.9) -> dict[str, Option]:
 
 def adam(rate: float = 1e-3, decay: float = 0.01) -> dict[str, Option]:
     return lr(rate) | betas() | eps() | weight_decay(decay)
+
+
+SGD = (
+    lr(0.05)
+    | momentum()
+    | weight_decay(0.0)
+    | {"nesterov": Option("bool"), "dampening": Option("float")}
+)
+
+
+def nesterov_fault(options: Options) -> str | None:
+    if options.get("nesterov") and (not options["momentum"] or options.get("dampening")):
+        return "nesterov needs a momentum above 0 and no dampening"
+    return None

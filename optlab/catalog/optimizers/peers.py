@@ -51,7 +51,7 @@ ENTRIES = (
     OptimizerTechnique(
         name="flash-adamw",
         summary="FlashOptim's AdamW: 8-bit state, and a correction term for 16-bit weights",
-        factory="optlab.techniques.fused:flash_adamw",
+        factory="optlab.optim.flash:flash_adamw",
         options=adam()
         | {"master_weight_bits": Option("int", 24, "16 has no correction", choices=(16, 24, 32))},
         traits=(Trait.LOW_BIT_STATE,),

@@ -2,8 +2,17 @@
 
 import math
 
-from optlab.catalog.optimizers.options import adam, betas, eps, lr, momentum, weight_decay
-from optlab.catalog.option import Option, Options
+from optlab.catalog.optimizers.options import (
+    SGD,
+    adam,
+    betas,
+    eps,
+    lr,
+    momentum,
+    nesterov_fault,
+    weight_decay,
+)
+from optlab.catalog.option import Option
 from optlab.catalog.technique import OptimizerTechnique, TensorShape, copies
 from optlab.catalog.traits import Trait
 
@@ -20,12 +29,6 @@ def _adafactor_bytes(tensor: TensorShape) -> int:
         return copies(1)(tensor)
     *batch, rows, columns = tensor.shape
     return math.prod(batch) * (rows + columns) * tensor.element_size
-
-
-def _nesterov_fault(options: Options) -> str | None:
-    if options.get("nesterov") and (not options["momentum"] or options.get("dampening")):
-        return "nesterov needs a momentum above 0 and no dampening"
-    return None
 
 
 ENTRIES = (
@@ -57,12 +60,8 @@ ENTRIES = (
         name="sgd",
         summary="torch's SGD with momentum",
         factory="torch.optim:SGD",
-        options=lr(0.05)
-        | momentum()
-        | weight_decay(0.0)
-        | {"nesterov": Option("bool"), "dampening": Option("float")}
-        | _FOREACH,
-        validate=_nesterov_fault,
+        options=SGD | _FOREACH,
+        validate=nesterov_fault,
         state_bytes=lambda tensor: copies(1 if tensor.group["momentum"] else 0)(tensor),
     ),
     OptimizerTechnique(

@@ -48,7 +48,7 @@ ENTRIES = (
         target="optlab.techniques.master_weights:MasterPrecision",
         options=_SCALER | _FLATTEN,
         fixed={"weights": "float16"},
-        traits=(Trait.HALF_WEIGHTS, Trait.FP32_COPIES, Trait.FP16, Trait.SCALES_LOSS),
+        traits=(Trait.HALF_WEIGHTS, Trait.FP32_COPIES, Trait.SCALES_LOSS),
         when=_flattens,
         validate=_scaler_fault,
         aliases=("float16-master",),
@@ -64,7 +64,6 @@ ENTRIES = (
         traits=(
             Trait.HALF_WEIGHTS,
             Trait.FP32_COPIES,
-            Trait.FP16,
             Trait.SCALES_LOSS,
             Trait.ONE_TENSOR_AT_A_TIME,
         ),

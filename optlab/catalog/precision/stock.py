@@ -41,7 +41,7 @@ ENTRIES = (
             "growth_interval": Option("int", 2000, "clean steps until it doubles", minimum=1),
         },
         fixed={"autocast": "float16"},
-        traits=(Trait.AUTOCASTS, Trait.SCALES_LOSS, Trait.FP16),
+        traits=(Trait.AUTOCASTS, Trait.SCALES_LOSS),
         aliases=("float16-mixed", "16-mixed"),
     ),
     Technique(

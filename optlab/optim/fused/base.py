@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optlab.optim.dtensors import local
 from optlab.optim.fused import rules, shards
 from optlab.optim.fused.backends import choose_backend
 from optlab.optim.fused.batch import Call, Number
@@ -215,7 +216,7 @@ class FusedOptimizer(Optimizer):
         self._check_dtype(param)
         if param.grad is not None and param.grad.layout != torch.strided:
             raise ValueError(f"{type(self).__name__} does not take sparse gradients")
-        if type(shards.local(param).data) is not Tensor:
+        if type(local(param).data) is not Tensor:
             raise ValueError(f"params must be plain tensors or DTensors; got {type(param.data)}")
         if param.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("take one step with these gradients before capturing a CUDA graph")
@@ -244,7 +245,7 @@ class FusedOptimizer(Optimizer):
                     f"{(field.dtype, shape)}, and is {found}: it was made for another model, "
                     "other options or another number of shards"
                 )
-            if shards.local(value).shape != shards.local_state_shape(param, field):
+            if local(value).shape != shards.local_state_shape(param, field):
                 raise ValueError(f"state {field.name!r} is not sharded as its parameter is")
 
     def state_dict(self) -> dict[str, Any]:

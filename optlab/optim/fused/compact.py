@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.fused import reference, rules, shards
+from optlab.optim.dtensors import local
+from optlab.optim.fused import reference, rules
 from optlab.optim.fused.base import FusedOptimizer, Step
 from optlab.optim.fused.batch import Call, Number
 from optlab.optim.fused.format import Field, adam_fields, momentum_fields
@@ -46,8 +47,8 @@ class CompactOptimizer(FusedOptimizer):
         group = next((g for g in self.param_groups if any(p is param for p in g["params"])), None)
         if group is None:
             raise ValueError("param is not one of this optimizer's parameters")
-        rule, bits, weights = self._rule(group), group["state_bits"], shards.local(param)
-        state = {key: shards.local(value) for key, value in self.state.get(param, {}).items()}
+        rule, bits, weights = self._rule(group), group["state_bits"], local(param)
+        state = {key: local(value) for key, value in self.state.get(param, {}).items()}
         if not rule.slots or rule.slots[0] not in state:
             return {}
         blocks = reference.decode(rule, reference.cut(rule, state, bits, 0, weights.numel()), bits)

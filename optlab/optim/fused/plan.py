@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlab.optim.dtensors import local
 from optlab.optim.fused import shards
 from optlab.optim.fused.backends import choose_backend
 from optlab.optim.fused.batch import Batch, Call, Kind, Launcher, Sums
@@ -35,7 +36,7 @@ class Tensors:
             self.grads = [self.grads[i] for i in self.positions]
         self.plain = set(map(type, self.params)) <= {Tensor, torch.nn.Parameter}
         if not self.plain:
-            self.weights = list(map(shards.local, self.params))
+            self.weights = list(map(local, self.params))
             self.grads = list(map(shards.local_grad, self.params))
 
     def signature(self) -> list[list[Any]]:
@@ -105,7 +106,7 @@ class Plan:
             part.members.append(i)
             part.batch.sizes.append(w.numel())
             part.batch.keys.append(tensor_key(seed, offset + tensors.positions[i]))
-            state = {key: shards.local(t) for key, t in states[i].items()}
+            state = {key: local(t) for key, t in states[i].items()}
             part.batch.states.append(weakref.WeakValueDictionary(state))
             self._watched += [weakref.ref(t, self._freed.append) for t in state.values()]
         self.parts = list(parts.values())
@@ -114,7 +115,7 @@ class Plan:
 
     def _state_addresses(self) -> list[int]:
         values: Iterator[Tensor] = chain.from_iterable(map(dict.values, self._states))
-        return list(map(Tensor.data_ptr, values if self._plain else map(shards.local, values)))
+        return list(map(Tensor.data_ptr, values if self._plain else map(local, values)))
 
     def fits(self, tensors: Tensors) -> bool:
         """Whether the kernels may still trust the sizes and addresses that they were given."""

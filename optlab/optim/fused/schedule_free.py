@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.fused import rules, shards
+from optlab.optim.dtensors import local
+from optlab.optim.fused import rules
 from optlab.optim.fused.base import FusedOptimizer, Step
 from optlab.optim.fused.batch import Call
 from optlab.optim.fused.format import Field, float_field
@@ -75,7 +76,7 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
                 state = self.state.get(param, {})
                 if "z" not in state:
                     continue
-                weights, z = shards.local(param), shards.local(state["z"]).to(param.device)
+                weights, z = local(param), local(state["z"]).to(param.device)
                 moved = _towards(weights, z, 1 - beta1 if train_mode else 1 - 1 / beta1)
                 # Rounding there and back would move 16-bit weights at every evaluation, so the
                 # training point is kept meanwhile. Weights that were overwritten since are not
@@ -83,7 +84,7 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
                 if not train_mode and weights.dtype != torch.float32:
                     state["y"] = param.detach().clone()
                 elif "y" in state:
-                    y = shards.local(state.pop("y")).to(weights)
+                    y = local(state.pop("y")).to(weights)
                     moved = torch.where(_towards(y, z, 1 - 1 / beta1) == weights, y, moved)
                 weights.copy_(moved)
             group["train_mode"] = train_mode

@@ -1,28 +1,18 @@
 """Sharded parameters (DTensor, as in FSDP2). Each rank updates its own shard."""
 
 import math
-import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optlab.optim.dtensors import is_sharded, local
 from optlab.optim.fused.batch import Sums
 from optlab.optim.fused.format import Field
 
 #: The process groups over which a tensor is split. Empty if each rank has all of it.
 Split = tuple[Any, ...]
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    # The module is slow to import, and without it there can be no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
 def local_grad(param: Any) -> Tensor:

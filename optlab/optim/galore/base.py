@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optlab.optim.dtensors import is_sharded
 from optlab.optim.galore.int8_tensor import Int8Weight
 from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Rule, check_options
 from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
@@ -109,7 +110,7 @@ class GaLoreOptimizer(Optimizer):
                 raise ValueError("params holds a complex tensor, which GaLore does not support")
             if not is_projected(param, group):
                 continue
-            if hasattr(param, "device_mesh"):
+            if is_sharded(param):
                 raise ValueError("rank needs whole matrices, and these are sharded; use DDP")
             if group["int8_weights"] and not isinstance(param, Int8Weight):
                 raise ValueError(

@@ -11,9 +11,9 @@ from optlab import catalog
 from optlab.catalog.technique import TensorShape
 from optlab.measure.storage import state_of, total_bytes
 from optlab.optim import create, fused
+from optlab.optim.flash import flash_adamw
 from optlab.optim.fused import backends, scalars
 from optlab.plan.rules import judge
-from optlab.techniques import fused as technique
 from optlab.techniques import optimizer as base
 
 NAMES = [entry.name for entry in catalog.optimizers.fused.ENTRIES]
@@ -132,7 +132,7 @@ def test_torchao_s_closed_form(name):
 def test_flashoptim_gets_a_correction_term_only_where_it_has_an_effect(dtype, bits, monkeypatch):
     flashoptim = pytest.importorskip("flashoptim")
     monkeypatch.setattr(flashoptim, "FlashAdamW", lambda groups, **options: options)
-    options = technique.flash_adamw([{"params": parameters(SHAPES, dtype)}], master_weight_bits=24)
+    options = flash_adamw([{"params": parameters(SHAPES, dtype)}], master_weight_bits=24)
     assert options == {"master_weight_bits": bits}
 
 
