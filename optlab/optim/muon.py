@@ -37,8 +37,8 @@ def _outer_layers(model: nn.Module) -> Iterator[nn.Module]:
     linears = [module for module in model.modules() if hasattr(module, "out_features")]
     for name, module in model.named_modules():
         own_name = name.rpartition(".")[2]
-        # Layers inside blocks have these names too, so only the model's own last one counts.
-        last = name in _HEADS_IF_LAST and len(linears) > 1 and module is linears[-1]
+        # Hidden layers have these names too.
+        last = own_name in _HEADS_IF_LAST and len(linears) > 1 and module is linears[-1]
         embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if embedding or own_name in _HEADS or last or module is declared:
             yield module

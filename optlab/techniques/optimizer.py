@@ -14,10 +14,12 @@ from optlab.catalog import OptimizerTechnique
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.measure.storage import bytes_by_dtype, paged_bytes, plain_tensors, state_of
+from optlab.nn import find_head
 from optlab.optim.factory import construct, group_model
 from optlab.optim.groups import Group
 from optlab.spec.result import Evidence
 from optlab.techniques.base import Context, Treatment, in_words
+from optlab.techniques.swaps import note_no_head
 from optlab.train.batches import training_batches
 from optlab.train.updater import number
 
@@ -165,6 +167,8 @@ class MuonTreatment(OptimizerTreatment):
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         count = sum("momentum_buffer" in state for state in states)
         observed = f"{count} of {len(states)} tensors under Muon, and the rest under AdamW"
+        if find_head(self.run.model) is None:
+            note_no_head(self)
         if "bfloat16" not in self.run.context.host.native_dtypes:
             self.run.recorder.notes.append(
                 "Muon orthogonalises in bf16, which this device emulates, so its step is slow here."

@@ -29,7 +29,17 @@ def selection(treatment: Treatment) -> dict[str, Any]:
     wanted = options.pop("head", False) or include is not None
     if not wanted and (head := find_head(treatment.run.model)):
         exclude.append(f"^{head}")
+    elif not wanted and not exclude:
+        note_no_head(treatment)
     return {"include": include, "exclude": exclude}
+
+
+def note_no_head(treatment: Treatment) -> None:
+    """For a technique that spares the output layer, on a model in which none was recognised."""
+    treatment.run.recorder.notes.append(
+        f"No output layer was recognised, so {treatment.choice.name} spared none. "
+        "To spare it, name that module head."
+    )
 
 
 def swapped(treatment: Treatment, swap: Callable[[], Replacement]) -> list[Any]:

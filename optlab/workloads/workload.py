@@ -1,11 +1,11 @@
 """What a trial trains: a model, its loss and its data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,20 @@ class Workload:
             raise TypeError(f"Workload.model must be an nn.Module, not {type(self.model).__name__}")
         if not callable(self.loss):
             raise TypeError("Workload.loss must be a function of (model, batch)")
+        for name in ("count", "metrics", "predict", "collate"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(f"Workload.{name} must be a function, not {type(value).__name__}")
+        if isinstance(self.blocks, Iterator):  # such as model.children(), which one reader empties
+            object.__setattr__(self, "blocks", list(self.blocks))
         for name in ("train", "val"):
             data = getattr(self, name)
             if isinstance(data, IterableDataset):
                 continue
+            if isinstance(data, DataLoader):
+                raise TypeError(
+                    f"Workload.{name} must be a dataset, since the suite sets the batches. "
+                    "Pass the DataLoader's .dataset, and its collate_fn as collate."
+                )
             if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
                 raise TypeError(f"Workload.{name} must be a dataset, not {type(data).__name__}")
             if len(data) == 0:

@@ -150,3 +150,10 @@ def test_an_embedding_too_small_for_8_bit_state_is_inactive():
 @pytest.mark.parametrize("axes", CELLS, ids=str)
 def test_each_kind_trains_on_cuda(axes):
     assert not ok(device="cuda", **axes).emulated
+
+
+@pytest.mark.parametrize("axes", [{"layers": "bitnet"}, {"optimizer": "muon"}], ids=str)
+def test_an_output_layer_that_was_not_spared_is_noted(axes):
+    unnamed = {"target": "support.toys:regression"}
+    assert any("No output layer" in note for note in ok(workload=unnamed, **axes).notes)
+    assert not any("No output layer" in note for note in ok(**axes).notes)
