@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optlab.analysis import load, read_comparison
-from optlab.files import write_text
 from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
@@ -17,6 +16,7 @@ from optlab.launch.torchrun import follow, is_follower
 from optlab.report import render
 from optlab.report.progress import ProgressDisplay
 from optlab.spec.suite import Source
+from optlab.store import ResultFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,5 +88,5 @@ def run(
 def write_report(folder: Path, listener: Listener) -> Comparison:
     """Write the folder's `report.html`."""
     comparison = read_comparison([folder], listener.warn)
-    write_text(folder / "report.html", render(comparison, "html"))
+    ResultFolder(folder).write(folder / "report.html", render(comparison, "html"))
     return comparison

@@ -1,6 +1,7 @@
 """Reading, hashing and writing files, the same way everywhere."""
 
 import codecs
+import errno
 import hashlib
 import os
 import uuid
@@ -59,6 +60,18 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, comes of a full disk or quota."""
+    full, seen = (errno.ENOSPC, errno.EDQUOT), set()
+    while error is not None and id(error) not in seen:
+        # Compilers and libraries in other languages pass on the words alone.
+        if any(os.strerror(number) in str(error) for number in full):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager

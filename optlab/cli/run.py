@@ -79,12 +79,12 @@ def run(
                 say=display.say,
                 report=write_report,
             )
+        if finished.empty_shard:
+            return
+        print_table(write_report(finished.folder, display), Console())
     except KeyboardInterrupt:
         display.say("Interrupted. Finished trials are kept; the same command does the rest.")
         raise typer.Exit(130) from None
-    if finished.empty_shard:
-        return
-    print_table(write_report(finished.folder, display), Console())
     display.say(f"Report: {finished.folder / 'report.html'}")
     if not finished.any_cell_ok:
         raise typer.Exit(1)

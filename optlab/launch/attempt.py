@@ -9,7 +9,7 @@ from typing import Any
 from optlab.errors import UnavailableError
 from optlab.launch.edits import edits
 from optlab.launch.merging import merge_ranks
-from optlab.launch.workers import ServerDiedError, Workers
+from optlab.launch.workers import ServerDiedError, Workers, how_it_ended
 from optlab.spec.result import Result
 from optlab.spec.trial import Trial
 
@@ -83,14 +83,11 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
         return {"status": "crashed", "reason": answer.get("error") or answer["input_error"]}
     code = answer["exit_code"]
     process = f"the process of rank {answer['rank']}" if ranks_of(trial) > 1 else "its process"
-    if code >= 0:
-        return {"status": "crashed", "reason": f"{process} exited with status {code} {when}"}
     if -code == signal.SIGKILL and ended["oom_killed"]:
         return {"status": "oom", "reason": f"the kernel killed it for want of memory {when}"}
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return {
         "status": "crashed",
-        "reason": f"{process} was killed by {name} {when}",
+        "reason": f"{process} {how_it_ended(code)} {when}",
         "stopped_from_outside": -code in _FROM_OUTSIDE,
     }
 

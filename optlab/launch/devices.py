@@ -4,21 +4,19 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.launch.attempt import ranks_of
+from optlab.launch.lanes import Lane, on_each
 from optlab.launch.local import LocalLauncher
 from optlab.launch.workers import Workers
 from optlab.spec.result import Result
 from optlab.spec.trial import Trial
 
 Devices = str | int | Sequence[str | int]
-Answer = TypeVar("Answer")
 
 _VISIBLE = {
     "cuda": "CUDA_VISIBLE_DEVICES",
@@ -26,14 +24,6 @@ _VISIBLE = {
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
     "mlu": "MLU_VISIBLE_DEVICES",
 }
-
-
-@dataclass(frozen=True)
-class Lane:
-    """A device, and the workers that run one trial at a time on it."""
-
-    workers: Workers
-    device: str
 
 
 def parse_devices(devices: Devices) -> tuple[str | None, list[int] | None]:
@@ -89,7 +79,7 @@ def open_lanes(
     names, environment = lay_out(devices, host)
     with ExitStack() as stack:
         lanes = [Lane(stack.enter_context(Workers(environment)), name) for name in names]
-        hosts = _on_each(lanes, lambda lane: lane.workers.host(lane.device))
+        hosts = on_each(lanes, lambda lane: lane.workers.host(lane.device))
         if len(models := {each.hardware for each in hosts}) > 1:
             raise InputError(
                 f"--devices: these are not alike ({', '.join(sorted(models))}), so neither their "
@@ -107,29 +97,6 @@ class DevicesLauncher(LocalLauncher):
     def launch(self, trials: list[Trial]) -> list[Result]:
         """Trials that have several ranks come last, and each has all the devices to itself."""
         waiting = deque(trial for trial in trials if ranks_of(trial) == 1)
-        shares = _on_each(self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))
+        shares = on_each(self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))
         alone = super().launch([trial for trial in trials if ranks_of(trial) > 1])
         return [result for share in (*shares, alone) for result in share]
-
-
-def _on_each(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answer]:
-    """Work on all the lanes at once. An interrupt, or an error in one, stops them all."""
-    with ThreadPoolExecutor(len(lanes)) as pool:
-        futures = []
-        try:
-            futures += [pool.submit(work, lane) for lane in lanes]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-        except BaseException:
-            try:
-                _stop(lanes)
-                wait(futures)  # for the trials' checkpoints
-            except KeyboardInterrupt:
-                _stop(lanes)
-            raise
-        return [future.result() for future in futures]
-
-
-def _stop(lanes: list[Lane]) -> None:
-    for lane in lanes:
-        lane.workers.stop()

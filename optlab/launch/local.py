@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from optlab.launch.attempt import attempt
+from optlab.launch.lanes import Lane, on_each
 from optlab.launch.launcher import Launcher
 from optlab.launch.workers import Workers
 from optlab.spec.result import Result
@@ -19,7 +20,8 @@ class LocalLauncher(Launcher):
     device: str
 
     def launch(self, trials: list[Trial]) -> list[Result]:
-        return self.drain(deque(trials), self.workers, self.device)
+        waiting, lanes = deque(trials), [Lane(self.workers, self.device)]
+        return on_each(lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))[0]
 
     def drain(self, waiting: deque[Trial], workers: Workers, device: str) -> list[Result]:
         """Run trials until none is waiting. One that another run holds goes to the back."""
@@ -45,14 +47,15 @@ class LocalLauncher(Launcher):
         return results
 
     def _run(self, trial: Trial, workers: Workers, device: str) -> Result:
-        self.listener.started(trial)
-        result = attempt(
-            workers,
-            trial,
-            device,
-            self.folder.path.absolute(),
-            lambda update: self.listener.progressed(trial, update["step"], update["loss"]),
-        )
-        if workers.stopped and result.status != "ok":
-            raise KeyboardInterrupt
-        return self.store(result)
+        with self.folder.room_for(trial):
+            self.listener.started(trial)
+            result = attempt(
+                workers,
+                trial,
+                device,
+                self.folder.path.absolute(),
+                lambda update: self.listener.progressed(trial, update["step"], update["loss"]),
+            )
+            if workers.stopped and result.status not in ("ok", "inactive", "diverged"):
+                raise KeyboardInterrupt
+            return self.store(result)

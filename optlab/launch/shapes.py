@@ -7,10 +7,11 @@ from optlab.spec.trial import Cell
 
 
 def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
-    """A workload whose code kills its worker costs the plan only its own predictions."""
+    """A workload whose code kills or hangs its worker costs the plan only its own predictions."""
     payload = {"cells": [cell.model_dump(mode="json") for cell in cells]}
     try:
-        answers = workers.call("optlab.predict.shapes:shapes", payload)["shapes"]
+        timeout = cells[0].train.timeout
+        answers = workers.call("optlab.predict.shapes:shapes", payload, timeout)["shapes"]
     except InputError as error:
         return [str(error).splitlines()[0]] * len(cells)
     return [

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -24,9 +26,16 @@ _BOOT = (
 )
 
 
+def how_it_ended(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
 class ServerDiedError(InputError):
     def __init__(self, exit_code: int, output: str) -> None:
-        last = output.strip().splitlines()[-1:] or [f"exit status {exit_code}"]
+        last = output.strip().splitlines()[-1:] or [f"it {how_it_ended(exit_code)}"]
         super().__init__(f"The process that starts trials ended: {last[0]}. Try `optlab doctor`.")
         self.exit_code = exit_code
 
@@ -43,6 +52,7 @@ class Workers:
         self._environment = dict(environment or {})
         self._sending = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._started: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +75,8 @@ class Workers:
             with self._sending:
                 if self.stopped:
                     raise KeyboardInterrupt
+                if self._process is not None and self._process.poll() is not None:
+                    self.close()  # it was killed between jobs, which is no fault of this one
                 if self._process is None:
                     self._start()
                 self._send(command)
@@ -78,23 +90,29 @@ class Workers:
                 except KeyboardInterrupt:
                     self.interrupt()
                 raise
-        except (EOFError, BrokenPipeError):
+        except EOFError:
             assert self._process is not None
+            exit_code = self._process.wait()
             self._output.seek(0)
-            error = ServerDiedError(
-                self._process.wait(), self._output.read().decode(errors="replace")
-            )
+            error = ServerDiedError(exit_code, self._output.read().decode(errors="replace"))
             self.close()
             raise error from None
 
-    def call(self, target: str, payload: dict[str, Any]) -> dict[str, Any]:
+    def call(
+        self, target: str, payload: dict[str, Any], timeout: float | None = None
+    ) -> dict[str, Any]:
         """The answer of a job that is expected to work."""
-        [answer] = (ended := self.run(target, payload))["ranks"]
+        ended = self.run(target, payload, timeout=timeout)
+        if ended["stopped"] == "timeout":
+            raise InputError(f"A worker gave no answer within train.timeout, {timeout:g} s.")
+        if ended["stopped"]:
+            raise KeyboardInterrupt
+        [answer] = ended["ranks"]
         if "input_error" in answer:
             raise InputError(answer["input_error"])
         if "error" in answer or "exit_code" in answer:
-            cause = answer.get("error") or f"exit status {answer['exit_code']}\n{ended['log']}"
-            raise InputError(f"A worker failed: {cause}")
+            cause = answer.get("error") or f"it {how_it_ended(answer['exit_code'])}\n{ended['log']}"
+            raise InputError(f"A worker failed: {cause.strip()}")
         return answer
 
     def host(self, device: str) -> Host:
@@ -108,7 +126,7 @@ class Workers:
 
     def interrupt(self) -> None:
         """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""
-        with self._sending, suppress(OSError):
+        with self._sending:
             if self._process is not None:
                 self._send({"stop": True})
 
@@ -120,21 +138,34 @@ class Workers:
 
     def close(self) -> None:
         """The server ends when its command pipe closes, as it does if this process is killed."""
-        if self._process is not None:
+        with self._sending:
             process, self._process = self._process, None
-            self._commands.close()
-            self._events.close()
-            process.wait()
-            self._output.close()
+        if process is None:
+            return
+        self._commands.close()
+        self._events.close()
+        if process.wait():
+            # The server could not clean up after its job. Each rank leads a process group.
+            for started in self._started:
+                with suppress(OSError):
+                    os.killpg(started["started"], signal.SIGKILL)
+                shutil.rmtree(started["scratch"], ignore_errors=True)
+        self._started.clear()
+        self._output.close()
 
     def _start(self) -> None:
         if os.name != "posix":
             raise InputError("Running trials needs Linux or macOS. On Windows, use WSL.")
+        try:
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise InputError(
+                f"No temporary file can be made: {error.strerror}. Make room, or set TMPDIR."
+            ) from None
         their_commands, commands = os.pipe()
         events, their_events = os.pipe()
         self._commands = Connection(commands, readable=False)
         self._events = Connection(events, writable=False)
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
         path = [os.path.abspath(folder) for folder in sys.path]
         arguments = map(json.dumps, (path, their_commands, their_events, self._trials))
         self._process = subprocess.Popen(
@@ -150,9 +181,20 @@ class Workers:
         os.close(their_events)
 
     def _send(self, command: dict[str, Any]) -> None:
-        self._commands.send_bytes(json.dumps(command).encode())
+        with suppress(BrokenPipeError):  # the server is gone, which the next event shows
+            self._commands.send_bytes(json.dumps(command).encode())
+
+    def _receive(self) -> dict[str, Any]:
+        try:
+            return json.loads(self._events.recv_bytes())
+        except OSError:  # the server died partway through a message
+            raise EOFError from None
 
     def _wait(self, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-        while "ended" not in (event := json.loads(self._events.recv_bytes())):
-            progress(event["progress"])
+        while "ended" not in (event := self._receive()):
+            if "started" in event:
+                self._started.append(event)
+            else:
+                progress(event["progress"])
+        self._started.clear()
         return event["ended"]

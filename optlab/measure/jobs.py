@@ -30,7 +30,7 @@ def backends(job: Job) -> dict[str, Any]:
     for choice in map(Choice.model_validate, job.payload["imports"]):
         # The user's code may register a dynamo backend. If it fails, its trials will say why.
         sys.path[:0] = choice.search_path
-        with suppress(Exception):
+        with suppress(Exception, SystemExit):
             load_target(choice.technique.target)
     return {"backends": torch.compiler.list_backends(exclude_tags=())}
 

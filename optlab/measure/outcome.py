@@ -2,7 +2,9 @@
 
 import dataclasses
 import random
+import re
 import sys
+import sysconfig
 import time
 import traceback
 from pathlib import Path
@@ -11,13 +13,19 @@ import numpy as np
 import torch
 
 from optlab.errors import InputError, InvalidError, UnavailableError
+from optlab.files import is_full_disk
 from optlab.measure.recorder import TrialContext
 from optlab.spec.result import Result, Status
 from optlab.targets import load_target
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 _ALWAYS_RECORDED = ("torch", "torch-optlab", "numpy", "triton")
-_LIBRARIES = (Path(torch.__file__).parents[1], Path(__file__).parents[1])
+_LOADER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|Terminated|Hangup)")
+_LIBRARIES = (
+    Path(torch.__file__).parents[1],
+    Path(__file__).parents[1],
+    Path(sysconfig.get_path("stdlib")),
+)
 
 
 class StoppedError(Exception):
@@ -37,6 +45,8 @@ def run_trial(context: TrialContext) -> Result:
         status, reason, stopped = "crashed", f"interrupted {stop}", True
     except (Exception, SystemExit) as error:
         status, reason = classify(error)
+        if is_full_disk(error) or _LOADER_KILLED.search(reason):
+            status, stopped = "crashed", True  # no fault of the cell's, so the next run repeats it
         if status == "crashed":
             traceback.print_exc()
     else:
@@ -77,6 +87,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def classify(error: BaseException) -> tuple[Status, str]:
     """The status that an exception stands for, and a reason of one line."""
     message = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
+    message = message.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
     if isinstance(error, InvalidError | InputError):
         return "invalid", message
     if isinstance(error, UnavailableError):

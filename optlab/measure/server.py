@@ -15,7 +15,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from optlab.measure.family import adopt_orphans
 from optlab.measure.supervisor import Supervisor
+from optlab.measure.worker import STOP_SIGNALS
 
 _FOR_ALL = ("torch", "optlab.measure.jobs")
 _FOR_TRIALS = (
@@ -35,7 +37,9 @@ def serve(commands_fd: int, events_fd: int, trials: bool) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # A scheduler signals every process of a job. The parent and the trial act on it; this one
     # must outlive them to clean up.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    adopt_orphans()
     context = multiprocessing.get_context("fork" if _preload(trials) else "spawn")
 
     def emit(event: dict[str, Any]) -> None:

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from optlab.measure.worker import work
+from optlab.measure.family import kill_descendants, reap_descendants
+from optlab.measure.worker import STOP_SIGNALS, work
 
 _LOG_BYTES = 8192
 _STOP_SECONDS = 60.0
@@ -82,16 +82,17 @@ class Supervisor:
         messages, messages_end = self._context.Pipe(duplex=False)
         forks = self._context.get_start_method() == "fork"
         inherited = self._parent if forks else ()
-        arguments = (self._job, rank, scratch, messages_end, output, inherited)
+        arguments = (self._job, rank, scratch, messages_end, output, inherited, os.getpid())
         process = self._context.Process(target=work, args=arguments)
-        # A fork inherits the handler that ignores SIGTERM, so the signal must wait for `work`.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM} if forks else ())
+        # A fork inherits the handlers that ignore these signals, so they must wait for `work`.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if forks else ())
         try:
             process.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         messages_end.close()
         self._children.append(_Child(process, messages))
+        self._emit({"started": process.pid, "scratch": scratch})
 
     def _watch(self, output: Connection) -> None:
         commands: list[Connection] = [self._parent[0]]
@@ -156,16 +157,17 @@ class Supervisor:
 
     def _end_all(self) -> None:
         """Kill each process's group, and any descendant that has left it."""
-        for descendant in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                if descendant.ppid() != os.getpid():
-                    descendant.kill()
+        # Spawning starts this helper of multiprocessing's, which lasts as long as the server.
+        tracker = getattr(resource_tracker._resource_tracker, "_pid", None)
+        spared = [tracker, *(child.process.pid for child in self._children)]
+        kill_descendants(spared)  # first, as only Linux can find them once their parents are gone
         for child in self._children:
             with suppress(OSError):
                 os.killpg(child.process.pid, signal.SIGKILL)
             child.process.kill()
             child.process.join()
             child.messages.close()
+        reap_descendants(spared)
 
 
 def _oom_kills() -> int:

@@ -1,11 +1,9 @@
 """The life of one job's process."""
 
-import ctypes
 import faulthandler
 import json
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from optlab.errors import InputError
+from optlab.measure.family import die_with
 from optlab.targets import load_target
 
 ABANDONED = 113
 """The exit status of a rank that left because another had failed."""
-_PR_SET_PDEATHSIG = 1
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,14 @@ def work(
     messages: Connection,
     output: Connection,
     inherited: tuple[Connection, ...],
+    server: int,
 ) -> None:
     os.setsid()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with(server)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    # As a KeyboardInterrupt it would save nothing, and look like the trial's own failure.
+    signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     for connection in inherited:
         connection.close()
     os.dup2(output.fileno(), 1)
@@ -69,4 +70,5 @@ def work(
         traceback.print_exc()
         answer = {"failed": True, "error": f"{type(error).__name__}: {error}"}
     send(answer)
-    signal.pause()  # the supervisor ends this process, after it has found its descendants
+    while True:
+        signal.pause()  # the supervisor ends this process, after it has found its descendants

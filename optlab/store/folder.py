@@ -1,20 +1,24 @@
 """A folder of results: `runs/` says what was asked for, and `trials/` holds what came of it."""
 
+import os
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from optlab.errors import InputError
-from optlab.files import write_text
+from optlab.files import is_full_disk, replacing, write_text
 from optlab.spec.result import Result, RunRecord
 from optlab.spec.trial import Trial, digest
+from optlab.store import unsaved
 from optlab.store.claims import claim
 from optlab.store.formats import DamagedFileError, File, read_stored
 
 Warn = Callable[[str], None]
+
+_MOST_ROOM_BYTES = 1 << 26
 
 
 def slug(text: str) -> str:
@@ -29,10 +33,19 @@ class ResultFolder:
     path: Path
 
     def prepare(self) -> None:
-        """Create the folder, and find out before anything trains whether it can be written."""
-        probe = self.path / "trials" / f".{uuid.uuid4().hex}.probe"
+        """Find out before anything trains whether this release can write the folder."""
+        self.runs(lambda damaged: None)  # which refuses a newer format
+        trials = self.path / "trials"
+        probe = trials / f".{uuid.uuid4().hex}.probe"
         self.write(probe, "")
         probe.unlink()
+        for kept in unsaved.waiting(trials):
+            path = trials / kept.name
+            with self._writing(), suppress(FileNotFoundError):  # another run has taken it
+                if not path.exists() or path.stat().st_mtime < kept.stat().st_mtime:
+                    with replacing(path) as temporary:
+                        temporary.write_bytes(kept.read_bytes())
+                kept.unlink()
 
     def claim(self, name: str, warn: Warn, *, wait: bool = False) -> AbstractContextManager[bool]:
         """Whether this run holds a trial's id, or another name, for the length of the block."""
@@ -41,8 +54,39 @@ class ResultFolder:
     def result_path(self, trial: Trial) -> Path:
         return self.path / "trials" / f"{trial.id}.json"
 
+    @contextmanager
+    def room_for(self, trial: Trial) -> Iterator[None]:
+        """Hold the space for a trial's result, in case the disk fills while it trains."""
+        steps, room = trial.cell.train.steps, self._room_path(trial)
+        # The log and the settings, a loss for each step, and some curves of 1,000 points at most.
+        size = (1 << 16) + 24 * steps + 256 * min(steps, 1000)
+        with self._writing(), replacing(room) as temporary:
+            # Random, because a file system that compresses would store zeros in no space.
+            temporary.write_bytes(os.urandom(min(size, _MOST_ROOM_BYTES)))
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                room.unlink()
+
+    def _room_path(self, trial: Trial) -> Path:
+        return self.path / "trials" / f".{trial.id}.room"
+
     def write_result(self, result: Result) -> None:
-        self.write(self.result_path(result.trial), result.model_dump_json())
+        path, text = self.result_path(result.trial), result.model_dump_json()
+        try:
+            with replacing(path) as temporary:
+                with suppress(FileNotFoundError):
+                    self._room_path(result.trial).replace(temporary)
+                temporary.touch()
+                with temporary.open("rb+") as file:  # over the room, and never giving it up
+                    file.write(text.encode())
+                    file.truncate()
+        except OSError as error:
+            message = self._unwritable(error)
+            if result.status == "ok" and (kept := unsaved.keep(path, text)):
+                message += f" The last result waits in {kept} for the next run in this folder."
+            raise InputError(message) from None
 
     def read_result(self, trial: Trial, warn: Warn) -> Result | None:
         """A trial's stored result. A damaged one is named, set aside and counts as missing."""
@@ -50,11 +94,13 @@ class ResultFolder:
         if not path.exists():
             return None
         try:
-            return read_stored(path, Result)
+            if (result := read_stored(path, Result)).trial.id != trial.id:
+                raise DamagedFileError(f"{path}: holds the result of another trial")
+            return result
         except DamagedFileError as error:
             aside = path.with_suffix(".damaged")
             warn(f"{error}. It is kept as {aside.name}, and the trial runs again.")
-            with suppress(FileNotFoundError):  # another run has moved it
+            with self._writing(), suppress(FileNotFoundError):  # another run has moved it
                 path.replace(aside)
             return None
 
@@ -84,10 +130,19 @@ class ResultFolder:
 
     def write(self, path: Path, text: str) -> None:
         """Write one of the folder's files, whole or not at all."""
-        try:
+        with self._writing():
             write_text(path, text)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise InputError(
-                f"{self.path}: results cannot be written there: {error.strerror}. "
-                "Finished trials are kept; make room or choose another folder with --out."
-            ) from None
+            raise InputError(self._unwritable(error)) from None
+
+    def _unwritable(self, error: OSError) -> str:
+        remedy = "make room" if is_full_disk(error) else "make it writable"
+        return (
+            f"{self.path}: results cannot be written there: {error.strerror}. "
+            f"Finished trials are kept; {remedy} or choose another folder with --out."
+        )

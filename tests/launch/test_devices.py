@@ -8,7 +8,8 @@ from support.spreading import Gate, losses, results
 
 import optlab
 from optlab.catalog.host import Host
-from optlab.launch.devices import DevicesLauncher, Lane, lay_out
+from optlab.launch.devices import DevicesLauncher, lay_out
+from optlab.launch.lanes import Lane
 from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
 from optlab.launch.workers import Workers

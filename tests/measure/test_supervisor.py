@@ -17,7 +17,7 @@ context = multiprocessing.get_context("fork")
 commands, sender = context.Pipe(duplex=False)
 sender.send_bytes(b"stop")
 job = {"target": "builtins:vars", "payload": {}}
-print(json.dumps(Supervisor(context, job, (commands, sender), print).run()))
+print(json.dumps(Supervisor(context, job, (commands, sender), lambda event: None).run()))
 """
 
 
