@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optlab import nn, optim
+    from optlab import nn, optim, testing
     from optlab.analysis import load
     from optlab.api import run
     from optlab.errors import InputError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from optlab.workloads.workload import Workload
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Workload", "inject", "load", "nn", "optim", "run"]
+__all__ = ["InputError", "Workload", "inject", "load", "nn", "optim", "run", "testing"]
 
 _HOMES = {
     "InputError": "optlab.errors",
@@ -33,3 +33,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         return import_module(f"optlab.{name}")
     raise AttributeError(f"module 'optlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *globals()})

@@ -10,19 +10,10 @@ from optlab.nn.fp8 import convert_fp8, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
 from optlab.nn.lora import add_lora, lora_state_dict
 from optlab.nn.qat import QATLinear, fake_quantize, set_qat_step
-from optlab.nn.replace import (
-    EMBEDDING_KINDS,
-    LINEAR_KINDS,
-    convert_embedding,
-    convert_linear,
-    replace_embedding,
-    replace_linear,
-)
+from optlab.nn.replace import convert_embedding, convert_linear, replace_embedding, replace_linear
 from optlab.nn.surgery import Replacement
 
 __all__ = [
-    "EMBEDDING_KINDS",
-    "LINEAR_KINDS",
     "BitLinear",
     "QATLinear",
     "Replacement",

@@ -1,0 +1,109 @@
+"""The public names. Users' scripts rely on them: add to these lists, and take nothing away."""
+
+import importlib
+import inspect
+
+import pytest
+import typer.main
+
+from optlab import catalog, nn, optim
+from optlab.analysis.rows import KEYS, TRIAL_KEYS
+from optlab.cli import app
+
+EXPORTS = {
+    "optlab": "InputError Workload inject load nn optim run testing",
+    "optlab.optim": """
+        CompactAdamW CompactLion CompactSGD DynamicLossScaler FusedDAdaptAdam FusedProdigy
+        FusedScheduleFreeAdamW GaLoreAdafactor GaLoreAdamW GaLoreAdamW8bit InBackward MasterWeights
+        MemoryEfficientFP16 QGaLoreAdamW8bit create galore_param_groups lr_factor param_groups""",
+    "optlab.optim.galore": """
+        GaLoreAdafactor GaLoreAdamW GaLoreAdamW8bit GaLoreOptimizer Int8Weight Projection
+        QGaLoreAdamW8bit dequantize_weights galore_param_groups quantize_weights""",
+    "optlab.nn": """
+        BitLinear QATLinear Replacement add_lora cast_trainable checkpoint_blocks convert_embedding
+        convert_fp8 convert_linear fake_quantize find_blocks find_head fp8_autocast lora_state_dict
+        prepare_kbit replace_embedding replace_linear set_qat_step""",
+    "optlab.testing": """
+        Capabilities ConformanceError benchmarks check_optimizer checks_for run_check
+        state_bytes""",
+}
+VALUES = {
+    "optimizer": """
+        adamw adamw-fused adam sgd adagrad adafactor muon adam-8bit adamw-8bit paged-adamw-8bit
+        sgd-8bit adagrad-8bit lion-8bit dadapt-adam dadapt-adamw dadapt-sgd dadapt-adagrad prodigy
+        schedulefree-adamw schedulefree-sgd schedulefree-radam galore-adamw galore-adafactor
+        galore-adamw-8bit q-galore compact-adamw compact-lion compact-sgd prodigy-fused
+        dadapt-adamw-fused schedulefree-adamw-fused torchao-adamw-8bit torchao-adamw-4bit
+        flash-adamw""",
+    "precision": """
+        fp32 tf32 bf16-mixed fp16-mixed bf16-true bf16-master fp16-master fp16-lean fp8-te
+        fp8-ao""",
+    "compile": "eager aot-eager inductor cudagraphs tensorrt",
+    "layers": "plain int8 nf4 bnb-embedding bitnet qat-int8",
+    "adapter": "none lora",
+    "checkpointing": "none recompute offload",
+    "update": "after-backward in-backward",
+    "parallel": "single ddp fsdp2 deepspeed",
+    "workload": "gpt llama vit resnet mlp hf",
+    "measure": "train optimizer-step inference",
+}
+FLAGS = {
+    "run": """
+        --out --retry --device --devices --shard --launcher --partition --gpus --time-limit --cpus
+        --memory --account --sbatch""",
+    "plan": "--format --device --memory",
+    "report": "--format --trials -o --output --target-loss",
+    "recommend": "--memory --target-loss --objective --workload --format",
+    "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
+    "convert": "--from -o --output --force",
+    "doctor": "--device",
+    "list": "",
+    "init": "",
+}
+ROW_KEYS = """
+    label workload optimizer precision compile layers adapter checkpointing update parallel status
+    reason lr val_loss loss_vs_baseline step_seconds samples_per_second emulated parameters
+    weight_bytes grad_bytes state_bytes peak_bytes seed losses"""
+ARGUMENTS = {
+    optim.create: "name model_or_params",
+    optim.galore_param_groups: "model rank target_modules",
+    optim.DynamicLossScaler: "init_scale scale_window tolerance threshold min_loss_scale",
+    optim.MasterWeights: "params make_optimizer scaler flatten",
+    optim.MemoryEfficientFP16: "params make_optimizer scaler",
+    optim.InBackward: "params make_optimizer",
+    optim.CompactAdamW: "params lr betas eps weight_decay amsgrad",
+    optim.CompactSGD: "params lr momentum dampening weight_decay nesterov",
+    nn.replace_linear: "model kind",
+    nn.replace_embedding: "model kind",
+    nn.cast_trainable: "model frozen_dtype",
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_exports_are_the_listed_ones(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == EXPORTS[name].split()
+    assert all(each in dir(module) and getattr(module, each) for each in module.__all__)
+
+
+@pytest.mark.parametrize("axis", VALUES)
+def test_each_axis_has_its_values_and_its_default(axis):
+    names = VALUES[axis].split()
+    assert [catalog.find(axis, name).name for name in names] == names
+    assert catalog.default(axis).name == names[0]
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_each_command_has_its_flags(name):
+    command = typer.main.get_command(app).commands[name]
+    assert set(FLAGS[name].split()) <= {flag for param in command.params for flag in param.opts}
+
+
+def test_rows_have_their_keys():
+    assert set(ROW_KEYS.split()) <= {*KEYS, *TRIAL_KEYS}
+
+
+@pytest.mark.parametrize("function", ARGUMENTS, ids=lambda function: function.__name__)
+def test_arguments_keep_their_names_and_places(function):
+    first = ARGUMENTS[function].split()
+    assert list(inspect.signature(function).parameters)[: len(first)] == first
