@@ -15,7 +15,7 @@ from optlab.measure.recorder import TrialContext
 from optlab.plan.rules import judge
 from optlab.spec.trial import Trial
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "measures.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[1] / "docs" / "planning.md").read_text("utf-8")
 # The rows of the manual's table: a value, a status, and words of the reason.
 CAUSES = re.findall(r"^\| `([\w-]+)` \| `(inactive|diverged)` \| `([^`]+)` \|", MANUAL, re.M)
 SHARDS = 8

@@ -21,7 +21,9 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
     A model or a list of tensors is grouped so that biases and norms take no weight decay. Groups
     are used as they are. A schedule-free optimizer comes back ready to train.
 
-    >>> optimizer = create("prodigy", nn.Linear(4, 2), weight_decay=0.1)
+    >>> optimizer = create("adamw", nn.Linear(4, 2), weight_decay=0.1)
+    >>> [group["weight_decay"] for group in optimizer.param_groups]
+    [0.1, 0.0]
     """
     given = set(options)
     entry, options = _resolve(name, options)

@@ -64,6 +64,12 @@ class FusedProdigy(AdaptiveOptimizer):
     Leave `lr` at 1. `param_groups[0]["d"]` is the estimate: a float, or with Triton a tensor.
 
     The arguments are the original's; `rounding`, `seed` and `backend` are as in `CompactAdamW`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(256))
+        >>> optimizer = FusedProdigy([weight])
+        >>> weight.sum().backward()
+        >>> optimizer.step()
     """
 
     _scalar_keys = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
@@ -157,6 +163,12 @@ class FusedDAdaptAdam(AdaptiveOptimizer):
     AdamW's weight decay. A group's `layer_scale` scales its steps.
 
     The arguments are the original's; `rounding`, `seed` and `backend` are as in `CompactAdamW`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(256))
+        >>> optimizer = FusedDAdaptAdam([weight], decouple=True)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
     """
 
     _scalar_keys = ("d", "numerator_weighted", "k")

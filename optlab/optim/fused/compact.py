@@ -132,6 +132,12 @@ class CompactLion(CompactOptimizer):
         m = beta2 m + (1 - beta2) g
 
     `state_bits`, `rounding`, `seed` and `backend` are as in `CompactAdamW`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(256))
+        >>> optimizer = CompactLion([weight], lr=1e-4)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -172,6 +178,12 @@ class CompactSGD(CompactOptimizer):
         w = w - lr m,  or with `nesterov`  w - lr (g + momentum m)
 
     The other arguments are as in `CompactAdamW`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(256))
+        >>> optimizer = CompactSGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
     """
 
     def __init__(

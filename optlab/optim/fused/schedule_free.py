@@ -23,6 +23,13 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
 
     The arguments are the original's, and `foreach` changes nothing; `rounding`, `seed` and
     `backend` are as in `CompactAdamW`.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.ones(256))
+        >>> optimizer = FusedScheduleFreeAdamW([weight])
+        >>> optimizer.train()
+        >>> weight.sum().backward()
+        >>> optimizer.step()
     """
 
     _scalar_keys = ("k", "weight_sum", "lr_max", "scheduled_lr")

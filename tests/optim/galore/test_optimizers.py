@@ -1,7 +1,6 @@
 """What the four GaLore optimizers have in common."""
 
 import copy
-import doctest
 import subprocess
 import sys
 from functools import partial
@@ -293,13 +292,6 @@ def test_paged_state_on_cuda_gives_the_same_weights():
     params, paged = paging_run("cuda", True)
     assert paged == [True, False]
     assert_identical(params, paging_run("cuda", False)[0])
-
-
-@pytest.mark.parametrize("cls", OPTIMIZERS)
-def test_docstring_example(cls):
-    names = {"torch": torch, cls.__name__: cls}
-    example = doctest.DocTestParser().get_doctest(cls.__doc__, names, cls.__name__, None, None)
-    assert tuple(doctest.DocTestRunner().run(example)) == (0, 5)
 
 
 def test_importing_loads_neither_bitsandbytes_nor_the_harness():
