@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterable
 
-from optlab.catalog.option import read_float
+from optlab.catalog.option import has_decimal_comma, read_float
 from optlab.errors import InputError
 
-_SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE | re.DOTALL)
+_SIZE = re.compile(r"(.*?)(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE | re.DOTALL | re.ASCII)
 
 
 def read_amount(text: str, option: str, minimum: float | None = 0) -> float:
@@ -27,7 +27,9 @@ def read_bytes(text: str, option: str) -> int:
     number, prefix, binary = match.groups()
     try:
         size = read_float(number)
-    except ValueError:
+    except ValueError as error:
+        if has_decimal_comma(number):
+            raise InputError(f"{option}: {error}") from None
         raise InputError(f"{option}: '{text}' is no size. Write 24GB, 512MB or 80GiB.") from None
     if prefix:
         size *= (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ Options = Mapping[str, Any]
 Kind = Literal["float", "int", "bool", "str", "path", "floats", "strings", "mapping", "any"]
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+|(,\d{3})+(\.\d+)?)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ class Option:
         if self.kind in ("floats", "strings"):
             items = list(value) if isinstance(value, list | tuple) else [value]
             if self.length is not None and len(items) != self.length:
-                raise ValueError(f"needs {self.length} values, but has {len(items)}")
+                raise ValueError(
+                    f"needs {self.length} values, but has {len(items)}. Write them in square "
+                    "brackets, with decimal points, and a comma between them."
+                )
             read_item = self._number if self.kind == "floats" else self._text
             return [read_item(item) for item in items]
         if self.kind in ("float", "int"):
@@ -70,6 +74,8 @@ class Option:
         return number
 
     def _text(self, value: Any) -> str:
+        if "none" in self.choices and as_switch(value) is False:
+            return "none"
         if isinstance(value, list | dict | bool) or value is None:
             raise ValueError(f"must be text, not {value!r}")
         if not self.choices:
@@ -85,14 +91,23 @@ def canonical(name: str) -> str:
     return re.sub(r"[-_\s]", "", name.lower())
 
 
+def has_decimal_comma(text: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(text.strip()))
+
+
+def comma_fault(text: str) -> str:
+    return f"'{text}' has a comma; write a decimal point and no thousands separator"
+
+
 def read_float(value: Any) -> float:
     """A finite number, also from text such as `"1e-3"` or `"10_000"`."""
-    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
-        raise ValueError(f"'{value}' has a comma; write a decimal point and no thousands separator")
+    if isinstance(value, str) and has_decimal_comma(value):
+        raise ValueError(comma_fault(value))
     try:
         if isinstance(value, bool):
             raise TypeError
-        number = float(value)
+        # Papers and web pages have a minus sign in place of the hyphen.
+        number = float(value.replace("\u2212", "-") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"must be a number, not {value!r}") from None
     if not math.isfinite(number):
@@ -105,13 +120,24 @@ def read_int(value: Any) -> int:
     number = read_float(value)
     if not number.is_integer():
         raise ValueError(f"must be a whole number, not {value}")
-    return value if isinstance(value, int) else int(number)
+    if abs(number) > 2**64:
+        raise ValueError(f"{value} is too large")
+    with suppress(ValueError):
+        return int(value)  # a float would lose the last digits of a long one
+    return int(number)
+
+
+def as_switch(value: Any) -> bool | None:
+    """What true, yes, on, false, no or off mean; None for any other value."""
+    if isinstance(value, str):
+        return _BOOLEANS.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
 
 
 def read_bool(value: Any) -> bool:
     """A truth value, also from yes, no, on and off."""
-    if isinstance(value, str) and value.lower() in _BOOLEANS:
-        return _BOOLEANS[value.lower()]
+    if (switch := as_switch(value)) is not None:
+        return switch
     if isinstance(value, int) and value in (0, 1):
         return bool(value)
     raise ValueError(f"must be true or false, not {value!r}")

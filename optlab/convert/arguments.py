@@ -1,22 +1,23 @@
 """Reading the options of a command line or shell script. Nothing in it is run."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from optlab.errors import InputError
 from optlab.spec.document import Document
+from optlab.spec.limits import MAX_CHARACTERS, MAX_WRITTEN, TOO_LONG, TOO_MANY
 
 _JOINED = "\r"
 """Stands for a backslash and a line end, which part words but do not end a command."""
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 _TOKEN = re.compile(
     rf"""(?P<end>[\n;|&()]|\d?[<>])|[^\S\n]+|\#[^\n\r]*"""
-    rf"""|(?P<word>(?:{_QUOTED}|\$\([^)\n]*\)+|[^\s'"\\;|&<>()])+)|(?P<stray>.)""",
+    rf"""|(?P<word>(?:{_QUOTED}|\$\([^)\n]{{0,500}}\)+|[^\s'"\\;|&<>()])+)|(?P<stray>.)""",
     re.DOTALL,
 )
 _PIECE = re.compile(rf"""{_QUOTED}|[^'"\\]+""", re.DOTALL)
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]*))?\})")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]{0,500}))?\})")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OPTION = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+*([a-z_]+)\.(\w+)=(.*)")
@@ -31,6 +32,8 @@ class Command:
     """Those that are no option, such as the program's name."""
     other_lines: list[int]
     """Where the script's other commands with options start."""
+    repeats: list[str] = field(default_factory=list)
+    """A sentence for each option that is given again. As for argparse, the last one counts."""
 
 
 def looks_like_arguments(text: str) -> bool:
@@ -59,16 +62,23 @@ def parse_arguments(text: str, source: str) -> Command:
 def _commands(text: str, source: str) -> tuple[list[list[tuple[str, int]]], dict[str, str]]:
     commands: list[list[tuple[str, int]]] = [[]]
     variables: dict[str, str] = {}
-    line = 1
+    line, characters, words = 1, 0, 0
     for token in _TOKEN.finditer(re.sub(r"\\[ \t]*\n", _JOINED, text)):
         if token["stray"] in ("'", '"'):
             raise InputError(f"{source}:{line}: a quotation mark is never closed")
         if token["end"] and commands[-1]:
             commands.append([])
         elif token["word"]:
-            word = _expanded(token["word"], variables)
-            if len(word) > _LONGEST_VALUE:
-                raise InputError(f"{source}:{line}: a word is over {_LONGEST_VALUE:,} characters")
+            try:
+                word = _expanded(token["word"], variables)
+            except OverflowError:
+                cause = f"a word is over {_LONGEST_VALUE:,} characters"
+                raise InputError(f"{source}:{line}: {cause}") from None
+            characters, words = characters + len(word), words + max(1, len(word.split()))
+            if characters > MAX_CHARACTERS or words > MAX_WRITTEN:
+                raise InputError(
+                    f"{source}:{line}: {TOO_MANY if words > MAX_WRITTEN else TOO_LONG}"
+                )
             if not commands[-1] and (assignment := _ASSIGNMENT.fullmatch(word)):
                 variables[assignment[1]] = assignment[2]
             elif commands[-1] or word != "export":
@@ -82,9 +92,18 @@ def _commands(text: str, source: str) -> tuple[list[list[tuple[str, int]]], dict
 
 
 def _expanded(word: str, variables: dict[str, str]) -> str:
-    def value(found: re.Match[str]) -> str:
-        return variables.get(found[1] or found[2], found[0] if found[3] is None else found[3])
+    """Raises OverflowError before it builds a word past the limit."""
+    length = 0
 
+    def value(found: re.Match[str]) -> str:
+        nonlocal length
+        text = variables.get(found[1] or found[2], found[0] if found[3] is None else found[3])
+        if (length := length + len(text)) > _LONGEST_VALUE:
+            raise OverflowError
+        return text
+
+    if len(word) > _LONGEST_VALUE:
+        raise OverflowError
     pieces = []
     for piece in _PIECE.findall(word):
         if piece[0] in "'\\":
@@ -102,6 +121,7 @@ def _options(words: list[tuple[str, int]], source: str) -> Command:
     for word, line in words:
         if (option := _OPTION.fullmatch(word)) and word != "-m":
             name = option[1].replace("-", "_")
+            _note_repeat(command, (name,), line)
             options[name] = True if option[2] is None else option[2]
             command.document.places[(name,)] = f"{source}:{line}"
             name = name if option[2] is None else None
@@ -109,6 +129,7 @@ def _options(words: list[tuple[str, int]], source: str) -> Command:
             section, key, value = override.groups()
             if not isinstance(options.get(section), dict):
                 options[section] = {}
+            _note_repeat(command, (section, key), line)
             options[section][key], name = value, None
             command.document.places[(section, key)] = f"{source}:{line}"
         elif name is None or word == "-m" or word.endswith(".py"):
@@ -116,6 +137,14 @@ def _options(words: list[tuple[str, int]], source: str) -> Command:
             name = None
         elif (before := options[name]) is True:
             options[name] = word
+        elif isinstance(before, list):
+            before.append(word)
         else:
-            options[name] = [*before, word] if isinstance(before, list) else [before, word]
+            options[name] = [before, word]
     return command
+
+
+def _note_repeat(command: Command, key: tuple[str, ...], line: int) -> None:
+    if first := command.document.places.get(key):
+        lines = f"on line {first.rpartition(':')[2]} and again on line {line}"
+        command.repeats.append(f"{'.'.join(key)} is set {lines}. The last value counts.")

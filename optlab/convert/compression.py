@@ -1,7 +1,7 @@
 """DeepSpeed's `compression_training`, whose quantization is `qat-int8` here."""
 
 from optlab.catalog.option import Option
-from optlab.convert.config import FLAG, TEXT, WHOLE, Config
+from optlab.convert.config import FLAG, WHOLE, Config
 from optlab.convert.draft import STAND_IN_MODULES, Draft
 
 _BITS = Option("int", minimum=1)
@@ -28,8 +28,7 @@ def _weights(weights: Config, shared: Config, draft: Draft) -> None:
     shared.drop(
         "it counts groups in a matrix; set group_size, the values in one", "quantize_groups"
     )
-    shared.take("quantize_weight_in_forward", FLAG)
-    if str(shared.peek("quantize_weight_in_forward")).lower() == "false":
+    if shared.take("quantize_weight_in_forward", FLAG) is False:
         shared.drop("qat-int8 always rounds in the forward pass", "quantize_weight_in_forward")
     group = _first_group(weights)
     params = group.section("params")
@@ -54,7 +53,7 @@ def _activations(activations: Config, draft: Draft) -> None:
         return
     draft.axes["layers"]["activation_bits"] = 8
     _symmetric(shared)
-    if shared.take("range_calibration", TEXT) not in (None, "dynamic"):
+    if shared.take_word("range_calibration", ()) not in (None, "dynamic"):
         shared.drop("qat-int8 finds each token's range anew", "range_calibration")
     if shared.take("schedule_offset", WHOLE) != draft.axes["layers"].get("start_step", 0):
         shared.drop("qat-int8 starts on weights and activations together", "schedule_offset")
@@ -78,5 +77,5 @@ def _set_bits(draft: Draft, option: str, params: Config, key: str) -> None:
 
 
 def _symmetric(shared: Config) -> None:
-    if shared.take("quantization_type", TEXT) not in (None, "symmetric"):
+    if shared.take_word("quantization_type", ()) not in (None, "symmetric"):
         shared.drop("qat-int8's grid is symmetric", "quantization_type")

@@ -1,13 +1,15 @@
 """Another tool's config, which remembers what became of each key."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from optlab.catalog.option import Option
+from optlab.catalog.option import Option, canonical, comma_fault, has_decimal_comma
 from optlab.errors import InputError
 from optlab.spec.document import Document, Key, parse_document
+from optlab.spec.ds_config import is_auto
+from optlab.spec.loose import read_loose
 
 FLAG = Option("bool")
 TEXT = Option("str")
@@ -50,7 +52,7 @@ class Config:
                 value = value[part]
             else:
                 value = value.get(part) if isinstance(value, dict) else None
-        return value
+        return "auto" if is_auto(value) else value.strip() if isinstance(value, str) else value
 
     def names(self) -> list[str]:
         return list(self.value) if isinstance(self.value, dict) else []
@@ -100,9 +102,22 @@ class Config:
         except ValueError as error:
             raise self.error(name, str(error)) from None
 
+    def take_word(self, name: str, known: Iterable[str], default: str | None = None) -> Any:
+        """Carry a name over, in the spelling of `known` whatever its own case and separators."""
+        if (written := self.take(name, TEXT, default)) is None:
+            return None
+        return next((x for x in known if canonical(x) == canonical(written)), written.lower())
+
+    def take_loose(self, name: str) -> Any:
+        """Carry over a value whose type only the source tool knows."""
+        return read_loose(
+            self.document, (*self.path, name), self.take(name, ANY), trust_quotes=False
+        )
+
     def drop(self, why: str, *names: str) -> None:
         """Record why keys are not carried over, for those that the document has."""
-        for name in filter(self.names().__contains__, names):
+        present = self.value if isinstance(self.value, dict) else {}
+        for name in filter(present.__contains__, names):
             self.fates[(*self.path, name)] = why
 
     def drop_rest(self, why: str) -> None:
@@ -115,16 +130,19 @@ class Config:
 
     def left_out(self) -> Iterator[LeftOut]:
         """Every key below this section that was not carried over, in the document's order."""
+        return self._left_out({key[:n] for key in self.fates for n in range(len(key) + 1)})
+
+    def _left_out(self, touched: set[Key]) -> Iterator[LeftOut]:
         value, last = self.value, str(self.path[-1]) if self.path else ""
-        read_within = any(key[: len(self.path)] == self.path for key in self.fates)
+        read_within = self.path in touched
         why = self.fates.get(self.path)
         if why is None and isinstance(value, dict) and self.path not in self.fates:
             for name in value:
-                yield from self.at(name).left_out()
+                yield from self.at(name)._left_out(touched)
             return
         if why is None and self.path not in self.fates and isinstance(value, list) and read_within:
             for index in range(len(value)):
-                yield from self.at(index).left_out()
+                yield from self.at(index)._left_out(touched)
             return
         if self.path not in self.fates:
             if value == "auto":
@@ -134,10 +152,7 @@ class Config:
             else:
                 why = "optlab has no such setting"
         if why:
-            places = self.document.places
-            known = (self.path[:n] for n in range(len(self.path), -1, -1))
-            place = next((places[key] for key in known if key in places), self.document.source)
-            yield LeftOut(place, _dotted(self.path), why)
+            yield LeftOut(self.document.place(self.path), _dotted(self.path), why)
 
     def _parsed(self, name: str, text: str) -> Any:
         if text.lstrip().startswith("{"):
@@ -145,10 +160,18 @@ class Config:
                 return parse_document(text, "its text").value
             except InputError as error:
                 raise self.error(name, str(error)) from None
-        pairs = [pair.partition("=") for pair in text.replace(" ", "").split(",") if pair]
-        if not all(equals for _, equals, _ in pairs):
-            raise self.error(name, f"must be a mapping, or text such as a=1,b=2, not {text!r}")
-        return {key: value for key, _, value in pairs}
+        parsed: dict[str, str] = {}
+        before = ""
+        for pair in filter(None, "".join(text.split()).split(",")):
+            key, equals, value = pair.partition("=")
+            if not equals and has_decimal_comma(f"{before},{pair}"):
+                raise self.error(name, comma_fault(f"{before},{pair}"))
+            if not equals:
+                raise self.error(name, f"must be a mapping, or text such as a=1,b=2, not {text!r}")
+            if key in parsed:
+                raise self.error(name, f"{key} is set twice")
+            parsed[key] = before = value
+        return parsed
 
 
 def _is_variable(value: Any) -> bool:

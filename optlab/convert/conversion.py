@@ -16,7 +16,8 @@ from optlab.convert.config import Config, LeftOut
 from optlab.convert.draft import Draft
 from optlab.errors import InputError, suggest
 from optlab.files import read_text
-from optlab.spec.document import MAX_BYTES, parse_document
+from optlab.spec.document import parse_document
+from optlab.spec.limits import MAX_BYTES
 
 KINDS: dict[str, tuple[str, Callable[[Config, Draft], None]]] = {
     "deepspeed": ("DeepSpeed", deepspeed.convert),
@@ -74,6 +75,7 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
     if path.suffix.lower() not in (".json", ".yaml", ".yml") and looks_like_arguments(text):
         command = parse_arguments(text, str(path))
         draft.notes += [f"The command on line {n} is not read." for n in command.other_lines]
+        draft.notes += command.repeats
     whole = Config(command.document if command else parse_document(text, str(path)))
     if not whole.names():
         raise InputError(f"{path}: holds no settings: no mapping, and no command with options")

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from optlab.catalog.option import Option, canonical
+from optlab.catalog.option import Option, as_switch, canonical
 from optlab.catalog.parallel import OFFLOADS, SCHEDULERS, ZERO_OPTIONS
 from optlab.convert.compression import convert_compression
-from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
+from optlab.convert.config import AMOUNT, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
+from optlab.spec.ds_config import is_auto
 
 KEYS = frozenset(
     {
@@ -46,7 +47,7 @@ def convert(config: Config, draft: Draft) -> None:
 def apply(config: Config, draft: Draft) -> None:
     """Put the file over the draft, in which "auto" finds its values."""
     zero = config.peek("zero_optimization")
-    if isinstance(zero, bool):  # the oldest spelling of stage 1
+    if as_switch(zero) is not None:  # the oldest spelling of stage 1
         start_engine(draft, int(config.take("zero_optimization", FLAG)))
     else:
         _zero(config.section("zero_optimization"), draft)
@@ -131,7 +132,7 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
         if total and draft.train.setdefault("steps", total) != total:
             given["total_num_steps"] = total
     read = {key[-1] for key in params.fates if key[:-1] == params.path}
-    given |= {n: params.take(n, ANY) for n in params.names() if n not in read and params.has(n)}
+    given |= {n: params.take_loose(n) for n in params.names() if n not in read and params.has(n)}
     if engine:
         draft.axes["parallel"]["scheduler"] = {"type": kind} | ({"params": given} if given else {})
     else:
@@ -147,7 +148,7 @@ def _zero(zero: Config, draft: Draft) -> None:
         ("offload_param", "cpu_offload_params", 3),
     ):
         section = zero.section(key)
-        device = "cpu" if zero.take(oldest, FLAG) else section.take("device", TEXT) or "none"
+        device = "cpu" if zero.take(oldest, FLAG) else _device(section)
         if device == "cpu" and stage >= least:
             offloaded.append(key)
         elif device == "cpu":
@@ -166,6 +167,13 @@ def _zero(zero: Config, draft: Draft) -> None:
             if zero.has(n) and n.startswith(("stage3_", "zero_", "allgather_p"))
         ),
     )
+
+
+def _device(section: Config) -> str:
+    if as_switch(section.peek("device")) is False:
+        section.take("device", FLAG)
+        return "none"
+    return section.take_word("device", ()) or "none"
 
 
 def _batches(config: Config, draft: Draft) -> None:
@@ -219,7 +227,7 @@ def _precision(config: Config, draft: Draft) -> None:
     if enabled:
         set_half(draft, enabled[0], sections["fp16"])
     elif autocast.take("enabled", FLAG):
-        name = "bf16-mixed" if "bf" in autocast.take("dtype", TEXT, "float16") else "fp16-mixed"
+        name = "bf16-mixed" if "bf" in autocast.take_word("dtype", (), "float16") else "fp16-mixed"
         draft.axes.pop("precision", None)
         draft.attempt("precision", {"name": name}, config, "torch_autocast")
     elif draft.name_of("precision").endswith("-mixed"):
@@ -230,4 +238,4 @@ def _precision(config: Config, draft: Draft) -> None:
 
 
 def _has_auto(value: Any) -> bool:
-    return any(map(_has_auto, value.values())) if isinstance(value, dict) else value == "auto"
+    return any(map(_has_auto, value.values())) if isinstance(value, dict) else is_auto(value)

@@ -1,8 +1,9 @@
 """fairseq's options: on a command line, in Hydra's sections, or in a flat file."""
 
+import re
 from typing import Any
 
-from optlab.catalog.option import Option, read_bool
+from optlab.catalog.option import Option, comma_fault, read_bool
 from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
 
@@ -23,6 +24,8 @@ KEYS = frozenset(
 # fairseq's Adam decays the weights apart from the gradient, as AdamW does.
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "adagrad": "adagrad"}
 _SHAPES = {"fixed": "constant", "polynomial_decay": "linear", "cosine": "cosine"}
+_SPLIT_NUMBER = r"(?<![\w.+-])(0,\d+|\d+,0\d+|\d+,\d+[eE][-+]?\d+)(?![\d.])"
+"""A comma that is a decimal one, since no list of rates, betas or counts looks like this."""
 _SWITCHES = ("fp16", "bf16", "amp", "memory_efficient_fp16", "fp16_no_flatten_grads")
 
 
@@ -103,6 +106,8 @@ def settle_switches(config: Config) -> None:
 
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, str):
+        if split := re.search(_SPLIT_NUMBER, value):
+            raise ValueError(comma_fault(split[0]))
         return [part for part in value.strip("[]() ").split(",") if part.strip()]
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -114,20 +119,25 @@ def _optimizer(options: _Options, draft: Draft) -> None:
         draft.notes.append("The config names no optimizer, so adamw stands in for fairseq's adam.")
     name = _OPTIMIZERS.get((written or "adam").lower())
     draft.choose_optimizer(name, section, key)
-    if lr := options.of_first_epoch("lr", AMOUNT, 0.25 if written and name else None):
+    if lr := options.of_first_epoch(
+        "lr", Option("float", above=0), 0.25 if written and name else None
+    ):
         draft.axes["optimizer"]["lr"] = lr
     draft.set_option("optimizer", "weight_decay", *options("weight_decay"), 0.0)
     draft.set_option("optimizer", "momentum", *options("momentum"), 0.0)
     draft.set_option("optimizer", "eps", *options("adam_eps"))
     section, key = options("adam_betas")
     if section.has(key):
-        section.value[key] = _listed(section.value[key])
+        try:
+            section.value[key] = _listed(section.value[key])
+        except ValueError as error:
+            raise section.error(key, str(error)) from None
     draft.set_option("optimizer", "betas", section, key)
 
 
 def _schedule(options: _Options, draft: Draft) -> None:
     section, key = options.named("lr_scheduler")
-    kind = section.take(key, TEXT, "fixed")
+    kind = section.take_word(key, (*_SHAPES, "inverse_sqrt"), "fixed")
     warmup = options.take("warmup_updates", WHOLE, 4000 if kind == "inverse_sqrt" else 0)
     schedule = draft.train["schedule"] = {"name": _SHAPES.get(kind, "constant"), "warmup": warmup}
     options.drop("optlab's warm-up starts at zero", "warmup_init_lr")

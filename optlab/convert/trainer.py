@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from optlab.catalog.option import Option
+from optlab.catalog.option import Option, as_switch, canonical
 from optlab.convert import deepspeed
 from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
 from optlab.convert.draft import STAND_IN_MODULES, Draft
 from optlab.convert.trainer_optimizer import convert_optimizer, step_per_parameter
+from optlab.sources.paths import existing
 from optlab.spec.document import Document, read_document
 
 KEYS = re.compile(
@@ -103,13 +104,8 @@ def _workload(config: Config, draft: Draft) -> None:
 
 
 def _existing(name: str, draft: Draft) -> Path | None:
-    for folder in (draft.folder, Path.cwd()):
-        try:
-            if (path := folder / Path(name).expanduser()).exists():
-                return path.resolve()
-        except (OSError, RuntimeError, ValueError):
-            break
-    return None
+    path = existing(draft.folder, name) or existing(Path.cwd(), name)
+    return path and path.resolve()
 
 
 def _sizes(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
@@ -128,11 +124,11 @@ def _sizes(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
         ("eval_every", "eval_steps", config.first("eval_strategy", "evaluation_strategy")),
         ("save_every", "save_steps", "save_strategy"),
     ):
-        when, every = str(config.take(strategy, ANY) or "steps"), config.take(key, AMOUNT)
-        if when == "no" or config.peek(strategy) is False:
+        when, every = config.take(strategy, ANY), config.take(key, AMOUNT)
+        if as_switch(when) is False:
             draft.train[setting] = 0
             config.drop(f"{strategy} is no", key)
-        elif when != "steps":
+        elif str(when or "steps").lower() != "steps":
             config.drop(f"optlab counts updates; set train.{setting}", strategy, key)
         elif every and every < 1 and steps <= 0:
             config.drop("it is a share of max_steps, which is not set", key)
@@ -143,7 +139,7 @@ def _sizes(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
 def _adapter(config: Config, draft: Draft, swift: bool) -> bool:
     key = config.first("train_type", "tuner_type", "sft_type", "finetuning_type")
     galore = any("galore" in name for name in config.names())
-    kind = config.take(key, TEXT, "lora" if swift and not galore else None)
+    kind = config.take_word(key, (), "lora" if swift and not galore else None)
     if kind is None and swift:
         draft.notes.append("With no train_type, the suite trains every weight; ms-swift adds LoRA.")
     if kind not in (None, "full", "lora"):
@@ -156,7 +152,7 @@ def _adapter(config: Config, draft: Draft, swift: bool) -> bool:
     draft.set_option("adapter", "dropout", config, "lora_dropout", 0.05 if swift else None)
     key = config.first("target_modules", "lora_target_modules")
     targets = config.take(key, Option("strings")) or ["all-linear"]
-    if targets not in (["all-linear"], ["ALL"]):
+    if list(map(canonical, targets)) not in (["alllinear"], ["all"]):
         if draft.stands_in and not set(targets) <= set(STAND_IN_MODULES):
             config.drop("they are your model's modules; name them in targets with it", key)
         else:
@@ -165,7 +161,7 @@ def _adapter(config: Config, draft: Draft, swift: bool) -> bool:
 
 
 def _schedule(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
-    kind = config.take("lr_scheduler_type", TEXT, defaults["schedule"]).lower()
+    kind = config.take_word("lr_scheduler_type", _SHAPES, defaults["schedule"])
     steps, ratio = (
         config.take("warmup_steps", AMOUNT),
         config.take("warmup_ratio", Option("float", below=1)),
@@ -211,7 +207,7 @@ def _stable_decay(extra: Config, draft: Draft) -> None:
         schedule["decay"] = min(1.0, decay / draft.train["steps"])
     else:
         extra.drop("it needs max_steps, to become a share of the run", "num_decay_steps")
-    if (shape := extra.take("decay_type", TEXT, "cosine")) != "linear":
+    if (shape := extra.take_word("decay_type", (), "cosine")) != "linear":
         extra.drop("optlab's wsd decays linearly", "decay_type")
         draft.notes.append(f"The schedule decays linearly, where Trainer's decay is {shape}.")
 
@@ -225,8 +221,8 @@ def _precision(config: Config, draft: Draft) -> None:
     if config.take("tf32", FLAG):
         draft.attempt("precision", {"name": "tf32"}, config, "tf32")
     key = config.first("torch_dtype", "dtype")
-    dtype = (config.take(key, TEXT) or "float32").removeprefix("torch.")
-    if dtype in ("bfloat16", "bf16", "float16", "fp16"):
+    dtype = (config.take_word(key, ()) or "float32").removeprefix("torch.")
+    if dtype in ("bfloat16", "bf16", "float16", "fp16", "half"):
         half = "bf16" if dtype.startswith("b") else "fp16"
         if draft.name_of("adapter") == "lora":
             draft.choose("precision", f"{half}-mixed")
@@ -236,14 +232,16 @@ def _precision(config: Config, draft: Draft) -> None:
         else:
             draft.choose("precision", "fp16-mixed")
             config.drop("fp16-mixed keeps the weights that it trains in fp32", key)
+    elif dtype not in ("float32", "fp32", "float"):
+        config.drop(f"optlab trains no {dtype} weights, so fp32 stands in", key)
 
 
 def _deepspeed(config: Config, draft: Draft) -> None:
-    if not (value := config.peek("deepspeed")):
+    if not (value := config.peek("deepspeed")) or as_switch(value) is False:
         return
     if isinstance(value, dict) or str(value).lstrip().startswith("{"):
         inner = config.section("deepspeed")
-    elif preset := re.fullmatch(r"(?:default-)?zero([0-3])([_-]offload)?", str(value)):
+    elif preset := re.fullmatch(r"(?:default-)?zero([0-3])([_-]offload)?", str(value).lower()):
         zero: dict[str, Any] = {"stage": int(preset[1])}
         for key in ("offload_optimizer", "offload_param")[: zero["stage"] - 1] if preset[2] else ():
             zero[key] = {"device": "cpu"}
@@ -261,7 +259,8 @@ def _deepspeed(config: Config, draft: Draft) -> None:
 
 
 def _compile(config: Config, draft: Draft) -> None:
-    backend, wanted = config.take("torch_compile_backend", TEXT), config.take("torch_compile", FLAG)
+    backend = config.take_word("torch_compile_backend", ["aot_eager"])
+    wanted = config.take("torch_compile", FLAG)
     if wanted or backend or config.has("torch_compile_mode"):
         if backend == "eager":
             why = "dynamo's eager backend is a debugging aid, so the suite compiles nothing"

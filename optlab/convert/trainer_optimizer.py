@@ -5,10 +5,11 @@ from typing import Any
 
 from optlab import catalog
 from optlab.catalog.option import Option
-from optlab.convert.config import FLAG, TEXT, Config
+from optlab.convert.config import FLAG, Config
 from optlab.convert.draft import STAND_IN_MODULES, Draft
 
 _OPTIMIZERS = {
+    "adamw": "adamw",
     "adamw_torch": "adamw",
     "adamw_hf": "adamw",
     "adamw_torch_fused": "adamw-fused",
@@ -30,6 +31,7 @@ _OPTIMIZERS = {
     "galore_adamw_8bit": "galore-adamw-8bit",
     "galore_adafactor": "galore-adafactor",
 }
+_SPELLINGS = [name + end for name in _OPTIMIZERS for end in ("", "_layerwise")]
 _TRAINER_GALORE = {"rank": 128, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
 _SWIFT_GALORE = {"rank": 128, "update_proj_gap": 50, "scale": 1.0, "proj_type": "std"}
 _Q_GALORE = {
@@ -45,7 +47,7 @@ _BETA = Option("float", below=1)
 
 def convert_optimizer(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
     # Trainer's own default is the fused AdamW since torch 2.8.
-    optim = config.take("optim", TEXT, "adamw_torch_fused").lower()
+    optim = config.take_word("optim", _SPELLINGS, "adamw_torch_fused")
     own_galore = optim.startswith("galore_")
     galore_keys = [name for name in config.names() if name.startswith("galore_")]
     galore = config.take("use_galore", FLAG, bool(galore_keys)) or own_galore
@@ -78,7 +80,7 @@ def step_per_parameter(config: Config, draft: Draft) -> None:
     choice = {"name": "in-backward"}
     if "galore" not in draft.name_of("optimizer"):
         return
-    if str(config.peek("optim")).lower().endswith("_layerwise"):
+    if str(config.peek("optim")).lower().endswith("layerwise"):
         # Its hooks free each gradient before Trainer would clip it.
         clip, draft.train["clip"] = draft.train.get("clip"), 0.0
         config.drop("Trainer's layerwise optimizers are never clipped", "max_grad_norm")

@@ -1,6 +1,6 @@
 """The trainer YAML of the e-c-k-e-r/vall-e family of projects."""
 
-from optlab.catalog.option import Option, canonical
+from optlab.catalog.option import Option, as_switch, canonical
 from optlab.convert import deepspeed
 from optlab.convert.config import AMOUNT, COUNT, FLAG, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
@@ -11,7 +11,8 @@ KEYS = frozenset(
 )
 _OPTIMIZERS = ("adam", "adamw", "sgd", "adagrad", "prodigy", "adafactor", "muon")
 _SWAPPABLE = _OPTIMIZERS[:4]
-_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
+_DTYPES |= {short: short for short in _DTYPES.values()}
 
 
 def convert(config: Config, draft: Draft) -> None:
@@ -125,7 +126,7 @@ def _optimizer(hyper: Config, switches: Config, library: str | None, draft: Draf
 
 
 def _precision(trainer: Config, draft: Draft) -> None:
-    written = trainer.take("weight_dtype", TEXT, "float16").lower()
+    written = trainer.take_word("weight_dtype", (), "float16").removeprefix("torch.")
     half, amp = _DTYPES.get(written), trainer.take("amp", FLAG)
     if half is None:
         trainer.drop(f"optlab trains no {written} weights, so fp32 stands in", "weight_dtype")
@@ -198,5 +199,5 @@ def _speed_ups(trainer: Config, switches: Config, draft: Draft) -> None:
         draft.attempt("checkpointing", {"name": "recompute"}, trainer, key)
     if switches.take("tensorrt", FLAG):
         draft.attempt("compile", {"name": "tensorrt"}, switches, "tensorrt")
-    if isinstance(switches.peek("compile"), bool) and switches.take("compile", FLAG):
+    if as_switch(switches.peek("compile")) is not None and switches.take("compile", FLAG):
         draft.attempt("compile", {"name": "inductor"}, switches, "compile")

@@ -6,6 +6,7 @@ from optlab.convert.draft import Draft
 
 _SIZES = {"dim": "width", "heads": "heads", "layers": "depth", "len": "context", "tokens": "vocab"}
 _HEAD_WIDTH = 64
+_MOST_HEADS = 1024
 
 
 def convert_workload(config: Config, draft: Draft) -> None:
@@ -25,7 +26,7 @@ def convert_workload(config: Config, draft: Draft) -> None:
         if value := section.take(key, WHOLE):  # 0 leaves it to the data
             options = {option: value}
             if key == "dim":
-                heads = range(max(1, value // _HEAD_WIDTH), 0, -1)
+                heads = range(min(max(1, value // _HEAD_WIDTH), _MOST_HEADS), 0, -1)
                 options["heads"] = next(count for count in heads if value % count == 0)
             draft.attempt_workload(options, section, key)
     models.drop_rest("it describes your model, for which a GPT stands in")

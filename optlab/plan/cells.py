@@ -1,7 +1,6 @@
 """From a suite to its cells, and from cells to trials."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from optlab import catalog
@@ -10,16 +9,9 @@ from optlab.spec.exclusions import is_excluded
 from optlab.spec.suite import Suite
 from optlab.spec.trial import Cell, Choice, Trial
 
-MAX_CELLS = 100_000
-
 
 def expand(suite: Suite, host: Host) -> list[Cell]:
     """The cells in the suite's order, so that each workload's first is its baseline."""
-    sizes = [len(values) for values in suite.axes.values()]
-    count = len(suite.workloads) * (math.prod(sizes) if suite.mode == "matrix" else sum(sizes))
-    if count > MAX_CELLS:
-        cause = f"makes {count:,} cells, and the limit is {MAX_CELLS:,}. Use vary, or split it."
-        raise suite.document.error((suite.mode,), cause)
     shown = [
         axis
         for axis, values in suite.axes.items()

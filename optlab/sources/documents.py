@@ -1,6 +1,8 @@
 """Reading text and JSON Lines piece by piece, so that a file need not fit in memory."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,10 @@ from optlab.sources import known
 from optlab.sources.source import Source
 
 _PIECE_CHARACTERS = 1 << 22
+_REMEDY = 'Write one object on each line, like {"text": "..."}.'
+_ARRAY = f"must be an object, not an array. {_REMEDY} From an array: jq -c '.[]'"
+_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zX")
+"""The first bytes of gzip, zip, Zstandard and xz."""
 
 
 @dataclass(frozen=True)
@@ -74,26 +80,57 @@ def records(source: Source, keys: tuple[str, ...]) -> Iterator[tuple[int, list[s
 def _objects(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     with _opened(source) as file:
         for line, text in zip(count(1), file):
+            text = text.removeprefix("\ufeff")  # files that were joined keep their marks
             if not text.strip():
                 continue
             _require_text(text, source, line)
             try:
-                record = json.loads(text.rstrip("\n"), strict=False)
+                record = _DECODER.decode(text)
+            except _DuplicateKeyError as error:
+                raise InputError(f"{source.name}:{line}: '{error}' is set twice") from None
             except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", error)
-                raise InputError(
-                    f"{source.name}:{line}: is not JSON ({cause}). Write one object on each line."
-                ) from None
+                raise InputError(f"{source.name}:{line}: {_json_fault(text, error)}") from None
             if not isinstance(record, dict):
-                raise InputError(f'{source.name}:{line}: must be an object, like {{"text": "..."}}')
+                cause = _ARRAY if isinstance(record, list) else f"must be an object. {_REMEDY}"
+                raise InputError(f"{source.name}:{line}: {cause}")
             yield line, record
+
+
+class _DuplicateKeyError(Exception):
+    pass
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        raise _DuplicateKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return record
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_unique)
+
+
+def _json_fault(text: str, error: Exception) -> str:
+    text = text.strip()
+    if text.startswith("["):
+        return _ARRAY
+    if text.startswith(("```", "#", "//")):
+        cause = "it is a Markdown fence" if text[0] == "`" else "it is a comment"
+    elif re.search(r",\s*[]}]*$", text[-100:]):
+        cause = "a comma has nothing after it"
+    else:
+        cause = str(getattr(error, "msg", error))
+    return f"is not JSON ({cause}). {_REMEDY}"
 
 
 @contextmanager
 def _opened(source: Source) -> Iterator[TextIO]:
     path = source.paths[0]
     with path.open("rb") as raw:
-        encoding = encoding_of(raw.read(4))
+        head = raw.read(4)
+    if head.startswith(_PACKED):
+        raise InputError(f"{path}: is compressed. Unpack it first.")
+    encoding = encoding_of(head)
     # Undecodable bytes become lone surrogates, whose place in the text then gives their line.
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     try:
@@ -117,8 +154,9 @@ def _first_surrogate(text: str) -> int | None:
 
 def _require_text(text: str, source: Source, first_line: int) -> None:
     place = _first_surrogate(text)
+    cause = "is not UTF-8 or UTF-16 text. Save it as UTF-8."
     if place is None and "\0" in text:
-        place = text.index("\0")
+        place, cause = text.index("\0"), f"{cause} It has a NUL character."
     if place is not None:
         line = first_line + text.count("\n", 0, place)
-        raise InputError(f"{source.name}:{line}: is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+        raise InputError(f"{source.name}:{line}: {cause}")

@@ -3,9 +3,10 @@
 import gzip
 import hashlib
 import os
-import shutil
 import sys
 import zlib
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from optlab.files import cache_folder, read_text, replacing
 from optlab.sources.cache import remembered_digest, unwritable
 
 _TIMEOUT_SECONDS = 30
+_LARGEST_BYTES = 256 << 20
+"""Far above any published file, so that an answer without end cannot fill the disk."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Published:
     def find(self) -> Path:
         """The checked file: from OPTLAB_DATA, the system's folders, the cache, or its address."""
         if given := os.environ.get("OPTLAB_DATA"):
-            folder = Path(given).expanduser().absolute()
+            folder = Path(os.path.expanduser(given)).absolute()
             for path in (folder / self.subfolder / self.name, folder / self.name):
                 if path.is_file():
                     if not self._matches(path):
@@ -58,27 +61,32 @@ class Published:
         print(f"Downloading {self.url}", file=sys.stderr)
         try:
             with replacing(path) as temporary:
-                self._receive(temporary)
+                with temporary.open("wb") as file, closing(self._blocks()) as blocks:
+                    file.writelines(blocks)
                 if not self._matches(temporary):
                     raise self._failure("it arrived incomplete or altered: its hash differs")
         except OSError as error:
             raise unwritable(error) from None
 
-    def _receive(self, path: Path) -> None:
+    def _blocks(self) -> Generator[bytes, None, None]:
+        """Apart from the writing, so that a full disk is not taken for a lost connection."""
         from http.client import HTTPException
         from urllib.error import HTTPError
         from urllib.request import urlopen
 
-        with path.open("wb") as file:
-            try:
-                with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response:
-                    shutil.copyfileobj(response, file)
-            except HTTPError as error:
-                error.close()
-                raise self._failure(f"the server answered {error.code} {error.reason}") from None
-            except (OSError, HTTPException) as error:
-                cause = getattr(error, "reason", error)
-                raise self._failure(f"{cause}. This machine may be offline") from None
+        received = 0
+        try:
+            with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response:
+                while block := response.read(1 << 16):
+                    if (received := received + len(block)) > _LARGEST_BYTES:
+                        raise self._failure("the answer is far larger than the published file")
+                    yield block
+        except HTTPError as error:
+            error.close()
+            raise self._failure(f"the server answered {error.code} {error.reason}") from None
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            raise self._failure(f"{cause}. This machine may be offline") from None
 
     def _failure(self, cause: str) -> InputError:
         return InputError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from optlab.errors import InputError
 from optlab.sources.cache import key_of, remembered_digest
-from optlab.sources.source import path_from
+from optlab.sources.paths import path_from
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (

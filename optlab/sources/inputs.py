@@ -1,4 +1,4 @@
-"""The files that a user's own workload reads, which show only when it runs.
+"""The files that a user's own code reads or imports, which show only when it runs.
 
 A result keeps their digests, by path from the workload's folder, and no longer stands once one of
 them has changed.
@@ -8,6 +8,7 @@ import builtins
 import io
 import os
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ from optlab.sources.cache import remembered_digest
 
 _MOST_FILES = 1000
 _CODE = (".py", ".pyc")
+_NOT_FILES = (Path("/proc"), Path("/sys"), Path("/dev"))
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 class InputWatch:
@@ -27,12 +30,25 @@ class InputWatch:
         self._home = Path()
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._only_read: dict[Path, bool] = {}
+        self._modules: dict[str, str] = {}
+
+    @contextmanager
+    def importing(self, folders: Sequence[str]) -> Iterator[None]:
+        """Note the modules that are imported and not installed, however they were found."""
+        before = set(sys.modules)
+        try:
+            yield
+        finally:
+            for name in sorted(sys.modules.keys() - before) if folders else ():
+                if path := _own_source(name):
+                    with suppress(InputError):
+                        self._modules[os.path.relpath(path, folders[0])] = remembered_digest(path)
 
     @contextmanager
     def watching(self, folders: Sequence[str], options: Iterable[Any]) -> Iterator[None]:
         """Note the files that options name, and those in the folders that Python opens."""
         self._home = Path(folders[0])
-        foreign = (Path(sys.prefix), Path(sys.base_prefix), cache_folder())
+        foreign = (Path(sys.prefix), Path(sys.base_prefix), cache_folder(), *_NOT_FILES)
         for value in options:
             if isinstance(value, str) and os.path.isabs(value):
                 self._note(Path(value))
@@ -53,6 +69,7 @@ class InputWatch:
         with (
             mock.patch.object(builtins, "open", noting_open),
             mock.patch.object(io, "open", noting_open),
+            mock.patch.dict(_numpys_openers(), {None: noting_open}),
         ):
             yield
 
@@ -61,7 +78,7 @@ class InputWatch:
 
         Unless the workload only read it: then someone edited it, and no digest will match.
         """
-        found = {}
+        found = dict(self._modules)
         for path, stamp in list(self._stamps.items()):
             name = os.path.relpath(path, self._home)
             if _stamp(path) == stamp:
@@ -82,6 +99,24 @@ def have_changed(digests: Mapping[str, str], folders: Sequence[str]) -> bool:
     return any(
         _stamp(path) and remembered_digest(path) != digests[name] for name, path in paths.items()
     )
+
+
+def _own_source(module: str) -> Path | None:
+    # Not getattr, which makes a lazy module load. torch generates modules as it goes.
+    file = getattr(sys.modules[module], "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or module.startswith(("optlab.", "torch.", "_remote_module")):
+        return None
+    path = Path(os.path.abspath(file))
+    library = Path(sysconfig.get_path("stdlib"))
+    if _INSTALLED & set(path.parts) or any(map(path.is_relative_to, (library, cache_folder()))):
+        return None
+    return path
+
+
+def _numpys_openers() -> dict[Any, Any]:
+    """`loadtxt` and `genfromtxt` call the `open` that NumPy saw when it was imported."""
+    openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
+    return getattr(openers, "_file_openers", {})
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -17,6 +17,7 @@ from optlab.files import read_text
 from optlab.sources import corpus, documents, hub, token_files
 from optlab.sources import images as image_sets
 from optlab.sources.cache import prepared
+from optlab.sources.paths import path_from
 from optlab.sources.source import IMAGE_NAMES, TEXT_NAMES, Source, find
 from optlab.sources.tokenizers import BUILT_IN
 
@@ -78,7 +79,14 @@ def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Pa
     name = located.get("tokenizer")
     if name is None or name in BUILT_IN:
         return
-    if name.lower().startswith(BUILT_IN) and name.isalpha() and not (folder / name).exists():
+    if name.lower() in BUILT_IN and not path_from(folder, name).exists():
+        located["tokenizer"] = name.lower()
+        return
+    if (
+        name.lower().startswith(BUILT_IN)
+        and name.isalpha()
+        and not path_from(folder, name).exists()
+    ):
         raise InputError(f"unknown tokenizer '{name}'. {suggest(name, BUILT_IN)}")
     if _installed("transformers"):
         found = hub.tokenizer(name, folder=folder, refresh=True)

@@ -1,7 +1,6 @@
 """What the options `data` and `val_data` name."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from optlab.catalog.option import canonical
 from optlab.errors import InputError, suggest
 from optlab.sources import known
 from optlab.sources.cache import key_of, remembered_digest
+from optlab.sources.paths import path_from
 
 TEXT_NAMES = {
     "python-manual": "python-manual",
@@ -21,6 +21,7 @@ TEXT_NAMES = {
 IMAGE_NAMES = {"digits": "digits", "fashion-mnist": "fashion-mnist"}
 
 _FORMATS = {
+    ".json": "jsonl",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".bin": "bin",
@@ -61,11 +62,6 @@ def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
         raise InputError(f"'{value}' is no data set for this model, and {path} is no file.{hint}")
     form = _FORMATS.get(path.suffix.lower(), "text")
     return Source(str(path), form, (path,), remembered_digest(path))
-
-
-def path_from(folder: Path, value: str) -> Path:
-    """An absolute path. Links stay unresolved, since a link's name tells the format."""
-    return Path(folder, os.path.expanduser(value)).absolute()
 
 
 def _named(name: str) -> Source:

@@ -1,7 +1,6 @@
 """Reading the values of one axis: names, options, users' code and labels."""
 
-import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +8,13 @@ from typing import Any
 
 from optlab import catalog
 from optlab.catalog import Technique
-from optlab.catalog.option import canonical
+from optlab.catalog.option import Kind, Options, canonical
 from optlab.errors import InputError, suggest
 from optlab.files import file_digest
+from optlab.sources.paths import existing, path_from
 from optlab.spec.document import Document, Key
+from optlab.spec.loose import read_loose
+from optlab.spec.names import NEVER_OFF, technique_named
 from optlab.spec.trial import Choice
 from optlab.spec.user_code import UserCode, find_user_code
 from optlab.targets import load_target
@@ -21,8 +23,6 @@ _TAKE_TARGETS = ("optimizer", "workload", "compile")
 
 
 def unknown_key(name: str, known: Sequence[str]) -> str:
-    if name.isdecimal():  # in {lr: 0,001} the comma ends the value, and 001 becomes a key
-        return "unknown key. If it is the end of a number, write a decimal point, not a comma."
     return f"unknown key. {suggest(name, known)}"
 
 
@@ -45,16 +45,21 @@ class ChoiceReader:
         if not items:
             raise self.document.error(key, "needs at least one value")
         choices = [self._read(axis, item, item_key) for item_key, item in items]
+        labels: set[str] = set()
+        for (item_key, _), choice in zip(items, choices, strict=True):
+            if choice.label and choice.label in labels:
+                raise self.document.error((*item_key, "label"), f"'{choice.label}' is used twice")
+            labels.add(choice.label)
         twins: Counter[str] = Counter()
-        labels: Counter[str] = Counter()
-        distinct = []
-        for (item_key, item), choice in zip(items, choices, strict=True):
-            label = choice.label or _describe(choice, choices)
-            labels[label] += 1
-            if labels[label] > 1:
-                if isinstance(item, dict) and "label" in item:
-                    raise self.document.error((*item_key, "label"), f"'{label}' is used twice")
-                label = f"{label} #{labels[label]}"
+        uses: Counter[str] = Counter()
+        differing, distinct = _differing(choices), []
+        for choice in choices:
+            if not (label := choice.label):
+                label = plain = _describe(choice, differing[choice.name])
+                while label in labels:
+                    uses[plain] += 1
+                    label = f"{plain} #{uses[plain] + 1}"
+                labels.add(label)
             fields = choice.model_dump() | {"label": label, "twin": twins[choice.id]}
             twins[choice.id] += 1
             distinct.append(Choice.model_validate(fields))
@@ -72,7 +77,7 @@ class ChoiceReader:
             name = name or (code.module if axis == "workload" else code.name)
             entry = catalog.custom(axis, str(name), code.target)
         elif name is not None:
-            entry = self._find(axis, str(name), (*key, "name") if isinstance(item, dict) else key)
+            entry = self._find(axis, name, (*key, "name") if isinstance(item, dict) else key)
         else:
             hints = [word for word in given if "Did you" in suggest(word, ("name", "target"))]
             if hints:
@@ -97,7 +102,7 @@ class ChoiceReader:
         return Choice(
             axis=axis,
             name=entry.name,
-            label="" if label is None else str(label),
+            label=self.document.text((*key, "label"), label),
             options=options,
             target=code.target if code else None,
             search_path=code.search_path if code else (),
@@ -107,21 +112,19 @@ class ChoiceReader:
     def _as_mapping(self, axis: str, item: Any, key: Key) -> dict[str, Any]:
         if isinstance(item, dict):
             return dict(item)
-        if item is None or item is False:
-            if axis in ("workload", "optimizer", "precision"):
+        if item is None:
+            if axis in NEVER_OFF:
                 raise self.document.error(key, "needs a value")
             return {"name": catalog.default(axis).name}
         if isinstance(item, list):
             raise self.document.error(key, "must be a name or a mapping, not a list")
         return {"target" if ":" in str(item) else "name": str(item)}
 
-    def _find(self, axis: str, name: str, key: Key) -> Technique:
+    def _find(self, axis: str, name: Any, key: Key) -> Technique:
         try:
-            return catalog.find(axis, name)
+            return technique_named(axis, name)
         except InputError as error:
-            if axis not in ("workload", "optimizer", "precision") and name.lower() in ("no", "off"):
-                return catalog.default(axis)
-            if axis != "compile":
+            if axis != "compile" or "," in (name := str(name)):
                 raise self.document.error(key, str(error)) from None
         registered = self.backends()
         for backend in registered:
@@ -147,33 +150,34 @@ class ChoiceReader:
         if option is None and (not entry.open_options or name.isdecimal()):
             raise self.document.error(key, unknown_key(name, [*entry.options, "label"]))
         if option is None:
-            return self._users_option(name, value, key, digests)
+            kind = code.kinds.get(name) if code else None
+            return self._users_option(name, kind, value, key, digests)
+        if option.kind in ("str", "path") and type(value) in (int, float):
+            value = self.document.text(key, value)  # a revision 1234e56, or a file 007
         try:
             value = option.read(value)
         except ValueError as error:
             raise self.document.error(key, str(error)) from None
         if option.kind == "path" and value is not None:
-            path = (self.folder / Path(value).expanduser()).resolve()
+            path = self._locating(key, path_from, self.folder, value).resolve()
             digests[name] = self._locating(key, file_digest, path)
             return str(path)
-        return value
+        return read_loose(self.document, key, value) if option.kind == "mapping" else value
 
-    def _users_option(self, name: str, value: Any, key: Key, digests: dict[str, str]) -> Any:
-        """It is passed on as written, except that the path of a file is made absolute."""
-        try:
-            json.dumps(value, allow_nan=False)
-        except (ValueError, TypeError):
-            raise self.document.error(
-                key, "must hold finite numbers, text, lists or mappings"
-            ) from None
+    def _users_option(
+        self, name: str, kind: Kind | None, value: Any, key: Key, digests: dict[str, str]
+    ) -> Any:
+        """`kind` is the type that their signature shows. The path of a file is made absolute."""
+        if kind != "str" or not isinstance(value, str):
+            value = read_loose(self.document, key, value, trust_quotes=kind in (None, "str"))
+        spelling = self.document.unquoted.get(key, ".")
+        if kind == "int" and isinstance(value, float) and value % 1 == 0 and "." not in spelling:
+            return int(value)  # YAML reads 1e3 as a float
         if isinstance(value, str) and ("." in value or "/" in value):
-            try:
-                path = self.folder / value
-                if path.is_file():
-                    digests[name] = value  # so the id is the same wherever the project lies
-                    return str(path.resolve())
-            except OSError:
-                pass  # too long for a path, so it is ordinary text
+            path = existing(self.folder, value)
+            if path and path.is_file():
+                digests[name] = value  # so the id is the same wherever the project lies
+                return str(path.resolve())
         return value
 
     def _locating(self, key: Key, function: Callable[..., Any], *args: Any) -> Any:
@@ -183,15 +187,20 @@ class ChoiceReader:
             raise self.document.error(key, str(error)) from None
 
 
-def _describe(choice: Choice, axis: list[Choice]) -> str:
+def _differing(choices: list[Choice]) -> dict[str, set[str]]:
+    """For each name, the options in which the choices of that name do not all agree."""
+    firsts: dict[str, Options] = {}
+    differing: dict[str, set[str]] = defaultdict(set)
+    for choice in choices:
+        first, own = firsts.setdefault(choice.name, choice.options), choice.options
+        differing[choice.name].update(n for n in {*first, *own} if first.get(n) != own.get(n))
+    return differing
+
+
+def _describe(choice: Choice, telling: set[str]) -> str:
     """Its name, and the options that set it apart from others of that name."""
-    namesakes = [other for other in axis if other.name == choice.name and other is not choice]
     words = [choice.name]
-    differing = [
-        name
-        for name, value in choice.options.items()
-        if any(other.options.get(name) != value for other in namesakes)
-    ]
+    differing = [name for name in choice.options if name in telling]
     if "model" in differing and "revision" in differing:  # each model has its own commits
         differing.remove("revision")
     if "size" in differing:  # a size implies the options that it sets

@@ -1,6 +1,5 @@
 """A user's DeepSpeed file, and the options that it implies."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,28 +7,31 @@ from optlab.catalog import find
 from optlab.catalog.option import Options
 from optlab.catalog.parallel import DEFAULT_STAGE, OFFLOADS, ZERO_OPTIONS, zero_fault
 from optlab.errors import InputError
-from optlab.files import read_text
+from optlab.spec.document import Document, Key, read_document
+from optlab.spec.loose import read_loose
 
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "torch_autocast", "scheduler")
 
 
 def read_ds_config(path: Path) -> dict[str, Any]:
     """The file's settings. Those that are "auto" are left out, for the suite to decide."""
-    try:
-        config = json.loads(read_text(path), object_hook=_without_auto)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: is not JSON: {error.msg}") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path}: must hold a JSON object")
+    return dict(_read(path).value)
+
+
+def _read(path: Path) -> Document:
+    document = read_document(path)
+    if not isinstance(document.value, dict):
+        raise document.error((), "must hold a JSON object")
+    # DeepSpeed would take "false" for true, and fail on "0.1" once training has begun.
+    config = read_loose(document, (), _without_auto(document.value), trust_quotes=False)
     for key in _SECTIONS:
         if not isinstance(config.get(key, {}), dict):
-            raise InputError(f"{path}: {key} must be a JSON object")
+            raise InputError(f"{document.place((key,))}: {key} must be a JSON object")
     if "compression_training" in config:
-        raise InputError(
-            f"{path}: DeepSpeed no longer has compression_training. "
-            "Remove it, and use layers: qat-int8."
-        )
-    return config
+        cause = "DeepSpeed no longer has compression_training. Remove it, and use layers: qat-int8."
+        raise InputError(f"{document.place(('compression_training',))}: {cause}")
+    document.value = config
+    return document
 
 
 def locate(options: Options, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -48,29 +50,37 @@ def locate(options: Options, folder: Path) -> tuple[dict[str, Any], dict[str, st
 
 
 def _implied(path: Path) -> dict[str, Any]:
-    config = read_ds_config(path)
+    document = _read(path)
+    config = document.value
     zero = config.get("zero_optimization", {})
     found = {key: zero[key] for key in ("stage", *ZERO_OPTIONS) if key in zero}
     if config.get("scheduler"):
         found["scheduler"] = config["scheduler"]
     if given := [key for key in OFFLOADS["both"] if key in zero]:
-        offloaded = tuple(key for key in given if _offloads(path, key, zero[key]))
+        offloaded = tuple(key for key in given if _offloads(document, key, zero[key]))
         found["offload"] = next(name for name, keys in OFFLOADS.items() if keys == offloaded)
     known = find("parallel", "deepspeed").options
     for name, value in found.items():
         try:
             found[name] = known[name].read(value)
         except ValueError as error:
-            raise InputError(f"{path}: zero_optimization.{name}: {error}") from None
+            raise document.error(("zero_optimization", name), str(error)) from None
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _offloads(path: Path, key: str, section: Any) -> bool:
-    device = section.get("device", "none") if isinstance(section, dict) else section or "none"
-    if device not in ("none", "cpu"):
-        raise InputError(f"{path}: zero_optimization.{key}.device must be cpu or none")
-    return bool(device == "cpu")
+def _offloads(document: Document, name: str, section: Any) -> bool:
+    device = (section.get("device") if isinstance(section, dict) else section) or "none"
+    if str(device).lower() not in ("none", "cpu"):
+        key: Key = ("zero_optimization", name, "device")
+        raise InputError(f"{document.place(key)}: {'.'.join(map(str, key))} must be cpu or none")
+    return str(device).lower() == "cpu"
 
 
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in section.items() if value != "auto"}
+def _without_auto(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_auto(item) for key, item in value.items() if not is_auto(item)}
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"

@@ -8,6 +8,8 @@ from optlab import catalog
 from optlab.errors import InputError, suggest
 from optlab.spec.choices import listed
 from optlab.spec.document import Document, Key
+from optlab.spec.loose import read_loose
+from optlab.spec.names import technique_named
 from optlab.spec.trial import Choice
 
 Exclusion = dict[str, list[Any]]
@@ -43,14 +45,17 @@ def _matching(document: Document, key: Key, value: Any, choices: list[Choice]) -
     """A word is a label or a name. A mapping is a name or label with options that must agree."""
     axis = choices[0].axis
     if isinstance(value, dict):
-        found = [choice for choice in choices if _agrees(choice, value)]
+        wanted = read_loose(document, key, value) if any(c.target for c in choices) else value
+        if "label" in value:
+            wanted = wanted | {"label": document.text((*key, "label"), value["label"])}
+        found = [choice for choice in choices if _agrees(choice, wanted)]
         if not found:
             raise document.error(key, f"matches no {axis} of this suite")
         return found
-    word = name = str(value)
+    word = name = document.text(key, value)
     labels = [choice.label for choice in choices]
     try:
-        name = catalog.find(axis, word).name
+        name = technique_named(axis, value).name
     except InputError:
         if word not in labels and all(word != choice.name for choice in choices):
             hint = suggest(word, dict.fromkeys([*labels, *catalog.techniques(axis)]))
@@ -64,7 +69,7 @@ def _agrees(choice: Choice, wanted: dict[str, Any]) -> bool:
     for name, value in wanted.items():
         with suppress(ValueError):
             if name == "name":
-                value = catalog.find(choice.axis, str(value)).name
+                value = technique_named(choice.axis, value).name
             elif name in choice.technique.options:
                 value = choice.technique.options[name].read(value)
         if has.get(name) != value:

@@ -91,7 +91,7 @@ class Result(Stored):
     host: Host | None = None
     provenance: Provenance | None = None
     inputs: dict[str, str] = Field(default_factory=dict)
-    """Digests of the files that the user's own workload read, by path from its folder."""
+    """Digests of the files that the user's own code read or imported, by path from its folder."""
     lr: Figure = None
     val_loss: Figure = None
     metrics: dict[str, Figure] = Field(default_factory=dict)

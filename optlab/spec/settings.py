@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from optlab.catalog.option import read_bool, read_float, read_int
+from optlab.catalog.option import as_switch, read_bool, read_float, read_int
+from optlab.spec.limits import MAX_TUNING_TRIALS
 
 
 class Record(BaseModel):
@@ -13,9 +14,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
-def _zero_when_off(value: Any) -> float:
-    off = value is None or value is False or str(value).lower() in ("off", "no", "none")
-    return 0.0 if off else read_float(value)
+def _when_off(meaning: Any) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        return meaning if as_switch(value) is False or value in ("none", "None") else value
+
+    return BeforeValidator(read)
 
 
 Whole = Annotated[int, BeforeValidator(read_int), Field(ge=0)]
@@ -23,12 +26,12 @@ Count = Annotated[int, BeforeValidator(read_int), Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(read_float), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(read_float), Field(ge=0, le=1)]
 Flag = Annotated[bool, BeforeValidator(read_bool)]
-Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class Schedule(Record):
     name: Annotated[Literal["constant", "linear", "cosine", "wsd"], Lower] = "cosine"
-    warmup: Amount = 0.05
+    warmup: Annotated[Amount, _when_off(0)] = 0.05
     """Updates of linear warm-up; below 1, a share of the steps. `constant` has none unless set."""
     min_ratio: Share = 0.0
     """The last lr as a share of the peak."""
@@ -39,7 +42,7 @@ class Schedule(Record):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         value = {"name": value} if isinstance(value, str) else value
-        if isinstance(value, dict) and str(value.get("name")).lower() == "constant":
+        if isinstance(value, dict) and str(value.get("name")).strip().lower() == "constant":
             return {"warmup": 0} | value
         return value
 
@@ -65,10 +68,10 @@ class Train(Record):
     """Samples per micro-batch and rank."""
     accumulation: Count = 1
     """Micro-batches per update."""
-    clip: Annotated[float, BeforeValidator(_zero_when_off), Field(ge=0)] = 0.0
+    clip: Annotated[Amount, _when_off(0), BeforeValidator(lambda x: 0 if x is None else x)] = 0.0
     """The largest global gradient norm; 0 switches clipping off."""
     schedule: Schedule = Schedule()
-    eval_every: Whole | None = None
+    eval_every: Annotated[Whole | None, _when_off(0)] = None
     """Steps between evaluations; a fifth of the run unless set, and 0 for the end alone."""
     eval_samples: Count | None = None
     """The most validation samples to use, evenly spaced."""
@@ -80,9 +83,9 @@ class Train(Record):
     """Data loader processes."""
     threads: Count | None = None
     """torch's CPU threads; its own choice unless set."""
-    timeout: Annotated[Amount, Field(gt=0)] | None = None
+    timeout: Annotated[Annotated[Amount, Field(gt=0)] | None, _when_off(None)] = None
     """Seconds that one trial may take."""
-    save_every: Whole = 0
+    save_every: Annotated[Whole, _when_off(0)] = 0
     """Steps between checkpoints, which a later run resumes from; 0 for none."""
     save_on_interrupt: Flag = True
     """Save a checkpoint on Ctrl-C, SIGTERM or `timeout`."""
@@ -103,7 +106,7 @@ class Train(Record):
 
 
 class Tune(Record):
-    trials: Count = 6
+    trials: Annotated[Count, Field(le=MAX_TUNING_TRIALS)] = 6
     """Trials for each optimizer. Unless set, it grows with `options`."""
     options: dict[str, Any] = Field(default_factory=dict)
     """What is tuned beside lr: each option's values, or None to search around its own."""

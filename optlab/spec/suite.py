@@ -1,7 +1,10 @@
 """A suite, and loading one from a file, a built-in name or a mapping."""
 
+import glob
 import json
+import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -12,12 +15,14 @@ from pydantic import BaseModel, ValidationError
 
 from optlab import catalog
 from optlab.catalog import AXES
-from optlab.catalog.option import read_int
+from optlab.catalog.option import as_switch, read_int
 from optlab.errors import InputError, suggest
 from optlab.files import file_digest
+from optlab.sources.paths import existing
 from optlab.spec.choices import ChoiceReader, listed, unknown_key
 from optlab.spec.document import Document, Key, parse_document, read_document
 from optlab.spec.exclusions import Exclusion, read_exclusions
+from optlab.spec.limits import MAX_CELLS, MAX_TRIALS
 from optlab.spec.overrides import apply_override
 from optlab.spec.settings import MinEffect, Train, Tune
 from optlab.spec.trial import Choice
@@ -106,6 +111,8 @@ def load_suite(
     train = _with_initial_weights(_settings(Train, document, "train"), document, folder)
     mode: Literal["matrix", "vary"] = "vary" if given.get("vary") is not None else "matrix"
     matrix = _axes_given(document, mode)
+    seeds = _seeds(document)
+    _check_size(document, mode, matrix, len(seeds))
     workloads: list[Choice] = reader.read_axis("workload", given["workload"], ("workload",))
     axes = {
         axis: reader.read_axis(axis, matrix.get(axis, catalog.default(axis).name), (mode, axis))
@@ -114,13 +121,13 @@ def load_suite(
     measure, *more = reader.read_axis("measure", given.get("measure"), ("measure",))
     if more:
         raise document.error(("measure",), "a suite has one measure")
-    seeds, tune = _seeds(document), None
-    if given.get("tune") not in (None, False, "no", "off"):
+    tune = None
+    if given.get("tune") not in (None, 0) and as_switch(given["tune"]) is not False:
         tune = _settings(Tune, document, "tune")
         tune = checked_tune(document, tune, axes["optimizer"], measure, seeds)
     return Suite(
-        name=str(given.get("name") or name),
-        description=str(given.get("description") or ""),
+        name=document.text(("name",), given.get("name")) or name,
+        description=document.text(("description",), given.get("description")),
         document=document,
         folder=folder,
         workloads=workloads,
@@ -139,15 +146,19 @@ def _open(source: Source) -> tuple[Document, str, Path]:
     if isinstance(source, Mapping):
         try:
             value = json.loads(json.dumps(dict(source), default=os.fspath))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"suite: must hold plain values alone ({error})") from None
         return Document(value, "suite"), "suite", Path.cwd()
-    path, built_in = Path(source).expanduser(), built_in_suites()
-    if os.path.exists(path) and not path.is_dir():
-        return read_document(path), path.stem, path.absolute().parent.resolve()
+    path, built_in = existing(Path(), os.fspath(source)), built_in_suites()
+    if path and not path.is_dir():
+        # Messages name the file as the user did. A file's name need not be valid UTF-8.
+        document = read_document(Path(source) if os.path.exists(source) else path)
+        return document, os.fsencode(path.stem).decode(errors="replace"), path.parent.resolve()
     if (name := str(source)) in built_in:
         return parse_document(built_in[name].read_text("utf-8"), name), name, Path.cwd()
-    nearby = [str(each) for end in ("yaml", "yml", "json") for each in path.parent.glob(f"*.{end}")]
+    beside = glob.escape(os.path.dirname(name))
+    patterns = [os.path.join(beside, f"*.{end}") for end in ("yaml", "yml", "json")]
+    nearby = [each for pattern in patterns if "\0" not in name for each in glob.glob(pattern)]
     raise InputError(
         f"{source}: is neither a file nor a built-in suite. {suggest(name, [*built_in, *nearby])}"
     )
@@ -176,19 +187,35 @@ def _axes_given(document: Document, mode: str) -> dict[str, Any]:
     return matrix
 
 
+def _check_size(document: Document, mode: str, matrix: dict[str, Any], seeds: int) -> None:
+    """Before any value is read, since a workload can take long to find its data."""
+    sizes = [len(listed(values, ())) for values in matrix.values()]
+    cells = math.prod(sizes) if mode == "matrix" else 1 + sum(size - 1 for size in sizes)
+    cells *= len(listed(document.value["workload"], ()))
+    if cells > MAX_CELLS:
+        cause = f"makes {cells:,} cells, and the limit is {MAX_CELLS:,}. Use vary, or split it."
+        raise document.error((mode,), cause)
+    if cells * seeds > MAX_TRIALS:
+        cause = f"makes {cells * seeds:,} trials, and the limit is {MAX_TRIALS:,}. Split the suite."
+        raise document.error(("seeds",), cause)
+
+
 def _with_initial_weights(train: Train, document: Document, folder: Path) -> Train:
     if train.init_from is None:
         return train.model_copy(update={"init_digest": None, "init_strict": True})
-    path = Path(os.path.abspath(folder / os.path.expanduser(train.init_from)))
-    if not os.path.isfile(path):
-        cause = f"there is no file {path}. Paths start at the suite's folder."
+    found = existing(folder, train.init_from)
+    if found is None or not found.is_file():
+        cause = f"there is no file {folder / train.init_from}. Paths start at the suite's folder."
         raise document.error(("train", "init_from"), cause)
+    path = Path(os.path.abspath(found))
     return train.model_copy(update={"init_from": str(path), "init_digest": file_digest(path)})
 
 
 def _seeds(document: Document) -> list[int]:
     seeds: dict[int, None] = {}
     for key, item in listed(document.value.get("seeds", 0), ("seeds",)):
+        if isinstance(item, str) and "," in item:
+            raise document.error(key, f"'{item}' has a comma. Write a list in brackets: [{item}]")
         try:
             seed = read_int(item)
         except ValueError as error:
@@ -205,8 +232,9 @@ def _seeds(document: Document) -> list[int]:
 
 def _settings(kind: type[Settings], document: Document, name: str) -> Settings:
     value = document.value.get(name)
+    switched_on = kind is Tune and as_switch(value)
     try:
-        return kind.model_validate({} if value is None or value in (True, "yes", "on") else value)
+        return kind.model_validate({} if value is None or switched_on else value)
     except ValidationError as error:
         fault = error.errors()[0]
     key: Key = (name, *fault["loc"])
@@ -223,6 +251,8 @@ def _settings(kind: type[Settings], document: Document, name: str) -> Settings:
         cause = str(context["error"])
     elif fault["type"] == "model_type":
         cause = f"must be a mapping, not {fault['input']!r}"
+        if re.match(r"\w+\s*[:=]", str(fault["input"])):
+            cause += ". Write key: value, with a space after the colon."
     else:
         cause = f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
     raise document.error(key, cause)

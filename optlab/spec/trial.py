@@ -81,6 +81,12 @@ class Cell(Record):
         return digest([self.group, choices, self.versions])
 
     @property
+    def search_path(self) -> tuple[str, ...]:
+        """Of the first of its choices that is the user's own code. A result's inputs start here."""
+        choices = (self.workload, *self.choices.values())
+        return next((choice.search_path for choice in choices if choice.search_path), ())
+
+    @property
     def slot(self) -> tuple[str, ...]:
         """What a user would call "the same cell" after changing its settings, code or libraries."""
         labels = (choice.label for choice in self.choices.values())

@@ -8,6 +8,7 @@ from optlab.catalog.option import Option
 from optlab.errors import suggest
 from optlab.spec.choices import listed
 from optlab.spec.document import Document, Key
+from optlab.spec.loose import read_loose
 from optlab.spec.settings import Tune
 from optlab.spec.trial import Choice
 
@@ -91,6 +92,8 @@ def _checked_values(
         hint = " For your own, give the option a value in the suite first." * own
         cause = f"no optimizer of this suite takes it. {suggest(name, known)}{hint}"
         raise document.error(key, cause)
+    if any(option.kind == "any" for _, option in takers):
+        given = read_loose(document, key, given)
     items = None if given in (None, "auto") else listed(given, key)
     if items == []:
         raise document.error(key, "needs at least one value")

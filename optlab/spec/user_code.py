@@ -9,11 +9,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.machinery import PathFinder
+from itertools import zip_longest
 from pathlib import Path
 
+from optlab.catalog.option import Kind
 from optlab.errors import InputError, suggest
+from optlab.sources.paths import path_from
 
 _INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
+_KINDS: dict[str, Kind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class UserCode:
     """Of the file and every file of the user's own that it imports."""
     keywords: tuple[str, ...] | None
     """The arguments that it takes, where its source shows them all."""
+    kinds: dict[str, Kind]
+    """The type of each argument whose annotation or default shows a plain one."""
 
 
 def find_user_code(target: str, folder: Path) -> UserCode:
@@ -35,7 +41,7 @@ def find_user_code(target: str, folder: Path) -> UserCode:
         raise InputError(f"write '{target}' as file.py:name or package.module:name")
     roots = list(dict.fromkeys([folder, Path.cwd()]))
     if where.endswith(".py"):
-        path = (folder / Path(where).expanduser()).resolve()
+        path = path_from(folder, where).resolve()
         if not path.is_file():
             nearby = [each.name for each in path.parent.glob("*.py")]
             hint = suggest(path.name, nearby) if nearby else "Paths start at the suite's folder."
@@ -46,7 +52,7 @@ def find_user_code(target: str, folder: Path) -> UserCode:
         if found is None:
             raise InputError(f"there is no module '{where}' beside the suite or installed")
         path, module = found, where.rpartition(".")[2]
-    tree = _parse(path)
+    arguments = _arguments(_parse(path), attribute, path)
     digest = hashlib.sha256(attribute.encode())
     if _is_installed(path):
         owners = metadata.packages_distributions().get(where.partition(".")[0], [])
@@ -59,7 +65,8 @@ def find_user_code(target: str, folder: Path) -> UserCode:
         module=module,
         search_path=tuple(map(str, dict.fromkeys(roots))),
         digest=digest.hexdigest(),
-        keywords=_keywords(tree, attribute, path),
+        keywords=_keywords(arguments),
+        kinds=_kinds(arguments) if arguments else {},
     )
 
 
@@ -89,7 +96,7 @@ def _parse(path: Path) -> ast.Module | None:
     try:
         return ast.parse(path.read_bytes(), str(path))
     except SyntaxError as error:
-        raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
+        raise InputError(f"{path}:{error.lineno or 1}: {error.msg}") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
 
@@ -127,7 +134,7 @@ def _imports(path: Path, roots: list[Path]) -> Iterator[Path | None]:
                     yield _module_file(".".join(parts[:length]), where)
 
 
-def _keywords(tree: ast.Module | None, attribute: str, path: Path) -> tuple[str, ...] | None:
+def _arguments(tree: ast.Module | None, attribute: str, path: Path) -> ast.arguments | None:
     """Also checks that the file can define the attribute at all."""
     if tree is None:
         return None
@@ -145,6 +152,26 @@ def _keywords(tree: ast.Module | None, attribute: str, path: Path) -> tuple[str,
     if isinstance(node, ast.ClassDef):
         methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
         node = next((each for each in methods if each.name == "__init__"), None)
-    if node is None or node.args.kwarg:
+    return node.args if node else None
+
+
+def _keywords(arguments: ast.arguments | None) -> tuple[str, ...] | None:
+    if arguments is None or arguments.kwarg:
         return None
-    return tuple(arg.arg for arg in (*node.args.args, *node.args.kwonlyargs) if arg.arg != "self")
+    return tuple(arg.arg for arg in (*arguments.args, *arguments.kwonlyargs) if arg.arg != "self")
+
+
+def _kinds(arguments: ast.arguments) -> dict[str, Kind]:
+    positional = zip_longest(reversed(arguments.args), reversed(arguments.defaults))
+    kinds = {}
+    for arg, default in (
+        *positional,
+        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+    ):
+        if arg is None:  # the default of a positional-only argument
+            continue
+        shown = type(default.value).__name__ if isinstance(default, ast.Constant) else ""
+        shown = ast.unparse(arg.annotation).removesuffix(" | None") if arg.annotation else shown
+        if shown in _KINDS:
+            kinds[arg.arg] = _KINDS[shown]
+    return kinds

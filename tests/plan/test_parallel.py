@@ -86,7 +86,7 @@ def test_a_users_config_sets_the_options_that_the_planner_reads(tmp_path):
     ("text", "words"),
     [
         ('{"zero_optimization": {"stage": 3}}', "stage is 1 here, but 3 in"),
-        ('{"zero_optimization": {"stage": "high"}}', r"ds\.json: zero_optimization\.stage"),
+        ('{"zero_optimization": {"stage": "high"}}', r"ds\.json:1: zero_optimization\.stage"),
         ('{"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}', "cpu or none"),
         ('{"compression_training": {}}', "qat-int8"),
         ('{"fp16": true}', "fp16 must be a JSON object"),
