@@ -51,7 +51,7 @@ class Technique:
     def with_defaults(self, given: Options) -> dict[str, Any]:
         """The options in force: the defaults, then the named size, then those given."""
         options = {key: option.default for key, option in self.options.items()}
-        options |= self.sizes.get(given.get("size") or options.get("size") or "", {})
+        options |= self.sizes.get(str(given.get("size") or options.get("size")), {})
         options |= given
         return {
             key: value
