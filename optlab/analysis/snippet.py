@@ -1,7 +1,10 @@
 """Python that sets a cell up in the user's own code, from the recipes of its techniques."""
 
+import json
+import re
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 from optlab import catalog
 from optlab.catalog import Technique
@@ -26,9 +29,9 @@ def snippet(cell: Cell) -> str:
     try:
         recipe, left_out = _recipe(cell)
     except InputError as error:
-        return f"# There is no code for {cell.label!r}: {str(error)!r}\n"
+        return _comment(f"There is no code for {cell.label!r}: {str(error)!r}") + "\n"
     train = cell.train
-    head = [f"# Sets up {cell.label!r}.", *left_out, "import contextlib"]
+    head = [_comment(f"Sets up {cell.label!r}."), *left_out, "import contextlib"]
     methods = [_init(cell, recipe), _loss(recipe)]
     if recipe.trains:
         methods.append(_step(cell, recipe))
@@ -44,13 +47,38 @@ def snippet(cell: Cell) -> str:
     return "\n".join(head) + f"\n\n\n{trainer}\n"
 
 
+def _comment(quoted: str) -> str:
+    """Near the top, Python takes `coding: x` for the file's encoding, which can undo quoting."""
+    return "# " + re.sub(r"coding(?=[:=])", "coding ", quoted)
+
+
 def _block(header: str, lines: list[str]) -> str:
     return header + "\n" + textwrap.indent("\n".join(lines), "    ")
 
 
+def _options(cell: Cell, axis: str) -> dict[str, Any]:
+    """Recipes trust their options, and anyone may have edited a stored cell, so check them."""
+    choice = cell.choices.get(axis)
+    if choice is None or choice.axis != axis:
+        raise InputError(f"it names no {axis}")
+    technique, options = choice.technique, {}
+    for name, value in choice.options.items():
+        try:
+            json.dumps(value, allow_nan=False)
+            if name in technique.options:
+                read = technique.options[name].read(value)
+                value = value if value == read else read
+            elif axis != "optimizer" and not technique.open_options:
+                raise ValueError("is no option of it")
+        except ValueError as error:
+            raise InputError(f"{choice.name}: {name}: {error}") from None
+        options[name] = value
+    return technique.with_defaults(options)
+
+
 def _recipe(cell: Cell) -> tuple[Recipe, list[str]]:
-    options = {axis: c.technique.with_defaults(c.options) for axis, c in cell.choices.items()}
-    traits = {axis: c.technique.traits_with(options[axis]) for axis, c in cell.choices.items()}
+    options = {axis: _options(cell, axis) for axis in catalog.AXES}
+    traits = {axis: cell.choices[axis].technique.traits_with(options[axis]) for axis in options}
     recipe = Recipe(
         cell=dict(options),
         traits=frozenset().union(*traits.values()),
@@ -68,7 +96,7 @@ def _recipe(cell: Cell) -> tuple[Recipe, list[str]]:
         if write := _writer(choice.technique, traits[axis]):
             write(recipe, own)
         elif axis != "optimizer" and choice.name != catalog.default(axis).name:
-            left_out.append(f"# NOT INCLUDED, so add it: {axis} {choice.name!r}, {own!r}.")
+            left_out.append(_comment(f"NOT INCLUDED, so add it: {axis} {choice.name!r}, {own!r}."))
     if "warmup_steps" in cell.choices["optimizer"].technique.options and _averages(recipe):
         recipe.optimizer_options.setdefault("warmup_steps", recipe.warmup_steps)
     return recipe, left_out
