@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optlab.analysis import load, read_comparison
+from optlab.errors import InputError
 from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
@@ -17,6 +18,7 @@ from optlab.report import render
 from optlab.report.progress import ProgressDisplay
 from optlab.spec.suite import Source
 from optlab.store import ResultFolder
+from optlab.targets import end_import
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +50,8 @@ def run(
     `suite` is a file, a built-in name or a mapping. Bad input raises `optlab.InputError`.
     `devices`, `shard`, `launcher` and the Slurm resources after it are the command's options.
     """
+    end_import()
+    _refuse_live_code(suite, "suite")
     if is_follower():  # under torchrun, rank 0 alone has the results
         import pandas
 
@@ -83,6 +87,25 @@ def run(
         return pd.DataFrame()
     write_report(finished.folder, listener)
     return load(finished.folder)
+
+
+def _refuse_live_code(value: object, key: str) -> None:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            _refuse_live_code(item, f"{key}.{name}")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _refuse_live_code(item, f"{key}.{index}")
+    elif (
+        callable(value)
+        or callable(getattr(value, "loss", None))  # a Workload, without importing torch
+        or (isinstance(value, str) and value.startswith("__main__:"))
+    ):
+        raise InputError(
+            f"{key}: each trial has a process of its own, which cannot see this one's objects. "
+            'Name the file that defines it, as in {"target": "model.py:make"}. '
+            "In a notebook, begin its cell with `%%writefile model.py`."
+        )
 
 
 def write_report(folder: Path, listener: Listener) -> Comparison:

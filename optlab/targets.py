@@ -4,15 +4,48 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from contextvars import ContextVar
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_GUARD = 'Put that call under `if __name__ == "__main__":`.'
+_importing: ContextVar[bool] = ContextVar("importing", default=False)
+
+cut_short: list[Path] = []
+"""The scripts that were imported only as far as their call of `optlab.run`."""
+
+
+class ScriptError(Exception):
+    pass
+
+
+class _RunsASuite(BaseException):
+    """Not an Exception, which the script might catch."""
+
+
+def end_import() -> None:
+    """A script that runs a suite and is its target would start the suite again in every trial."""
+    if _importing.get():
+        raise _RunsASuite
+
 
 def load_target(target: str) -> Any:
     where, _, attribute = target.rpartition(":")
-    module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    token = _importing.set(True)
+    try:
+        is_file = where.endswith(".py")
+        module = _load_file(Path(where)) if is_file else importlib.import_module(where)
+    except _RunsASuite:
+        raise ScriptError(f"importing {where} calls optlab.run. {_GUARD}") from None
+    finally:
+        _importing.reset(token)
+    first = attribute.partition(".")[0]
+    if is_file and Path(where).resolve() in cut_short and not hasattr(module, first):
+        raise ScriptError(
+            f"{Path(where).name} calls optlab.run before it defines {first}. {_GUARD}"
+        )
     return reduce(getattr, attribute.split("."), module)
 
 
@@ -31,6 +64,8 @@ def _load_file(path: Path) -> ModuleType:
         try:
             # Compiled from source: cached bytecode can miss an edit made within the same second.
             exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+        except _RunsASuite:
+            cut_short.append(path)
         except BaseException:
             del sys.modules[name]
             raise

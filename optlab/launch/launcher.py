@@ -57,7 +57,7 @@ class Launcher(ABC):
 
     def stands(self, result: Result, trial: Trial) -> bool:
         """Whether a stored result settles its trial."""
-        if have_changed(result.inputs, trial.cell.workload.search_path):
+        if have_changed(result.inputs, trial.cell.search_path):
             return False
         return _is_final(result) and (result.status == "ok" or not self.retry)
 

@@ -16,7 +16,7 @@ from optlab.errors import InputError, InvalidError, UnavailableError
 from optlab.files import is_full_disk
 from optlab.measure.recorder import TrialContext
 from optlab.spec.result import Result, Status
-from optlab.targets import load_target
+from optlab.targets import ScriptError, cut_short, load_target
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 _ALWAYS_RECORDED = ("torch", "torch-optlab", "numpy", "triton")
@@ -55,6 +55,10 @@ def run_trial(context: TrialContext) -> Result:
             reason = " ".join(
                 f"{e.technique}: expected {e.claim}; saw {e.observed}." for e in failed
             )
+    context.recorder.notes += [
+        f"{path.name} has no main guard, so trials saw it as it is at its first call of optlab.run."
+        for path in cut_short
+    ]
     recorded = (*_ALWAYS_RECORDED, *trial.cell.versions)
     packages = {
         name: version for name, version in context.host.packages.items() if name in recorded
@@ -88,7 +92,7 @@ def classify(error: BaseException) -> tuple[Status, str]:
     """The status that an exception stands for, and a reason of one line."""
     message = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
     message = message.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
-    if isinstance(error, InvalidError | InputError):
+    if isinstance(error, InvalidError | InputError | ScriptError):
         return "invalid", message
     if isinstance(error, UnavailableError):
         return "unavailable", message

@@ -1,7 +1,8 @@
 """What a trial has measured so far. It outlives a failure, so partial curves are kept."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,3 +61,16 @@ class TrialContext:
     progress: Callable[[int, float | None], None] = lambda step, loss: None
     saving: Callable[[], None] = lambda: None
     """Tells the supervisor that a trial which it stopped is saving, and needs time."""
+
+    @contextmanager
+    def watching_workload(self) -> Iterator[None]:
+        """Note what the workload reads and imports, if it is the user's own."""
+        choice = self.trial.cell.workload
+        if not choice.target:
+            yield
+            return
+        with (
+            self.inputs.importing(choice.search_path),
+            self.inputs.watching(choice.search_path, choice.options.values()),
+        ):
+            yield

@@ -5,12 +5,14 @@ them has changed.
 """
 
 import builtins
+import hashlib
 import io
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,7 +24,6 @@ from optlab.sources.cache import remembered_digest
 _MOST_FILES = 1000
 _CODE = (".py", ".pyc")
 _NOT_FILES = (Path("/proc"), Path("/sys"), Path("/dev"))
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 class InputWatch:
@@ -42,7 +43,7 @@ class InputWatch:
             for name in sorted(sys.modules.keys() - before) if folders else ():
                 if path := _own_source(name):
                     with suppress(InputError):
-                        self._modules[os.path.relpath(path, folders[0])] = remembered_digest(path)
+                        self._modules[os.path.relpath(path, folders[0])] = _digest(path)
 
     @contextmanager
     def watching(self, folders: Sequence[str], options: Iterable[Any]) -> Iterator[None]:
@@ -83,7 +84,7 @@ class InputWatch:
             name = os.path.relpath(path, self._home)
             if _stamp(path) == stamp:
                 with suppress(InputError):
-                    found[name] = remembered_digest(path)
+                    found[name] = _digest(path)
             elif self._only_read.get(path):
                 found[name] = "edited during the trial"
         return found
@@ -96,9 +97,14 @@ class InputWatch:
 def have_changed(digests: Mapping[str, str], folders: Sequence[str]) -> bool:
     """A file that is gone does not count: its results may have been copied to another machine."""
     paths = {name: Path(folders[0], name) for name in digests}
-    return any(
-        _stamp(path) and remembered_digest(path) != digests[name] for name, path in paths.items()
-    )
+    return any(_stamp(path) and _digest(path) != digests[name] for name, path in paths.items())
+
+
+def _digest(path: Path) -> str:
+    if path.suffix == ".py":
+        with suppress(OSError):  # line ends change nothing in code
+            return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return remembered_digest(path)
 
 
 def _own_source(module: str) -> Path | None:
@@ -108,9 +114,15 @@ def _own_source(module: str) -> Path | None:
         return None
     path = Path(os.path.abspath(file))
     library = Path(sysconfig.get_path("stdlib"))
-    if _INSTALLED & set(path.parts) or any(map(path.is_relative_to, (library, cache_folder()))):
+    if path.is_relative_to(library) or any(map(_holds_packages, path.parents)):
         return None
-    return path
+    return None if path.is_relative_to(cache_folder()) else path
+
+
+@cache
+def _holds_packages(folder: Path) -> bool:
+    installed = folder.name in ("site-packages", "dist-packages")
+    return installed or (str(folder) in sys.path and any(folder.glob("*.dist-info")))
 
 
 def _numpys_openers() -> dict[Any, Any]:

@@ -1,7 +1,5 @@
 """The one order in which a trial is put together."""
 
-from contextlib import nullcontext
-
 import torch
 
 from optlab.errors import InvalidError
@@ -23,8 +21,9 @@ def build(context: TrialContext) -> Run:
     run = start(context)
     apply(run, *SHAPING)
     rehearse(run)
-    apply(run, "compile", "update", "parallel", "optimizer")
-    run.updater = run.make_updater(run)
+    with context.inputs.importing(run.cell.search_path):
+        apply(run, "compile", "update", "parallel", "optimizer")
+        run.updater = run.make_updater(run)
     for treatment in run.treatments.values():
         treatment.ready()
     return run
@@ -34,10 +33,8 @@ def start(context: TrialContext) -> Run:
     """A run with its workload built from the trial's seed, and no technique applied yet."""
     if threads := context.trial.cell.train.threads:
         torch.set_num_threads(threads)
-    choice = context.trial.cell.workload
-    watching = context.inputs.watching(choice.search_path, choice.options.values())
-    with watching if choice.target else nullcontext():
-        run = Run(context, make_workload(choice, context.trial.seed))
+    with context.watching_workload():
+        run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
     run.model.train(run.trains)
     load_initial_weights(run)
     return run

@@ -128,7 +128,7 @@ class ResumableTraining(Training):
         with self.footprint.meter.looking_away():
             if (state := self.files.read_latest()) is None:
                 return
-            if have_changed(state["inputs"], self.run.cell.workload.search_path):
+            if have_changed(state["inputs"], self.run.cell.search_path):
                 self.recorder.notes.append("Its data changed after a checkpoint; it started over.")
                 self.files.clear()
                 return

@@ -48,7 +48,7 @@ def forward_pass(run: Run, batch: Any) -> Tensor:
 def rehearse(run: Run) -> None:
     """One eager forward pass, in which treatments watch what really runs."""
     run.matmuls = MatmulWatch()
-    with without_trace(run), run.eagerly():
+    with without_trace(run), run.eagerly(), run.context.watching_workload():
         batch = first_batch(run)
         with run.entering("watch_rehearsal"), run.matmuls:
             output = forward_pass(run, batch)
