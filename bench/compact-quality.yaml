@@ -1,5 +1,6 @@
 description: CompactAdamW against torch's AdamW on the nanogpt-cpu recipe, over paired seeds.
-workload: {name: gpt, data: shakespeare, depth: 4, heads: 4, width: 128, context: 64}
+# The target is the reference gpt, with a faster bf16 matmul for CPUs that emulate it.
+workload: {target: "widened.py:gpt", data: shakespeare, depth: 4, heads: 4, width: 128, context: 64}
 train:
   steps: 2000
   batch_size: 12
@@ -12,5 +13,8 @@ matrix:
   optimizer:
     - &recipe {name: adamw, lr: 1e-3, betas: [0.9, 0.99], weight_decay: 0.1}
     - {<<: *recipe, name: compact-adamw}
+    - {<<: *recipe, name: compact-adamw, state_bits: 4}
   precision: [fp32, bf16-true]
-exclude: [{optimizer: adamw, precision: bf16-true}]
+exclude:
+  - {optimizer: adamw, precision: bf16-true}
+  - {optimizer: {name: compact-adamw, state_bits: 4}, precision: bf16-true}
