@@ -33,8 +33,10 @@ class Int8Linear(bnb.nn.Linear8bitLt):
                 self.weight.SCB = self.weight.SCB.to(x.device)
             state.CB, state.SCB = self.weight.data, self.weight.SCB
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        # The library's backward pass takes matrices only.
-        out = bnb.matmul(x.reshape(-1, self.in_features), weight, bias=bias, state=state)
+        rows = x.reshape(-1, self.in_features)  # The library's backward pass takes matrices only.
+        # Without AVX-512 it sums the codes' products in a float matmul, which overflows in fp16.
+        with torch.autocast("cpu", enabled=False):
+            out = bnb.matmul(rows, weight, bias=bias, state=state)
         if not state.has_fp16_weights and not torch.compiler.is_compiling() and x.numel():
             _release_input(out.grad_fn)
         return out.reshape(*x.shape[:-1], self.out_features)

@@ -29,6 +29,17 @@ def test_trainable_int8_evaluates_the_current_weight(grad):
         assert relative_error(layer.eval()(x), -before) < 0.03
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_int8_evaluates_under_autocast(trainable, dtype):
+    plain, x = nn.Linear(32, 64), torch.randn(30, 32)
+    layer = onn.convert_linear(plain, "int8", trainable=trainable)
+    with torch.no_grad(), torch.autocast("cpu", dtype):
+        output = layer(x)
+    assert output.dtype == dtype
+    assert relative_error(output.float(), plain(x)) < 0.02
+
+
 @pytest.mark.parametrize("kind", ["int8", "nf4"])
 def test_frozen_layers_match_the_librarys_own(kind):
     plain, x = nn.Linear(64, 48).requires_grad_(False), torch.randn(6, 64, requires_grad=True)
