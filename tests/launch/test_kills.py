@@ -43,8 +43,8 @@ def finished(folder):
     """The files of the finished trials. Every other result must be one that runs again."""
     store, found = ResultFolder(folder), {}
     for result in store.results(pytest.fail):
-        assert result.status == "ok" or result.stopped_from_outside, result.reason
-        if result.status == "ok":
+        if not result.stopped_from_outside:
+            assert result.status in ("ok", "diverged"), result.reason
             found[result.trial.id] = store.result_path(result.trial).read_bytes()
     return found
 

@@ -46,7 +46,7 @@ def command():
             write(self, path, text)
 
     def watched_write_result(self, result):
-        with reaching_at_fsync("result", result.status == "ok" and result.trial.id):
+        with reaching_at_fsync("result", not result.stopped_from_outside and result.trial.id):
             write_result(self, result)
 
     ResultFolder.write, ResultFolder.write_result = watched_write, watched_write_result

@@ -1,0 +1,110 @@
+"""Files that the first release wrote. Every later release must pass these tests as they are."""
+
+import json
+import shutil
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch
+from support import saved_states
+from support.command import optlab
+from support.saved_states import CASES, ENDS_AFTER, SAVED_AFTER
+from support.trials import host
+
+from optlab import optim
+from optlab.measure.outcome import run_trial
+from optlab.measure.recorder import TrialContext
+from optlab.spec.result import Result
+from optlab.spec.suite import load_suite
+from optlab.store import ResultFolder
+from optlab.store.formats import read_stored
+
+KEPT = Path(__file__).parents[1] / "fixtures" / "format-1"
+RESULTS = KEPT / "results"
+
+
+def raw(part):
+    return {path.stem: json.loads(path.read_text()) for path in (RESULTS / part).iterdir()}
+
+
+def test_the_folder_opens_whole():
+    folder, trials = ResultFolder(RESULTS), raw("trials")
+    results = {result.trial.id: result for result in folder.results(pytest.fail)}
+    assert {id_: (result.status, result.losses) for id_, result in results.items()} == {
+        id_: (stored["status"], stored["losses"]) for id_, stored in trials.items()
+    }
+    runs = folder.runs(pytest.fail)
+    assert [run.name for run in runs] == ["tuned", "slow", "failures"]
+    assert [load_suite(run.suite).seeds for run in runs] == [[0, 1], [0], [0]]
+
+
+def test_the_folder_reports_its_statuses_and_tuned_figures(tmp_path):
+    status, out, err = optlab("report", RESULTS, "--format", "json")
+    assert (status, err) == (0, "")
+    rows = json.loads(out)
+    assert sorted((x["workload"], x["optimizer"], x["status"]) for x in rows) == [
+        ("failing", "prodigy", "inactive"),
+        ("failing", "prodigy", "invalid"),
+        ("failing", "sgd", "diverged"),
+        ("mlp", "adamw", "ok"),
+        ("mlp", "adamw", "unavailable"),
+        ("mlp", "sgd", "ok"),
+        ("slow", "adamw", "timeout"),
+    ]
+    [tuned] = [run for run in raw("runs").values() if run["name"] == "tuned"]
+    assert len(tuned["tunings"]) == 2
+    for tuning in tuned["tunings"]:
+        wanted = ("mlp", tuning["optimizer"], "ok")
+        [row] = [x for x in rows if (x["workload"], x["optimizer"], x["status"]) == wanted]
+        losses = [
+            stored["val_loss"]
+            for stored in raw("trials").values()
+            if stored["trial"]["purpose"] == "measure"
+            and stored["trial"]["cell"]["label"] == row["label"]
+            and stored["trial"]["cell"]["workload"]["label"] == "mlp"
+        ]
+        assert len(losses) == 2
+        assert (row["lr"], row["val_loss"]) == pytest.approx((tuning["best"]["lr"], mean(losses)))
+    assert optlab("report", RESULTS, "-o", tmp_path / "report.html")[0] == 0
+    assert "diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_the_checkpoint_resumes(tmp_path):
+    folder = shutil.copytree(KEPT / "stopped", tmp_path / "stopped")
+    [checkpoint] = folder.glob("checkpoints/*/*.pt")
+    assert torch.load(checkpoint, weights_only=True)["optlab_checkpoint"] == 1
+    unbroken = read_stored(folder / "unbroken.json", Result)
+    resumed = run_trial(TrialContext(unbroken.trial, host(), torch.device("cpu"), folder=folder))
+    assert (resumed.status, resumed.details["resumed_at"]) == ("ok", [5])
+    assert resumed.losses == pytest.approx(unbroken.losses, rel=1e-4)
+    assert resumed.val_loss == pytest.approx(unbroken.val_loss, rel=1e-4)
+
+
+def go_on(name, with_state):
+    """How far from the recorded weights it ends, as a share of their move, and its loss scale."""
+    saved, case = torch.load(KEPT / "states" / f"{name}.pt", weights_only=True), CASES[name]
+    model, optimizer = saved_states.build(case)
+    model.load_state_dict(saved["model"])
+    if with_state:
+        optimizer.load_state_dict(saved["optimizer"])
+    before = saved_states.weights(model, case)
+    saved_states.train(model, optimizer, case, range(SAVED_AFTER, ENDS_AFTER))
+    missed = saved_states.weights(model, case) - before - saved["moved"]
+    same_scale = saved_states.loss_scale(optimizer) == saved["loss_scale"]
+    return float(missed.norm() / saved["moved"].norm()), same_scale
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_saved_state_goes_on_to_the_recorded_weights(name):
+    missed, same_scale = go_on(name, with_state=True)
+    assert missed < CASES[name].tolerance
+    assert same_scale
+    assert go_on(name, with_state=False)[0] > 3 * CASES[name].tolerance
+
+
+def test_every_kept_state_is_tried_and_every_optimizer_has_one():
+    assert {path.stem for path in (KEPT / "states").iterdir()} == set(CASES)
+    exported = [getattr(optim, name) for name in optim.__all__]
+    ours = {x for x in exported if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)}
+    assert ours <= {type(saved_states.build(case)[1]) for case in CASES.values()}
