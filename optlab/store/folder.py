@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -23,7 +24,8 @@ _MOST_ROOM_BYTES = 1 << 26
 
 def slug(text: str) -> str:
     """Users' text as part of a file name."""
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:60] or "suite"
+    words = re.sub(r"\W+", "-", unicodedata.normalize("NFC", text).lower()).strip("-")
+    return words[:60].encode()[:180].decode(errors="ignore") or "suite"  # a name has 255 bytes
 
 
 @dataclass(frozen=True)
