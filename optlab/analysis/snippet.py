@@ -39,7 +39,7 @@ def snippet(cell: Cell) -> str:
     body = "\n\n".join(_block(header, lines) for header, *lines in map(list, methods))
     head += [f"import {module}" for module in ("pkgutil", "runpy") if f" {module}." in body]
     head += ["", "import torch", "", "import optlab"]
-    head += ["from optlab.optim.schedules import lr_factor"] * ("lr_factor(" in body)
+    head += ["from optlab.optim import lr_factor"] * ("lr_factor(" in body)
     head += ["", f"BATCH_SIZE = {train.batch_size}"]
     if recipe.trains:
         head += [f"STEPS = {train.steps}", f"ACCUMULATION = {train.accumulation}"]

@@ -25,7 +25,7 @@ def plan_row(cell: Cell, host: Host) -> dict[str, Any]:
     verdict = judge(cell, host)
     return {
         "label": cell.label,
-        "workload": cell.workload.name,
+        "workload": cell.workload.label,
         **{axis: choice.name for axis, choice in cell.choices.items()},
         "status": verdict.status,
         "reason": verdict.reason,
