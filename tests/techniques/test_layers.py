@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch.nn.functional as F
 from support.swapped_trials import failed_claims, ok, trial, verdict
@@ -30,6 +32,7 @@ OTHERS = [
 def test_each_kind_trains_beside_other_techniques(axes, other):
     curve = ok(**axes, **other).curves["val_loss"].values
     assert curve[-1] < curve[0]
+    assert curve[0] == pytest.approx(math.log(128), abs=0.1)  # untrained, on 128 tokens
 
 
 def test_frozen_kinds_store_fewer_bytes_for_the_same_parameters():
