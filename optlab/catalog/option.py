@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from optlab.errors import suggest
@@ -86,6 +87,7 @@ class Option:
         raise ValueError(f"unknown value '{value}'. {suggest(str(value), self.choices)}")
 
 
+@lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
     """A name with its case and separators evened out: `AdamW_8bit` is `adamw8bit`."""
     return re.sub(r"[-_\s]", "", name.lower())

@@ -131,6 +131,8 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
         total = params.take("total_num_steps", COUNT)
         if total and draft.train.setdefault("steps", total) != total:
             given["total_num_steps"] = total
+    if params.has("warmup_type"):
+        given["warmup_type"] = params.take_word("warmup_type", ())
     read = {key[-1] for key in params.fates if key[:-1] == params.path}
     given |= {n: params.take_loose(n) for n in params.names() if n not in read and params.has(n)}
     if engine:

@@ -163,7 +163,7 @@ def _adapter(config: Config, draft: Draft, swift: bool) -> bool:
 def _schedule(config: Config, draft: Draft, defaults: dict[str, Any]) -> None:
     kind = config.take_word("lr_scheduler_type", _SHAPES, defaults["schedule"])
     steps, ratio = (
-        config.take("warmup_steps", AMOUNT),
+        config.take("warmup_steps", Option("float", maximum=1e12)),
         config.take("warmup_ratio", Option("float", below=1)),
     )
     if steps and ratio:

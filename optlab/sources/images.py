@@ -13,7 +13,7 @@ from optlab.errors import InputError
 from optlab.sources import image_files
 from optlab.sources.cache import Facts, prepared
 from optlab.sources.mapped import Stored
-from optlab.sources.source import IMAGE_NAMES, Source, find
+from optlab.sources.source import IMAGE_NAMES, Source, find, read_rows
 
 _BLOCK_VALUES = 1 << 22
 _MOST_CLASSES = 1 << 20
@@ -117,7 +117,7 @@ class _Split:
         rows = max(_BLOCK_VALUES // math.prod(shape), 1)
         for start in range(0, len(self.images), rows):
             with np.errstate(over="ignore"):
-                block = self.images[start : start + rows].astype(self.dtype)
+                block = read_rows(self.origin, self.images, start, rows).astype(self.dtype)
             block = block.transpose(0, 3, 1, 2) if self._channels_last else block
             block = block.reshape(-1, *shape)
             if not (finite := np.isfinite(block).all((1, 2, 3))).all():
@@ -126,12 +126,13 @@ class _Split:
             yield start, block
 
     def class_numbers(self) -> np.ndarray:
-        labels, count = np.asarray(self.labels), len(self.images)
+        labels, count = self.labels, len(self.images)
         if labels.shape not in ((count,), (count, 1)) or labels.dtype.kind not in "biuf":
             raise InputError(
                 f"{self.origin}: the labels are {labels.dtype} of shape {labels.shape}. "
                 f"The {count} images need one class number each."
             )
+        labels = read_rows(self.origin, labels, 0, count)
         values = labels.ravel().astype(np.float64)
         good = (values >= 0) & (values < _MOST_CLASSES) & (values == np.floor(values))
         if not good.all():

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,11 +83,24 @@ def open_hdf5(path: Path) -> Iterator[dict[str, Any]]:
         import h5py
     except ImportError:
         raise InputError(f"{path}: reading HDF5 needs h5py. Run: pip install h5py") from None
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(h5py.File(path, "r"))
+            names: list[Any] = []
+            file.visit(names.append)
+            # A name that is not UTF-8 comes as bytes.
+            named = {name: file[name] for name in names if isinstance(name, str)}
+            datasets = {name: x for name, x in named.items() if isinstance(x, h5py.Dataset)}
+            for dataset in datasets.values():
+                _ = dataset.dtype  # a damaged type is refused only when it is asked for
+        except Exception as error:  # h5py turns the library's errors into many built-in ones.
+            raise InputError(f"{path}: is not a readable HDF5 file: {error}") from None
+        yield datasets
+
+
+def read_rows(origin: Path | str, array: Any, start: int, count: int) -> Any:
+    """Rows of an array or an HDF5 dataset, whose damage shows only when they are read."""
     try:
-        file = h5py.File(path, "r")
-    except OSError as error:
-        raise InputError(f"{path}: is not a readable HDF5 file: {error}") from None
-    with file:
-        names: list[str] = []
-        file.visit(names.append)
-        yield {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
+        return array[start : start + count]
+    except (OSError, MemoryError) as error:
+        raise InputError(f"{origin}: cannot be read: {error}") from None

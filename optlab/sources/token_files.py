@@ -10,7 +10,7 @@ import numpy as np
 from optlab.errors import InputError, suggest
 from optlab.sources.cache import Facts, prepared
 from optlab.sources.mapped import Stored
-from optlab.sources.source import Source, open_hdf5
+from optlab.sources.source import Source, open_hdf5, read_rows
 
 FORMATS = ("bin", "npy", "hdf5")
 _MOST_TOKENS = 1 << 24
@@ -63,7 +63,7 @@ def _bin(path: Path, dtype: str) -> Stored:
 def _npy(path: Path) -> Stored:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError, OSError) as error:
+    except Exception as error:  # NumPy parses the header as Python, with all of its errors.
         raise InputError(f"{path}: is not a readable .npy file of numbers: {error}") from None
     _require_ids(path, array)
     if not array.flags.c_contiguous:
@@ -100,10 +100,7 @@ def _blocks(path: Path, array: Any) -> Iterator[np.ndarray]:
     row = math.prod(array.shape[1:])
     rows = max(_BLOCK_VALUES // row, 1)
     for start in range(0, len(array), rows):
-        try:
-            block = np.ravel(array[start : start + rows])
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error}") from None
+        block = np.ravel(read_rows(path, array, start, rows))
         if block.min() < 0 or int(block.max()) >= _MOST_TOKENS:
             place = int(np.argmax((block < 0) | (block.astype(np.int64) >= _MOST_TOKENS)))
             hint = " Check token_dtype." if path.suffix.lower() == ".bin" else ""

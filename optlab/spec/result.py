@@ -37,7 +37,7 @@ class Evidence(Stored):
 class Timing(Stored):
     step_seconds: Figure = None
     """Timed seconds over timed steps: no warm-up, no evaluation, periodic costs included."""
-    samples_per_step: int
+    samples_per_step: int = Field(ge=0)
     """Over all micro-batches and ranks."""
     tokens_per_step: Figure = None
     blocks: list[tuple[int, float]] = Field(default_factory=list)

@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 
 import pytest
@@ -142,8 +143,19 @@ def test_a_technique_that_is_no_longer_installed_gives_a_comment():
     assert code.startswith("# There is no code")
 
 
-def test_a_label_cannot_add_code():
+@pytest.mark.parametrize("label", ["x\nran = True\r#\x00", "coding: unicode_escape\nran = True #"])
+def test_a_label_cannot_add_code(label):
     names = {}
-    exec(snippet(results.cell("x\nran = True\r#\x00")), names)
+    exec(snippet(results.cell(label)).encode(), names)  # bytes, as Python reads a saved file
     assert "Trainer" in names
     assert "ran" not in names
+
+
+@pytest.mark.parametrize("axis", catalog.AXES)
+def test_no_stored_option_can_add_code(axis):
+    code = "float32), ran(), (1"
+    for name, technique in catalog.techniques(axis).items():
+        for key in {*technique.options, *technique.fixed, "autocast", "weights", code}:
+            choice = Choice(axis=axis, name=name, label=name, options={key: code})
+            tree = ast.parse(snippet(results.cell(**{axis: choice})))
+            assert "ran" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

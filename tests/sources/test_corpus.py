@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -122,6 +123,10 @@ PAIR = b'{"prompt": "a", "completion": "b"}\n'
         ("a.jsonl", b'{"body": "a"}', r"a\.jsonl:1: has neither.*\['body'\]. Set field"),
         ("a.jsonl", PAIR, r"a\.jsonl: its first 90% holds no pair"),
         ("a.jsonl", PAIR + PAIR.replace(b'"a"', b'""'), r"a\.jsonl:2: 'prompt' is empty"),
+        ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}', r"a\.jsonl:2: 'text' is set twice"),
+        ("a.jsonl", GOOD + b'{"text": "a"},', r"a\.jsonl:2: .*a comma has nothing after it"),
+        ("a.json", b"[\n" + GOOD + b"]", r"a\.json:1: must be an object, not an array"),
+        ("a.txt.gz", gzip.compress(b"text"), r"a\.txt\.gz: is compressed"),
         ("a.bin", b"", r"a\.bin: is empty"),
         ("a.bin", b"odd", r"a\.bin: its 3 bytes are no whole number of uint16"),
         ("a.bin", IDS.astype("<u4").tobytes(), r"a\.bin: read as uint16.*Set token_dtype"),

@@ -1,13 +1,17 @@
+import errno
 import gzip
 import hashlib
+import io
 import socket
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
 from optlab.errors import InputError
+from optlab.sources import download
 from optlab.sources.download import Published
 
 TEXT = b"To be, or not to be:\nthat is the question.\n" * 20
@@ -65,6 +69,24 @@ def test_a_bad_download_leaves_nothing(server, cache, path, cause):
     with pytest.raises(InputError, match=f"{cause}.*OPTLAB_DATA"):
         published(server, path).find()
     assert not [file for file in cache.rglob("*") if file.is_file()]
+
+
+def test_an_answer_without_end_is_cut_off(server, cache, monkeypatch):
+    monkeypatch.setattr(download, "_LARGEST_BYTES", 100)
+    with pytest.raises(InputError, match="far larger"):
+        published(server).find()
+    assert not [file for file in cache.rglob("*") if file.is_file()]
+
+
+def test_a_full_disk_is_not_taken_for_being_offline(server, monkeypatch):
+    class Full(io.RawIOBase):
+        def write(self, block):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda *_: Full())
+        with pytest.raises(InputError, match="the cache cannot be written: No space left"):
+            published(server).find()
 
 
 def test_being_offline_gives_the_remedy(server):

@@ -1,3 +1,4 @@
+import ast
 import json
 
 import pytest
@@ -44,6 +45,19 @@ def test_merge_keys_yield_to_own_keys_and_to_earlier_merges():
     assert parse_document(text, "s").value["c"] == {"x": 3, "y": 1, "z": 2}
 
 
+@pytest.mark.parametrize(
+    "items", ["0,1", "0,1,2", "1e-3,1e-2", "0,0.1", "0,1,2,\n  3,4", "'0','1'"]
+)
+def test_commas_without_spaces_still_part_a_list(items):
+    assert parse_document(f"a: [{items}]", "s").value == {"a": ast.literal_eval(f"[{items}]")}
+
+
+@pytest.mark.filterwarnings("error")
+def test_brackets_in_text_and_an_anchor_that_is_used_again_are_no_faults():
+    text = f"a: &x '{'[' * 200}'\nb: &x 2\nc: *x"
+    assert parse_document(text, "s").value == {"a": "[" * 200, "b": 2, "c": 2}
+
+
 def laughs(merge):
     lines = ["a0: &a0 {x: 1}"]
     for level in range(12):
@@ -60,13 +74,27 @@ def laughs(merge):
         ("a: [1, 2\nb: 3", "s:2: "),
         ("a: !!python/object/apply:os.getcwd []", "s:1: the tag .* is not supported"),
         ("a: 1\nb: \x07", "s:2: has a control character"),
+        ("a: 1\nb:\xa02\nc: 3", "s:2: has a no-break or invisible space"),
+        ("a:\n\xa0\xa0b: 1", "s:2: has a no-break or invisible space"),
+        ("```yaml\na: 1\n```", "s:1: has a Markdown fence"),
+        ('{\n  // why\n  "a": 1\n}', "s:2: has a comment in C's style"),
+        ('a: 1\nb: "C:\\Users\\me"', "s:2: has a backslash in double quotes"),
+        ("a:1\nb: 2", "s:1: needs a space after the colon"),
+        ("a: {b:1}", "s:1: 'b:1' needs a space after the colon"),
+        ("a: {betas: (0.9, 0.99)}", "s:1: has a list in round brackets"),
+        ("a: 1\nb: {lr: 1,5e-3}", "s:2: '1,5e-3' has a comma"),
+        ("a: 1\nb: [0,9, 0,99]", "s:2: '0,9' has a comma"),
+        ("a: [0.1,\n  0,5]", "s:2: '0,5' has a comma"),
+        ("a: [0,05]", "s:1: '0,05' has a comma"),
+        ("a: [1,5e-3]", "s:1: '1,5e-3' has a comma"),
+        (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 50}]", "limit of 1,000,000 characters"),
         ("a: &a [*a]", "nested deeper"),
         ("[" * 50_000, "nested deeper"),
         ("- " * 3000 + "x", "nested deeper"),
         (laughs(merge=False), "more than the limit"),
         (laughs(merge=True), "more than the limit"),
     ],
-    ids=range(10),
+    ids=range(24),
 )
 def test_faults_name_their_line_and_cause(text, message):
     with pytest.raises(InputError, match=message):

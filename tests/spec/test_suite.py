@@ -78,7 +78,7 @@ def test_defaults(load):
         ("name: adamw,", "name: admaw,", r":9: matrix\.optimizer\.0\.name: .* mean 'adamw'"),
         ("name: adamw,", "nmae: adamw,", r":9: .*nmae: unknown key\. Did you mean 'name'"),
         ("amsgrad", "amsgard", r":9: .*amsgard: unknown key\. Did you mean 'amsgrad'"),
-        ("0.001", "0,001", r":9: .*write a decimal point|:9: .*lr: must be above 0"),
+        ("0.001", "0,001", r":9: '0,001' has a comma; write a decimal point"),
         ("0.001", ".nan", r":9: .*lr: must be a finite number"),
         ("0.001", "-1e-3", r":9: .*lr: must be above 0"),
         ("[fp32]", "[bf16]", r":11: .*ambiguous.*bf16-mixed, bf16-true, bf16-master"),
