@@ -12,7 +12,7 @@ from optlab.analysis.rows import PHASES
 from optlab.analysis.target import compile_seconds
 from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
-from optlab.report.text import visible
+from optlab.report.text import for_chart
 
 Record = dict[str, Any]
 COMPONENTS = {
@@ -39,13 +39,13 @@ def cell_records(group: Group, entries: list[Entry], cells_in_all: int) -> list[
 def _record(group: Group, entry: Entry, points: int) -> Record:
     row = entry.row
     record: Record = {
-        "label": visible(entry.label),
-        "status": visible(entry.status),
+        "label": for_chart(entry.label),
+        "status": for_chart(entry.status),
         "ok": entry.ok,
         "baseline": entry is group.baseline,
     }
     if not entry.ok:
-        return record | {"reason": visible(entry.reason or "")}
+        return record | {"reason": for_chart(entry.reason or "")}
     seconds, peak = row["step_seconds"], row["peak_bytes"]
     record |= {
         "timed": not group.why_untimed(entry),
@@ -102,15 +102,15 @@ def _places(group: Group) -> dict[Entry, Record]:
     varied = [axis for axis in AXES if len({own.get(axis) for own in values.values()}) > 1]
     places = {
         entry: (
-            visible(str(own.get(varied[0]))),
-            visible(" ".join(str(own.get(axis)) for axis in varied[1:])),
+            for_chart(str(own.get(varied[0]))),
+            for_chart(" ".join(str(own.get(axis)) for axis in varied[1:])),
         )
         for entry, own in values.items()
         if varied
     }
     if len(set(places.values())) < len(group.entries):
         # Cells that no axis tells apart would hide each other.
-        places = {entry: (visible(entry.label), "") for entry in group.entries}
+        places = {entry: (for_chart(entry.label), "") for entry in group.entries}
     return {
         entry: {"row": row, "column": column, "order": order}
         for order, (entry, (row, column)) in enumerate(places.items())
@@ -131,7 +131,7 @@ def tuning_records(group: Group) -> list[Record]:
             if isinstance(lr, int | float) and lr > 0:
                 known = [x for x in (best.get(lr), loss) if x is not None]
                 best[lr] = min(known, default=None)
-        label = visible(name if names.count(name) == 1 else entry.label)
+        label = for_chart(name if names.count(name) == 1 else entry.label)
         chosen = entry.tuning.best.get("lr")
         records += [
             {"label": label, "lr": lr, "loss": _short(loss), "chosen": lr == chosen}

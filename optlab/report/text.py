@@ -5,6 +5,10 @@ import re
 # Control characters, halves of surrogate pairs, and marks that break or reverse a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)|@")
+_INHERITED = re.compile(
+    r"constructor|to(Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIsEnumerable"
+    r"|__\w+__"
+)
 
 
 def visible(text: str) -> str:
@@ -18,6 +22,12 @@ def visible(text: str) -> str:
 def for_markdown(text: str) -> str:
     escaped = _MARKDOWN.sub(lambda found: "\\" + found[0], visible(text).strip())
     return re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", escaped)
+
+
+def for_chart(text: str) -> str:
+    """Vega keys plain objects by label, and fails on a name that every object has already."""
+    shown = visible(text)
+    return f"{shown}\u200b" if _INHERITED.fullmatch(shown) else shown
 
 
 def for_spreadsheet(text: str) -> str:

@@ -84,7 +84,8 @@ def test_labels_stay_text_on_a_phone(browser, tmp_path):
     labels = {visible(label) for label in AWKWARD_LABELS}
     with opened(browser, tmp_path, viewport={"width": 420, "height": 800}) as page:
         assert set(page.locator(LABELS).all_text_contents()) == labels
-        assert {"=1+1", "a|b", "[red]x[/red]"} <= set(chart_text(page, "memory"))
+        drawn = {text.rstrip("\u200b") for text in chart_text(page, "memory")}
+        assert {"=1+1", "a|b", "[red]x[/red]", "constructor", "__proto__"} <= drawn
         page.locator("[data-figure=memory] .mark-rect path").nth(4).hover()
         assert AWKWARD_LABELS[1] in page.text_content("#vg-tooltip-element")
         assert page.evaluate("[window.ran, document.images.length]") == [None, 0]

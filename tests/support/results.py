@@ -23,6 +23,9 @@ AWKWARD_LABELS = [
     "../x",
     "\x1b[31mred\x1b]0;title\x07",
     "*a* `b` [c](d) {{ 7*7 }} 'é' \"q\" \\",
+    "constructor",
+    "__proto__",
+    "<!--<script>",
 ]
 _clock = itertools.count()
 
