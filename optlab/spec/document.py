@@ -10,14 +10,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from optlab.errors import InputError
 from optlab.files import read_text
-from optlab.spec.limits import (
-    MAX_BYTES,
-    MAX_CHARACTERS,
-    MAX_DEPTH,
-    MAX_VALUES,
-    TOO_DEEP,
-    TOO_LONG,
-)
+from optlab.spec.limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP
 from optlab.spec.syntax import compose
 
 Key = tuple[str | int, ...]
@@ -69,11 +62,10 @@ def parse_document(text: str, source: str) -> Document:
 class _Builder:
     def __init__(self, document: Document, yaml: YAML) -> None:
         self.document, self.yaml = document, yaml
-        self.values = self.characters = 0
 
     def build(self, node: Node, key: Key) -> Any:
         self.document.places.setdefault(key, self._place(node))
-        self._count(node, len(key))
+        self._check(node, len(key))
         if isinstance(node, ScalarNode):
             if not node.style:
                 self.document.unquoted[key] = node.value
@@ -92,7 +84,7 @@ class _Builder:
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for name_node, value_node in node.value:
-            self._count(name_node, depth)
+            self._check(name_node, depth)
             if not isinstance(name_node, ScalarNode):
                 raise InputError(f"{self._place(name_node)}: a key must be a plain word")
             if name_node.tag == _TAG + "merge":
@@ -100,7 +92,7 @@ class _Builder:
                 if isinstance(parents, str) or not all(isinstance(p, MappingNode) for p in parents):
                     raise InputError(f"{self._place(name_node)}: << takes mappings")
                 for parent in parents:
-                    self._count(parent, depth)
+                    self._check(parent, depth)
                     merged = self._entries(parent, depth + 1) | merged
             elif name_node.value in own:
                 first = own[name_node.value][0].start_mark.line + 1
@@ -125,16 +117,10 @@ class _Builder:
         except UnicodeError:
             raise self.document.error(key, f"cannot read {node.value[:40]!r}") from None
 
-    def _count(self, node: Node, depth: int) -> None:
-        self.values += 1
-        self.characters += len(node.value) if isinstance(node, ScalarNode) else 0
+    def _check(self, node: Node, depth: int) -> None:
         tag = node.tag
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH:  # aliases can nest deeper than the text does
             cause = TOO_DEEP
-        elif self.characters > MAX_CHARACTERS:
-            cause = TOO_LONG
-        elif self.values > MAX_VALUES:
-            cause = f"expands to more than the limit of {MAX_VALUES:,} values"
         elif tag not in _PLAIN and tag not in _CONSTRUCTED:
             cause = f"the tag {tag} is not supported; write plain values"
         else:

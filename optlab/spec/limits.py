@@ -15,4 +15,5 @@ MAX_TUNING_TRIALS = 10_000
 
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH}"
 TOO_MANY = f"has more than the limit of {MAX_WRITTEN:,} keys and values"
+TOO_LARGE = f"expands to more than the limit of {MAX_VALUES:,} values"
 TOO_LONG = f"expands to more than the limit of {MAX_CHARACTERS:,} characters"

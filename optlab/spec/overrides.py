@@ -9,7 +9,7 @@ from typing import Any
 from optlab.catalog.option import as_switch
 from optlab.errors import InputError
 from optlab.spec.document import Document, Key, parse_document
-from optlab.spec.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP
+from optlab.spec.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE
 
 
 def apply_override(document: Document, override: str) -> None:
@@ -72,7 +72,7 @@ class _Override:
     def _replace(self, holder: Any, here: Key, old: Any) -> None:
         self.values += len(self.given.places)
         if self.values > MAX_VALUES:
-            raise self._error(f"expands to more than the limit of {MAX_VALUES:,} values")
+            raise self._error(TOO_LARGE)
         for key in _keys(old, here):
             self.document.places.pop(key, None)
             self.document.unquoted.pop(key, None)

@@ -31,7 +31,8 @@ def slip_in_lines(text: str, numbers: list[int]) -> tuple[int, str] | None:
     lines = text.split("\n")
     for pattern, cause in _IN_A_LINE.items():
         for number in numbers:
-            if 0 <= number < len(lines) and re.search(pattern, lines[number][:500]):
+            line = lines[number][:500] if 0 <= number < len(lines) else ""
+            if re.search(pattern, re.sub(r"(^|\s)#.*", r"\1", line)):
                 return number, cause
     return None
 

@@ -5,46 +5,69 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import Node
+from ruamel.yaml.events import AliasEvent, Event
+from ruamel.yaml.nodes import Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from optlab.errors import InputError
-from optlab.spec.limits import MAX_DEPTH, MAX_WRITTEN, TOO_DEEP, TOO_MANY
+from optlab.spec.limits import (
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    MAX_WRITTEN,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_LONG,
+    TOO_MANY,
+)
 from optlab.spec.slips import slip_in, slip_in_lines
 
 
-class _RefusalError(ComposerError):
-    """Its cause is known, so it needs no guess."""
-
-
 class _Composer(Composer):
-    """Parsing is slow, so this stops at the first node past a limit."""
+    """Parsing is slow, so this stops at the first node past a limit. It expands no alias."""
 
-    is_json = False
-    _nodes = _level = 0
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False  # YAML allows them: an alias means the latest
+        self.is_json = False
+        self._written = self._level = self._values = self._characters = 0
+        self._sizes: dict[int, tuple[int, int]] = {}
+        """The values and characters that each anchored node expands to."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._nodes += 1
-        if self._nodes > MAX_WRITTEN or self._level > MAX_DEPTH:
-            cause = TOO_DEEP if self._level > MAX_DEPTH else TOO_MANY
-            raise _RefusalError(None, None, cause, self.parser.peek_event().start_mark)
-        start = self.parser.peek_event().start_mark.index
+        event = self.parser.peek_event()
+        values, characters = self._values, self._characters
+        self._written += 1
+        self._require(self._written <= MAX_WRITTEN, TOO_MANY, event)
+        self._require(self._level <= MAX_DEPTH, TOO_DEEP, event)
         self._level += 1
         node = super().compose_node(parent, index)
         self._level -= 1
-        is_alias = node.start_mark.index < start
-        if not is_alias and (slip := slip_in(node, self.is_json)):
-            raise _RefusalError(None, None, slip[1], slip[0].start_mark)
+        if isinstance(event, AliasEvent):
+            self._require(id(node) in self._sizes, TOO_DEEP, event)  # else it holds itself
+            size = self._sizes[id(node)]
+        elif slip := slip_in(node, self.is_json):
+            raise ComposerError(None, None, slip[1], slip[0].start_mark)
+        else:
+            size = 1, len(node.value) if isinstance(node, ScalarNode) else 0
+        self._values += size[0]
+        self._characters += size[1]
+        self._require(self._values <= MAX_VALUES, TOO_LARGE, event)
+        self._require(self._characters <= MAX_CHARACTERS, TOO_LONG, event)
+        if event.anchor is not None:
+            self._sizes[id(node)] = self._values - values, self._characters - characters
         return node
+
+    def _require(self, holds: bool, cause: str, event: Event) -> None:
+        if not holds:
+            raise ComposerError(None, None, cause, event.start_mark)
 
 
 def compose(text: str, source: str, yaml: YAML) -> Node | None:
     """The root of the one document that the text holds."""
     yaml.Composer = _Composer
-    composer = yaml.composer
-    composer.warn_double_anchors = False  # YAML allows it: an alias means the latest
     if text.lstrip().startswith("{"):
-        composer.is_json = True
+        yaml.composer.is_json = True
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:
         return yaml.compose(text)
@@ -63,6 +86,7 @@ def _explained(error: MarkedYAMLError, text: str) -> tuple[int, str]:
     cause = ", ".join(filter(None, [error.context, error.problem]))
     if isinstance(error, ComposerError):
         return lines[0], cause
-    # A line that is no `key: value` runs on into the next, where the parser first notices.
-    before = [lines[0] - 1] if "mapping values" in cause or "flow mapping" in cause else []
+    # A line that is no `key: value` runs on into later ones, where the parser first notices.
+    runs_on = "mapping values" in cause or "flow mapping" in cause
+    before = [lines[0] - 1, lines[0] - 2, 0] if runs_on else []
     return slip_in_lines(text, [*lines, *before]) or (lines[0], cause)

@@ -79,6 +79,7 @@ def laughs(merge):
         ("```yaml\na: 1\n```", "s:1: has a Markdown fence"),
         ('{\n  // why\n  "a": 1\n}', "s:2: has a comment in C's style"),
         ('a: 1\nb: "C:\\Users\\me"', "s:2: has a backslash in double quotes"),
+        ('// why\n{\n  "a": 1\n}', "s:1: has a comment in C's style"),
         ("a:1\nb: 2", "s:1: needs a space after the colon"),
         ("a: {b:1}", "s:1: 'b:1' needs a space after the colon"),
         ("a: {betas: (0.9, 0.99)}", "s:1: has a list in round brackets"),
@@ -94,7 +95,7 @@ def laughs(merge):
         (laughs(merge=False), "more than the limit"),
         (laughs(merge=True), "more than the limit"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_faults_name_their_line_and_cause(text, message):
     with pytest.raises(InputError, match=message):
