@@ -1,7 +1,8 @@
 """The `optlab` command. Each command imports what it needs when it is called."""
 
+import io
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -39,11 +40,20 @@ def _optlab(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for labels that its encoding lacks
     try:
         app(prog_name="optlab")
     except InputError as error:
-        from optlab.report.text import visible
+        _refuse(str(error))
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _refuse(f"{error.filename}: {error.strerror}")
 
-        lines = map(visible, str(error).splitlines())
-        print("error:", "\n".join(lines), file=sys.stderr)
-        sys.exit(2)
+
+def _refuse(message: str) -> NoReturn:
+    from optlab.report.text import visible
+
+    print("error:", "\n".join(map(visible, message.split("\n"))), file=sys.stderr)
+    sys.exit(2)

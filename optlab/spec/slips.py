@@ -42,11 +42,11 @@ def slip_in(node: Node, is_json: bool) -> Slip | None:
     if isinstance(node, ScalarNode):
         odd = not node.style and not node.value.isascii() and _MISPLACED_SPACE.search(node.value)
         return (node, _ODD_SPACE_CAUSE) if odd else None
-    if not node.flow_style:
-        return None
-    if isinstance(node, SequenceNode):
+    if isinstance(node, SequenceNode) and node.flow_style:
         return _in_list(node.value, is_json)
-    return _in_mapping(node, is_json)
+    if isinstance(node, MappingNode) and node.flow_style:
+        return _in_mapping(node, is_json)
+    return None
 
 
 def _in_mapping(node: MappingNode, is_json: bool) -> Slip | None:

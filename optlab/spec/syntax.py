@@ -65,7 +65,7 @@ class _Composer(Composer):
 
 def compose(text: str, source: str, yaml: YAML) -> Node | None:
     """The root of the one document that the text holds."""
-    yaml.Composer = _Composer
+    yaml.Composer = _Composer  # type: ignore[assignment]
     if text.lstrip().startswith("{"):
         yaml.composer.is_json = True
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
