@@ -31,12 +31,12 @@ DOCUMENTS = {
     "aliases": (laughs("[{}]"), "expands to more"),
     "merges": (laughs("{{<<: [{}]}}"), "expands to more"),
     "late-aliases": (PADDING + laughs("[{}]"), "expands to more"),
-    "long-aliases": (f"x-a: &a {'x' * 60_000}\nx-b: [{'*a, ' * 10_000}]", "characters"),
+    "long-aliases": (f"x-a: &a {'x' * 60_000}\nx-b: [{'*a, ' * 9000}]", "characters"),
 }
 AXES = f"x-a: &a [{'off, ' * 300}]\nmatrix: {{compile: *a, layers: *a"
 SUITES = {
     "cells": (PADDING + AXES + ", update: *a, adapter: *a}", "cells, and the limit"),
-    "trials": (f"{AXES}}}\nseeds: {[*range(10_000)]}", "trials, and the limit"),
+    "trials": (f"{AXES}}}\nseeds: {[*range(9000)]}", "trials, and the limit"),
     "tuning": ("tune: {trials: 1e9}", "less than or equal to 10000"),
 }
 SCRIPTS = {
