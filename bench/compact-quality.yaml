@@ -13,8 +13,5 @@ matrix:
   optimizer:
     - &recipe {name: adamw, lr: 1e-3, betas: [0.9, 0.99], weight_decay: 0.1}
     - {<<: *recipe, name: compact-adamw}
-    - {<<: *recipe, name: compact-adamw, state_bits: 4}
   precision: [fp32, bf16-true]
-exclude:
-  - {optimizer: adamw, precision: bf16-true}
-  - {optimizer: {name: compact-adamw, state_bits: 4}, precision: bf16-true}
+exclude: [{optimizer: adamw, precision: bf16-true}]

@@ -12,4 +12,5 @@ matrix:
     - {name: galore-adamw, update_proj_gap: 50}
     - {name: galore-adamw, update_proj_gap: 50, scale: 1.0}
     - compact-adamw
+    - {name: compact-adamw, state_bits: 4}
     - {name: prodigy, use_bias_correction: true}
