@@ -128,6 +128,9 @@ def _holds_packages(folder: Path) -> bool:
 def _numpys_openers() -> dict[Any, Any]:
     """`loadtxt` and `genfromtxt` call the `open` that NumPy saw when it was imported."""
     openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
+    if openers is not None:
+        # This adds those for .gz and the like, once. Added under the patch, they would go with it.
+        openers.keys()
     return getattr(openers, "_file_openers", {})
 
 
