@@ -23,11 +23,7 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"The baseline, {group.baseline.label}, is {group.baseline.status}, so nothing is "
             "compared with it. The suite's first values make the baseline."
         )
-    versions = defaultdict(set)
-    for sample in (sample for entry in group.ok for sample in entry.samples):
-        for name, digest in sample.inputs.items():
-            versions[name].add(digest)
-    if edited := [name for name, digests in versions.items() if len(digests) > 1]:
+    if edited := _edited_inputs(group):
         yield f"{listing(edited)} changed between these trials. Run their suites again."
     yield from _unequal_data(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
@@ -36,6 +32,18 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"Tuning ended at the edge of its range for {listing(at_edge)}, so a better value "
             "may lie beyond. Raise tune.trials."
         )
+
+
+def _edited_inputs(group: Group) -> list[str]:
+    versions = defaultdict(set)
+    for entry in group.ok:
+        # Two optimizers in different folders may each have a file of the same name.
+        own = entry.cell.own_code if entry.cell else None
+        code = own.digests.get("target") if own else None
+        for sample in entry.samples:
+            for name, digest in sample.inputs.items():
+                versions[code, name].add(digest)
+    return [name for (_, name), digests in versions.items() if len(digests) > 1]
 
 
 def _unequal_data(group: Group) -> Iterator[str]:

@@ -81,10 +81,14 @@ class Cell(Record):
         return digest([self.group, choices, self.versions])
 
     @property
-    def search_path(self) -> tuple[str, ...]:
-        """Of the first of its choices that is the user's own code. A result's inputs start here."""
+    def own_code(self) -> Choice | None:
+        """The first of its choices that is the user's. A result's inputs start at its folder."""
         choices = (self.workload, *self.choices.values())
-        return next((choice.search_path for choice in choices if choice.search_path), ())
+        return next((choice for choice in choices if choice.search_path), None)
+
+    @property
+    def search_path(self) -> tuple[str, ...]:
+        return own.search_path if (own := self.own_code) else ()
 
     @property
     def slot(self) -> tuple[str, ...]:

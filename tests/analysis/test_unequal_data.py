@@ -1,9 +1,29 @@
 import pytest
 from support.results import cell, read, repeats, write
 
+from optlab.spec.trial import Choice
+
 
 @pytest.mark.parametrize(("samples", "warns"), [(16, False), (32, True)])
 def test_losses_on_unequal_amounts_of_data_get_a_warning(tmp_path, samples, warns):
     trials = [*repeats(cell("single")), *repeats(cell("ddp"), samples_per_step=samples)]
     [group] = read(write(tmp_path, trials)).groups
     assert ["16 for single; 32 for ddp" in each for each in group.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(("second", "warns"), [("new", False), ("old", True)])
+def test_a_file_has_changed_only_between_trials_of_the_same_code(tmp_path, second, warns):
+    def trials(label, folder, digest):
+        mine = Choice(
+            axis="optimizer",
+            name="make",
+            label=label,
+            options={"note": label},
+            target=f"/{folder}/optim.py:make",
+            search_path=(f"/{folder}",),
+            digests={"target": folder},
+        )
+        return repeats(cell(label, optimizer=mine), inputs={"optim.py": digest})
+
+    [group] = read(write(tmp_path, trials("a", "old", "1") + trials("b", second, "2"))).groups
+    assert ["optim.py changed" in each for each in group.warnings] == [True] * warns
