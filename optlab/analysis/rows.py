@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, mean
 from typing import Any
 
 from optlab.analysis.entry import Entry, Row
@@ -97,4 +97,9 @@ def _mean(values: Iterable[Any], average: Callable[[list[Any]], float] = fmean) 
     if not known:
         return None
     # Averaging equal values can change their last digit, which an lr of 0.001 must keep.
-    return known[0] if len(set(known)) == 1 else average(known)
+    if len(set(known)) == 1:
+        return known[0]
+    try:
+        return average(known)
+    except OverflowError:  # of their sum, which the exact and slower mean does not round
+        return mean(known)

@@ -21,6 +21,17 @@ Figure = Annotated[
 ]
 
 
+def _measurable(value: float | None) -> float | None:
+    if value and not 1e-100 < abs(value) < 1e100:
+        raise ValueError(f"no trial measures {value:g}")
+    return value
+
+
+# Times, counts and fp32 losses lie far inside these bounds, past which the statistics overflow.
+Measured = Annotated[Figure, AfterValidator(_measurable)]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+
+
 class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
@@ -35,11 +46,11 @@ class Evidence(Stored):
 
 
 class Timing(Stored):
-    step_seconds: Figure = None
+    step_seconds: Measured = None
     """Timed seconds over timed steps: no warm-up, no evaluation, periodic costs included."""
-    samples_per_step: int = Field(ge=0)
+    samples_per_step: Natural
     """Over all micro-batches and ranks."""
-    tokens_per_step: Figure = None
+    tokens_per_step: Measured = None
     blocks: list[tuple[int, float]] = Field(default_factory=list)
     """The raw timings: steps and seconds between synchronisations."""
     untimed_steps: int = 0
@@ -67,7 +78,7 @@ class Memory(Stored):
 
 
 class Series(Stored):
-    steps: list[int]
+    steps: list[Natural]
     """Counted from 1; an evaluation at step 0 is of the untrained model."""
     values: list[Figure]
 
@@ -93,7 +104,7 @@ class Result(Stored):
     inputs: dict[str, str] = Field(default_factory=dict)
     """Digests of the files that the user's own code read or imported, by path from its folder."""
     lr: Figure = None
-    val_loss: Figure = None
+    val_loss: Measured = None
     metrics: dict[str, Figure] = Field(default_factory=dict)
     """Beside the final validation loss: accuracy, perplexity or the workload's own."""
     emulated: bool = False

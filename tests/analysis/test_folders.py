@@ -127,3 +127,31 @@ def test_other_files_are_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "x.json").write_text(text)
     with pytest.raises(InputError, match=rf"x\.json: .*{cause}"):
         read(tmp_path / "x.json")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("val_loss", 1e308),
+        ("val_loss", -1e200),
+        ("tokens_per_step", 1e308),
+        ("step_seconds", 1e-320),
+        ("samples_per_step", 10**400),
+    ],
+    ids=lambda x: str(x)[:16],
+)
+def test_a_figure_that_no_trial_measures_marks_its_file_as_damaged(tmp_path, key, value):
+    write(tmp_path, trials := repeats(cell("a"), [2.0, 2.0, 3.0]))
+    path, warnings = tmp_path / "trials" / f"{trials[0].trial.id}.json", []
+    stored = json.loads(path.read_text())
+    (stored if key in stored else stored["timing"])[key] = value
+    path.write_text(json.dumps(stored))
+    [row] = read_comparison([tmp_path], warnings.append).rows
+    assert (row["seeds"], row["val_loss"]) == (2, 2.5)
+    assert [path.name in each and key in each for each in warnings] == [True]
+
+
+def test_metrics_whose_sum_overflows_have_their_mean(tmp_path):
+    scores = enumerate([1e308, 1.5e308])
+    write(tmp_path, [result(cell("a"), seed, metrics={"score": x}) for seed, x in scores])
+    assert rows(tmp_path)["a"]["score"] == pytest.approx(1.25e308)
