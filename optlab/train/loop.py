@@ -15,15 +15,12 @@ from optlab.train.batches import Batch, training_batches
 from optlab.train.evaluation import evaluate
 from optlab.train.footprint import Footprint, checksums, movement
 from optlab.train.run import Run
-from optlab.train.step import Pause, Step, take_step
+from optlab.train.step import MOST_SKIPS_IN_A_ROW, WATCHED_UPDATES, Pause, Step, take_step
 from optlab.train.updater import number
 
-_WATCHED_UPDATES = 2
-"""State first appears in the first update, so the peak needs a second."""
 _BLOCK_SECONDS = 0.25
 _LONGEST_BLOCK = 500
 _CURVE_POINTS = 1000
-_MOST_SKIPS_IN_A_ROW = 50
 
 
 @dataclass
@@ -108,8 +105,8 @@ class Training:
         progress, steps, wanted = self.progress, self.settings.steps, self.settings.untimed_steps
         seconds, taken = _BLOCK_SECONDS, 0
         while progress.step < steps:
-            watched = progress.updates < _WATCHED_UPDATES
-            first_warm_up = progress.warm_up_steps < wanted - _WATCHED_UPDATES
+            watched = progress.updates < WATCHED_UPDATES
+            first_warm_up = progress.warm_up_steps < wanted - WATCHED_UPDATES
             if not watched:
                 if taken >= wanted and not first_warm_up:
                     break
@@ -209,7 +206,7 @@ class Training:
             skips = progress.skips_in_a_row = 0 if step.applied else progress.skips_in_a_row + 1
             if step.applied and not math.isfinite(loss):
                 raise FloatingPointError(f"the loss was {loss} at step {at}")
-            if skips >= _MOST_SKIPS_IN_A_ROW:
+            if skips >= MOST_SKIPS_IN_A_ROW:
                 raise FloatingPointError(
                     f"the gradients overflowed in {skips} steps in a row, to step {at}"
                 )

@@ -11,6 +11,10 @@ from optlab.train.run import Run
 
 Pause = Callable[[], AbstractContextManager[object]]
 
+WATCHED_UPDATES = 2
+"""State first appears in the first update, so the peak needs a second."""
+MOST_SKIPS_IN_A_ROW = 50
+
 
 @dataclass
 class Step:

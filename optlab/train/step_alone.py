@@ -20,11 +20,9 @@ from optlab.train.build import build
 from optlab.train.footprint import Footprint, checksum, checksums, movement
 from optlab.train.run import Run
 from optlab.train.schedule import Scheduler
-from optlab.train.step import take_step
+from optlab.train.step import MOST_SKIPS_IN_A_ROW, WATCHED_UPDATES, take_step
 
-_WATCHED_UPDATES = 2
 _LONGEST_ADDED_PERIOD = 1000
-_MOST_SKIPS_IN_A_ROW = 50
 
 
 def measure_optimizer_step(context: TrialContext) -> None:
@@ -50,7 +48,7 @@ class StepAlone:
         recorder.lr = self.scheduler.peaks[0] or None
         with self.footprint.meter.looking_away():
             before = checksums(run)
-        untimed = [self._update(watch=n < _WATCHED_UPDATES) for n in range(train.untimed_steps)]
+        untimed = [self._update(watch=n < WATCHED_UPDATES) for n in range(train.untimed_steps)]
         for treatment in run.treatments.values():
             treatment.timing_starts()
         timed = [self._update() for _ in range(self.steps // 2)]
@@ -82,7 +80,7 @@ class StepAlone:
     def _update(self, watch: bool = False) -> float:
         """The seconds of the next update that is applied. A skipped one does far less work."""
         run = self.run
-        for _ in range(_MOST_SKIPS_IN_A_ROW):
+        for _ in range(MOST_SKIPS_IN_A_ROW):
             if run.updater.scheduled:
                 self.scheduler.prepare(self.updates)
             for treatment in run.treatments.values():
@@ -99,7 +97,7 @@ class StepAlone:
                 run.context.progress(int(share * run.cell.train.steps), loss)
             return seconds
         raise FloatingPointError(
-            f"the gradients overflowed in {_MOST_SKIPS_IN_A_ROW} steps in a row, "
+            f"the gradients overflowed in {MOST_SKIPS_IN_A_ROW} steps in a row, "
             f"to step {self.attempts}"
         )
 
