@@ -79,15 +79,12 @@ def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Pa
     name = located.get("tokenizer")
     if name is None or name in BUILT_IN:
         return
-    if name.lower() in BUILT_IN and not path_from(folder, name).exists():
-        located["tokenizer"] = name.lower()
+    word = name.lower()
+    if word.startswith(BUILT_IN) and word.isalpha() and not path_from(folder, name).exists():
+        if word not in BUILT_IN:
+            raise InputError(f"unknown tokenizer '{name}'. {suggest(name, BUILT_IN)}")
+        located["tokenizer"] = word
         return
-    if (
-        name.lower().startswith(BUILT_IN)
-        and name.isalpha()
-        and not path_from(folder, name).exists()
-    ):
-        raise InputError(f"unknown tokenizer '{name}'. {suggest(name, BUILT_IN)}")
     if _installed("transformers"):
         found = hub.tokenizer(name, folder=folder, refresh=True)
         located["tokenizer"], digests["tokenizer"] = found.name, found.digest
