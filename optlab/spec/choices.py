@@ -168,9 +168,9 @@ class ChoiceReader:
         self, name: str, kind: Kind | None, value: Any, key: Key, digests: dict[str, str]
     ) -> Any:
         """`kind` is the type that their signature shows. The path of a file is made absolute."""
+        spelling = value if isinstance(value, str) else self.document.unquoted.get(key, ".")
         if kind != "str" or not isinstance(value, str):
             value = read_loose(self.document, key, value, trust_quotes=kind in (None, "str"))
-        spelling = self.document.unquoted.get(key, ".")
         if kind == "int" and isinstance(value, float) and value % 1 == 0 and "." not in spelling:
             return int(value)  # YAML reads 1e3 as a float
         if isinstance(value, str) and ("." in value or "/" in value):

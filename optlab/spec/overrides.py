@@ -54,7 +54,8 @@ class _Override:
                 raise self._error(f"there is no item {name}; the {len(holder)} count from 0")
         here = (*key, slot)
         child = holder[slot] if isinstance(holder, list) else holder.get(slot)
-        if rest[:1] == ["0"] and not isinstance(child, list):
+        has_items = isinstance(child, list) or (isinstance(child, dict) and "0" in child)
+        if rest[:1] == ["0"] and not has_items:
             rest = rest[1:]  # a single value stands for a list of one
         if not rest:
             self._replace(holder, here, child)

@@ -68,9 +68,16 @@ def test_an_override_of_every_item_gives_each_its_own_copy(load):
     assert [each.options["betas"] for each in suite.axes["optimizer"]] == [[0.5, 0.7], [0.5, 0.6]]
 
 
-def test_a_users_options_arrive_in_the_types_that_they_mean(load):
-    options = "steps: 1e3, rate: '0.1', mode: off, flag: 'no', a: no, b: 'no', size: [On, None]"
-    found = load(f"workload: {{target: 'own.py:make', {options}}}").workloads[0].options
+def test_an_override_of_the_key_0_keeps_the_rest_of_its_mapping(load):
+    text = "workload: {target: 'own.py:make', weights: {0: 1, 1: 5}}"
+    assert load(text, "workload.weights.0=2").workloads[0].options == {"weights": {"0": 2, "1": 5}}
+
+
+@pytest.mark.parametrize("steps", ["1e3", "'1e3'"])
+def test_a_users_options_arrive_in_the_types_that_they_mean(load, steps):
+    options = "rate: '0.1', mode: off, flag: 'no', a: no, b: 'no', size: [On, None]"
+    text = f"workload: {{target: 'own.py:make', steps: {steps}, {options}}}"
+    found = load(text).workloads[0].options
     expected = {"steps": 1000, "rate": 0.1, "mode": "off", "flag": False, "a": False, "b": "no"}
     assert json.dumps(found) == json.dumps(expected | {"size": [True, None]})
 
