@@ -110,7 +110,9 @@ class MasterPrecision(WrappedPrecision):
         if self.run.has(Trait.PARTITIONS):  # each rank has a slice, with padding
             kept = min(wanted, sum(self.run.ranks.gather(kept)))
         dtype = self.run.weight_dtype
-        finer = sum(int(number((each != each.to(dtype).float()).sum())) for each in masters)
+        # torch 2.11 has == for sharded tensors, and no !=.
+        equal = sum(int(number((each == each.to(dtype).float()).sum())) for each in masters)
+        finer = sum(map(torch.numel, masters)) - equal
         observed = f"{kept:,} master values for {wanted:,} weights, {finer:,} of them finer"
         claim = "master weights that keep what half precision rounds away"
         found = [self.saw(claim, observed, kept == wanted and finer > 0)]

@@ -48,6 +48,8 @@ def capabilities(entry):
         # D-Adaptation divides by a sum over all gradients, and some of its rules read one lr.
         parameter_groups=not one_step_size,
         no_gradients=not one_step_size,
+        # torch 2.11's Adagrad makes its state in its constructor alone.
+        add_param_group=entry.name != "adagrad" or torch.__version__ >= "2.13",
         # torch's Adafactor divides by the number of values.
         empty_tensors=ours or Trait.NEEDS_MATRICES not in entry.traits,
         # torch's fused kernel walks a strided tensor's memory as if it were dense.
