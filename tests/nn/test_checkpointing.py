@@ -40,7 +40,8 @@ def test_gradients_and_random_state_are_exact_under_dropout(offload, autocast, d
 @pytest.mark.parametrize("make", [hf_gpt2, hf_t5])
 def test_hugging_face_models_are_exact_and_still_generate(make, offload):
     def loss(model):
-        return model(tokens(), labels=tokens()).loss
+        # A cache copies keys and values, and a matmul may round differently on the copy.
+        return model(tokens(), labels=tokens(), use_cache=model is not plain).loss
 
     plain, model = make(), make()
     onn.checkpoint_blocks(model, offload=offload)
