@@ -15,8 +15,8 @@ run() {
   local name=$1
   shift
   optlab run "$@" --out "$out/$name"
-  optlab report "$out/$name" -o "$out/$name.md"
-  optlab report "$out/$name" --trials -o "$out/$name.csv"
+  optlab report "$out/$name" -o "$out/$name.csv"
+  optlab report "$out/$name" --trials -o "$out/$name-trials.csv"
 }
 
 for name in language vision; do
