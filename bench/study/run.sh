@@ -16,7 +16,6 @@ run() {
   shift
   optlab run "$@" --out "$out/$name"
   optlab report "$out/$name" -o "$out/$name.csv"
-  optlab report "$out/$name" --trials -o "$out/$name-trials.csv"
 }
 
 for name in language vision; do
