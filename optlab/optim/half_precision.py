@@ -223,7 +223,11 @@ def total_norm(grads: list[Tensor], device: torch.device) -> Tensor:
         alike[grad.device, grad.dtype, layout].append(dense)
     norms = [torch.zeros((), device=device)]
     for (_, dtype, _), tensors in alike.items():
-        each = torch._foreach_norm(tensors, 2, dtype=torch.float32 if dtype in HALF else None)
+        wide = torch.float32 if dtype in HALF else None
+        if is_sharded(tensors[0]):  # torch 2.14 takes _foreach_norm's dtype for a DTensor's dim
+            each = [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in tensors]
+        else:
+            each = list(torch._foreach_norm(tensors, 2, dtype=wide))
         norm: Any = torch.linalg.vector_norm(torch.stack(each))
         norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         norms.append(norm.to(device, torch.float32))
