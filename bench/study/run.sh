@@ -27,8 +27,5 @@ done
 optlab report "$out"/{language,vision,precision,memory,compile} -o "$out/report.html"
 
 if [ -z "$size" ]; then
-  # The finalists keep the learning rates that the first search found.
-  mkdir -p "$out/finalists"
-  cp -R "$out/language/trials" "$out/finalists/"
   run finalists bench/study/finalists.yaml
 fi
