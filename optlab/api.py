@@ -14,7 +14,7 @@ from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
 from optlab.launch.suite_run import run_suite
 from optlab.launch.torchrun import follow, is_follower
-from optlab.report import render
+from optlab.report.formats import render
 from optlab.report.progress import ProgressDisplay
 from optlab.spec.suite import Source
 from optlab.store import ResultFolder

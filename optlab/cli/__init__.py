@@ -1,5 +1,6 @@
 """The `optlab` command. Each command imports what it needs when it is called."""
 
+import gc
 import io
 import sys
 from typing import Annotated, NoReturn
@@ -40,6 +41,7 @@ def _optlab(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # commands build many small objects, and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # for labels that its encoding lacks
     try:

@@ -22,18 +22,20 @@ def plan(
     memory: Annotated[bool, typer.Option(help="Predict weight, gradient and state bytes.")] = True,
 ) -> None:
     """List a suite's cells, the memory they need, and why any cannot run. Nothing trains."""
-    from rich.console import Console
-
-    from optlab.launch.shapes import take_shapes
     from optlab.launch.workers import Workers
-    from optlab.plan.cells import expand
-    from optlab.plan.rows import plan_rows
-    from optlab.plan.tuning import studies_of
-    from optlab.report.plan import print_plan
     from optlab.spec.suite import load_suite
 
     with Workers(trials=False) as workers:
         suite = load_suite(*split_suite(words), workers.backends)
+        workers.start()
+        from rich.console import Console
+
+        from optlab.launch.shapes import take_shapes
+        from optlab.plan.cells import expand
+        from optlab.plan.rows import plan_rows
+        from optlab.plan.tuning import studies_of
+        from optlab.report.plan import print_plan
+
         host = workers.host(device)
         cells = expand(suite, host)
         rows = plan_rows(cells, host, partial(take_shapes, workers) if memory else None)

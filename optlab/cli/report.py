@@ -54,8 +54,9 @@ def report(
 
     from optlab.analysis import read_comparison
     from optlab.analysis.units import read_amount
-    from optlab.report import print_table, render, write
+    from optlab.report.formats import render, write
     from optlab.report.grid import warn
+    from optlab.report.terminal import print_table
 
     if format is None:
         format = _SUFFIXES.get(output.suffix.lower(), Format.TABLE) if output else Format.TABLE

@@ -45,8 +45,8 @@ def run(
     from optlab.launch.spread import Spread
     from optlab.launch.suite_run import run_suite
     from optlab.launch.torchrun import follow, is_follower
-    from optlab.report import print_table
     from optlab.report.progress import ProgressDisplay
+    from optlab.report.terminal import print_table
 
     if is_follower():
         follow()

@@ -77,8 +77,7 @@ class Workers:
                     raise KeyboardInterrupt
                 if self._process is not None and self._process.poll() is not None:
                     self.close()  # it was killed between jobs, which is no fault of this one
-                if self._process is None:
-                    self._start()
+                self.start()
                 self._send(command)
             try:
                 return self._wait(progress)
@@ -153,7 +152,10 @@ class Workers:
         self._started.clear()
         self._output.close()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Let the server import torch while the caller does other work."""
+        if self._process is not None:
+            return
         if os.name != "posix":
             raise InputError("Running trials needs Linux or macOS. On Windows, use WSL.")
         try:

@@ -15,8 +15,9 @@ from support import results
 from support.results import AWKWARD_LABELS, cell, read, repeats, result
 from support.trials import trial
 
-from optlab.report import print_table, render, write
 from optlab.report.columns import columns_for
+from optlab.report.formats import render, write
+from optlab.report.terminal import print_table
 from optlab.report.text import visible
 
 FIGURES = {

@@ -7,7 +7,7 @@ from support import results
 from support.programs import require_program
 from support.results import AWKWARD_LABELS, cell, read, repeats
 
-from optlab.report import write
+from optlab.report.formats import write
 from optlab.report.text import visible
 
 DRAWN = "html[data-theme]:not([data-drawing])"
