@@ -1,4 +1,15 @@
+import compileall
+from pathlib import Path
+
 import pytest
+
+import optlab
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bytecode():
+    """An installed package has it. A checkout under PYTHONDONTWRITEBYTECODE would not."""
+    compileall.compile_dir(Path(optlab.__file__).parent, quiet=1)
 
 
 def pytest_addoption(pluginmanager):
