@@ -118,7 +118,7 @@ class Draft:
         try:
             # The config's own model stays out, since loading that would reach for the hub.
             suite = {"workload": STAND_IN, "train": self.train, "matrix": axes}
-            loaded = load_suite(suite, backends=lambda _: [axes["compile"]["name"]])
+            loaded = load_suite(suite, backends=lambda *_: [axes["compile"]["name"]])
         except InputError as error:
             return [str(error).removeprefix("suite: ")]
         return conflicts_of(expand(loaded, Host(device="cuda"))[0])

@@ -118,10 +118,10 @@ class Workers:
         answer = self.call("optlab.measure.jobs:host", {"device": device})
         return TypeAdapter(Host).validate_python(answer["host"])
 
-    def backends(self, imports: Sequence[Choice]) -> list[str]:
+    def backends(self, imports: Sequence[Choice], timeout: float | None = None) -> list[str]:
         """Dynamo's backends, once the users' code among `imports` is loaded."""
         code = [choice.model_dump() for choice in imports if choice.target]
-        return self.call("optlab.measure.jobs:backends", {"imports": code})["backends"]
+        return self.call("optlab.measure.jobs:backends", {"imports": code}, timeout)["backends"]
 
     def interrupt(self) -> None:
         """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""

@@ -1,17 +1,21 @@
 """Values that are passed on to other code, which has declared no type for them."""
 
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
 from optlab.catalog.option import comma_fault, has_decimal_comma, read_bool, read_float, read_int
 from optlab.spec.document import Document, Key
 
+_NAMES_TEXT = re.compile(r"(^|_)(name|path|dir|file|prefix|project|group|team|workspace)$")
+
 
 def read_loose(document: Document, key: Key, value: Any, *, trust_quotes: bool = True) -> Any:
     """A value with `no` as False, which as text would count as true, and with no NaN in it.
 
-    Quoted text stays text, unless quotes are not trusted: then `"0.1"` is a number too.
+    Quoted text stays text, unless quotes are not trusted: then `"0.1"` is a number too, except
+    under a key such as `job_name`.
     """
     if isinstance(value, dict):
         return {
@@ -25,7 +29,9 @@ def read_loose(document: Document, key: Key, value: Any, *, trust_quotes: bool =
         ]
     if isinstance(value, float) and not math.isfinite(value):
         raise document.error(key, f"must be a finite number, not {value}")
-    if not isinstance(value, str) or (trust_quotes and key not in document.unquoted):
+    if not isinstance(value, str):
+        return value
+    if key not in document.unquoted and (trust_quotes or _NAMES_TEXT.search(str(key[-1]))):
         return value
     if has_decimal_comma(value):
         raise document.error(key, comma_fault(value) + ", or quote it if it is text" * trust_quotes)

@@ -93,9 +93,9 @@ def built_in_suites() -> dict[str, Path]:
 def load_suite(
     source: Source,
     overrides: Iterable[str] = (),
-    backends: Callable[[list[Choice]], Sequence[str]] = lambda workloads: (),
+    backends: Callable[[list[Choice], float | None], Sequence[str]] = lambda *_: (),
 ) -> Suite:
-    """`backends` lists dynamo's backends once the given workloads' code is imported."""
+    """`backends` lists dynamo's backends once the workloads' code is imported, within a timeout."""
     document, name, folder = _open(source)
     if not isinstance(document.value, dict):
         raise document.error(
@@ -107,7 +107,7 @@ def load_suite(
     given = {key: value for key, value in document.value.items() if not key.startswith("x-")}
     _check_keys(document, given)
 
-    reader = ChoiceReader(document, folder, lambda: backends(workloads))
+    reader = ChoiceReader(document, folder, lambda: backends(workloads, train.timeout))
     train = _with_initial_weights(_settings(Train, document, "train"), document, folder)
     mode: Literal["matrix", "vary"] = "vary" if given.get("vary") is not None else "matrix"
     matrix = _axes_given(document, mode)

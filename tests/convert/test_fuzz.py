@@ -42,7 +42,7 @@ def converted(path, text, kind=None):
     assert parse_document(done.text(), "suite").value == done.suite
     if done.suite["workload"]["name"] != "hf" and "cannot run as it is" not in " ".join(done.notes):
         try:
-            load_suite(done.suite, backends=lambda _: [str(done.suite["matrix"]["compile"][0])])
+            load_suite(done.suite, backends=lambda *_: [str(done.suite["matrix"]["compile"][0])])
         except InputError as error:
             raise AssertionError(done.suite) from error
     return done

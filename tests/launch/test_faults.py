@@ -108,6 +108,13 @@ def test_a_hang_at_import_ends_the_trial_and_the_plan(project, workers):
     assert "within train.timeout" in take_shapes(workers, project.cells(code, train))[0]
 
 
+def test_a_hang_at_import_ends_the_search_for_a_backend(tmp_path, workers):
+    (tmp_path / "model.py").write_text(HEAD + PLACES["import"].format("time.sleep(600)"))
+    suite = {"workload": f"{tmp_path}/model.py:make", "matrix": {"compile": "mine"}}
+    with pytest.raises(optlab.InputError, match=r"within train\.timeout"):
+        load_suite(suite, ["train.timeout=0.5"], workers.backends)
+
+
 @pytest.mark.slow
 def test_a_killed_server_leaves_no_process_and_costs_one_trial(project, tmp_path):
     fault = "leave_a_child(); os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
@@ -129,6 +136,8 @@ def test_a_trial_that_ends_as_it_is_interrupted_is_stored(project):
             project.run(PLACES["build"].format("pass"), workers=Workers())
     finally:
         signal.signal(signal.SIGINT, before)
+    # An interrupt that lands as the thread starts leaves the thread to finish alone.
+    until(lambda: list(project.folder.results(pytest.fail)), 30)
     assert [result.status for result in project.folder.results(pytest.fail)] == ["ok"]
 
 

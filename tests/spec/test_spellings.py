@@ -141,6 +141,12 @@ def test_a_ds_config_is_read_as_a_suite_is(tmp_path):
             read_ds_config(path)
 
 
+def test_names_and_paths_in_a_ds_config_stay_text(tmp_path):
+    names = {"job_name": "2024", "output_path": "1,5", "project": "no"}
+    (tmp_path / "ds.json").write_text(json.dumps({"csv_monitor": names, "sub_group_size": "1e9"}))
+    assert read_ds_config(tmp_path / "ds.json") == {"csv_monitor": names, "sub_group_size": 1e9}
+
+
 def test_a_name_stays_itself_in_a_file_name_and_cannot_leave_its_folder():
     names = ["my_suite", "Essai e\u0301te\u0301", "模型", "../x", "..", "-rf $(a)\n", "𠮷" * 99]
     expected = ["my_suite", "essai-été", "模型", "x", "suite", "rf-a", "𠮷" * 45]

@@ -39,7 +39,7 @@ exclude: {optimizer: AdamW8bit, compile: auto}
 def load(tmp_path):
     def load(text, *overrides, encoding="utf-8"):
         (tmp_path / "suite.yaml").write_bytes(text.encode(encoding))
-        return load_suite(tmp_path / "suite.yaml", overrides, lambda code: ("eager", "ts"))
+        return load_suite(tmp_path / "suite.yaml", overrides, lambda *_: ("eager", "ts"))
 
     return load
 
