@@ -36,7 +36,7 @@ DOCUMENTS = {
 AXES = f"x-a: &a [{'off, ' * 300}]\nmatrix: {{compile: *a, layers: *a"
 SUITES = {
     "cells": (PADDING + AXES + ", update: *a, adapter: *a}", "cells, and the limit"),
-    "trials": (f"{AXES}}}\nseeds: {[*range(9000)]}", "trials, and the limit"),
+    "trials": (f"{AXES}}}\nseeds: {[*range(MAX_WRITTEN - 1000)]}", "trials, and the limit"),
     "tuning": ("tune: {trials: 1e9}", "less than or equal to 10000"),
 }
 SCRIPTS = {

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optlab.analysis import load, read_comparison
+from optlab.analysis import load
 from optlab.errors import InputError
 from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
 from optlab.launch.spread import Spread
 from optlab.launch.suite_run import run_suite
 from optlab.launch.torchrun import follow, is_follower
-from optlab.report.formats import render
 from optlab.report.progress import ProgressDisplay
 from optlab.spec.suite import Source
 from optlab.store import ResultFolder
@@ -23,7 +22,7 @@ from optlab.targets import end_import
 if TYPE_CHECKING:
     import pandas as pd
 
-    from optlab.analysis import Comparison
+    from optlab.analysis.comparison import Comparison
 
 
 def run(
@@ -110,6 +109,10 @@ def _refuse_live_code(value: object, key: str) -> None:
 
 def write_report(folder: Path, listener: Listener) -> Comparison:
     """Write the folder's `report.html`."""
+    # Imported here, so that a bad suite is refused without waiting for them.
+    from optlab.analysis.comparison import read_comparison
+    from optlab.report.formats import render
+
     comparison = read_comparison([folder], listener.warn)
     ResultFolder(folder).write(folder / "report.html", render(comparison, "html"))
     return comparison

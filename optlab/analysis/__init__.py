@@ -6,12 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optlab.analysis.comparison import Comparison, read_comparison
-
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = ["Comparison", "load", "read_comparison"]
 
 Place = str | PathLike[str]
 
@@ -22,6 +18,8 @@ def load(directory: Place | Iterable[Place], trials: bool = False) -> "pd.DataFr
     `directory` is a results folder, a pytest-benchmark JSON file, or several of them.
     """
     import pandas as pd
+
+    from optlab.analysis.comparison import read_comparison
 
     places = [directory] if isinstance(directory, str | PathLike) else directory
     paths = [Path(place).expanduser() for place in places]

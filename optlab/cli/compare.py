@@ -30,7 +30,8 @@ def compare(
     """Exit 1 if a cell regressed beyond both its threshold and the noise, or stopped being ok."""
     from rich.console import Console
 
-    from optlab.analysis import gate, read_comparison
+    from optlab.analysis import gate
+    from optlab.analysis.comparison import read_comparison
     from optlab.analysis.units import read_amount, read_share
     from optlab.report.gate import gate_as_data, print_gate
     from optlab.report.grid import warn

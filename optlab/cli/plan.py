@@ -30,14 +30,15 @@ def plan(
         workers.start()
         from rich.console import Console
 
+        from optlab.catalog.host import Host
         from optlab.launch.shapes import take_shapes
         from optlab.plan.cells import expand
         from optlab.plan.rows import plan_rows
         from optlab.plan.tuning import studies_of
         from optlab.report.plan import print_plan
 
+        cells = expand(suite, Host(device))  # while the worker starts: a plan shows no cell's id
         host = workers.host(device)
-        cells = expand(suite, host)
         rows = plan_rows(cells, host, partial(take_shapes, workers) if memory else None)
     if format is Format.JSON:
         typer.echo(json.dumps(rows, indent=2))

@@ -45,8 +45,8 @@ def recommend(
     """Name the best cell within a memory budget, its ties, and the code that sets it up."""
     from rich.console import Console
 
-    from optlab.analysis import read_comparison
     from optlab.analysis import recommend as ranking
+    from optlab.analysis.comparison import read_comparison
     from optlab.analysis.units import read_amount, read_bytes
     from optlab.report.advice import advice_as_data, code_for, print_advice
     from optlab.report.grid import warn

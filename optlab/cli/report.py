@@ -52,7 +52,7 @@ def report(
     """Show stored results as a table, a page or data."""
     from rich.console import Console
 
-    from optlab.analysis import read_comparison
+    from optlab.analysis.comparison import read_comparison
     from optlab.analysis.units import read_amount
     from optlab.report.formats import render, write
     from optlab.report.grid import warn

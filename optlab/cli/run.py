@@ -46,7 +46,6 @@ def run(
     from optlab.launch.suite_run import run_suite
     from optlab.launch.torchrun import follow, is_follower
     from optlab.report.progress import ProgressDisplay
-    from optlab.report.terminal import print_table
 
     if is_follower():
         follow()
@@ -81,6 +80,8 @@ def run(
             )
         if finished.empty_shard:
             return
+        from optlab.report.terminal import print_table
+
         print_table(write_report(finished.folder, display), Console())
     except KeyboardInterrupt:
         display.say("Interrupted. Finished trials are kept; the same command does the rest.")

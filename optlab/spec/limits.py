@@ -2,7 +2,7 @@
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 32
-MAX_WRITTEN = 10_000
+MAX_WRITTEN = 5_000
 """Keys and values as they stand in the file."""
 MAX_VALUES = 100_000
 """Keys and values once aliases are expanded."""

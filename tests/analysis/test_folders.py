@@ -6,7 +6,7 @@ import pytest
 from support.results import OTHER_HOST, cell, read, repeats, result, rows, write
 
 import optlab
-from optlab.analysis import read_comparison
+from optlab.analysis.comparison import read_comparison
 from optlab.errors import InputError
 
 

@@ -13,7 +13,7 @@ from optlab.errors import InputError
         ({"optim": "galore_adamw", "optim_args": "rank=4,rank=8"}, r":3: .*rank is set twice"),
         ({"optim": "sgd", "learning_rate": -1e-3}, r":3: learning_rate: must be above 0"),
         (f"A={'x' * 9000}\ntrain --a {'$A ' * 200}", r":2: .*limit of 1,000,000 characters"),
-        (f"A='{'x ' * 4000}'\ntrain --a {'$A ' * 5}", r":2: .*limit of 10,000 keys and values"),
+        (f"A='{'x ' * 4000}'\ntrain --a {'$A ' * 5}", r":2: .*limit of 5,000 keys and values"),
     ],
     ids=range(8),
 )

@@ -5,7 +5,7 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from optlab import catalog
-from optlab.analysis import read_comparison
+from optlab.analysis.comparison import read_comparison
 from optlab.catalog.host import Host
 from optlab.spec.result import Evidence, Memory, Provenance, Result, RunRecord, Series, Timing
 from optlab.spec.settings import Train
