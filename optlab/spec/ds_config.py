@@ -1,5 +1,6 @@
 """A user's DeepSpeed file, and the options that it implies."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from optlab.spec.document import Document, Key, read_document
 from optlab.spec.loose import read_loose
 
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "torch_autocast", "scheduler")
+_TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|file|prefix|project|group|team|workspace)$")
 
 
 def read_ds_config(path: Path) -> dict[str, Any]:
@@ -23,7 +25,8 @@ def _read(path: Path) -> Document:
     if not isinstance(document.value, dict):
         raise document.error((), "must hold a JSON object")
     # DeepSpeed would take "false" for true, and fail on "0.1" once training has begun.
-    config = read_loose(document, (), _without_auto(document.value), trust_quotes=False)
+    given = _without_auto(document.value)
+    config = read_loose(document, (), given, trust_quotes=False, text_keys=_TEXT_KEYS)
     for key in _SECTIONS:
         if not isinstance(config.get(key, {}), dict):
             raise InputError(f"{document.place((key,))}: {key} must be a JSON object")

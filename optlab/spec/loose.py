@@ -3,35 +3,37 @@
 import math
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from optlab.catalog.option import comma_fault, has_decimal_comma, read_bool, read_float, read_int
 from optlab.spec.document import Document, Key
 
-_NAMES_TEXT = re.compile(r"(^|_)(name|path|dir|file|prefix|project|group|team|workspace)$")
 
-
-def read_loose(document: Document, key: Key, value: Any, *, trust_quotes: bool = True) -> Any:
+def read_loose(
+    document: Document,
+    key: Key,
+    value: Any,
+    *,
+    trust_quotes: bool = True,
+    text_keys: re.Pattern[str] | None = None,
+) -> Any:
     """A value with `no` as False, which as text would count as true, and with no NaN in it.
 
     Quoted text stays text, unless quotes are not trusted: then `"0.1"` is a number too, except
-    under a key such as `job_name`.
+    under a key that `text_keys` matches.
     """
+    read_item = partial(read_loose, document, trust_quotes=trust_quotes, text_keys=text_keys)
     if isinstance(value, dict):
-        return {
-            name: read_loose(document, (*key, name), item, trust_quotes=trust_quotes)
-            for name, item in value.items()
-        }
+        return {name: read_item((*key, name), item) for name, item in value.items()}
     if isinstance(value, list):
-        return [
-            read_loose(document, (*key, index), item, trust_quotes=trust_quotes)
-            for index, item in enumerate(value)
-        ]
+        return [read_item((*key, index), item) for index, item in enumerate(value)]
     if isinstance(value, float) and not math.isfinite(value):
         raise document.error(key, f"must be a finite number, not {value}")
     if not isinstance(value, str):
         return value
-    if key not in document.unquoted and (trust_quotes or _NAMES_TEXT.search(str(key[-1]))):
+    keeps_quotes = trust_quotes or (text_keys and text_keys.search(str(key[-1])))
+    if keeps_quotes and key not in document.unquoted:
         return value
     if has_decimal_comma(value):
         raise document.error(key, comma_fault(value) + ", or quote it if it is text" * trust_quotes)

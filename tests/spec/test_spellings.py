@@ -147,6 +147,12 @@ def test_names_and_paths_in_a_ds_config_stay_text(tmp_path):
     assert read_ds_config(tmp_path / "ds.json") == {"csv_monitor": names, "sub_group_size": 1e9}
 
 
+def test_a_users_signature_decides_whatever_the_option_is_called(load, tmp_path):
+    (tmp_path / "own.py").write_text("def make(use_prefix: bool = True, n_group: int = 1): ...\n")
+    suite = load("workload: {target: 'own.py:make', use_prefix: 'no', n_group: '4'}")
+    assert json.dumps(suite.workloads[0].options) == '{"use_prefix": false, "n_group": 4}'
+
+
 def test_a_name_stays_itself_in_a_file_name_and_cannot_leave_its_folder():
     names = ["my_suite", "Essai e\u0301te\u0301", "模型", "../x", "..", "-rf $(a)\n", "𠮷" * 99]
     expected = ["my_suite", "essai-été", "模型", "x", "suite", "rf-a", "𠮷" * 45]
