@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlab.optim.dtensors import is_sharded
+from optlab.optim.dtensors import gathered, is_sharded
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import StateDict, Wrapper
 
@@ -228,8 +228,7 @@ def total_norm(grads: list[Tensor], device: torch.device) -> Tensor:
             each = [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in tensors]
         else:
             each = list(torch._foreach_norm(tensors, 2, dtype=wide))
-        norm: Any = torch.linalg.vector_norm(torch.stack(each))
-        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        norm = gathered(torch.linalg.vector_norm(torch.stack(each)))
         norms.append(norm.to(device, torch.float32))
     return torch.linalg.vector_norm(torch.stack(norms))
 

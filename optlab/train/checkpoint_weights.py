@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from optlab.errors import InvalidError, UnavailableError
 from optlab.files import file_digest
+from optlab.optim.dtensors import gathered
 from optlab.train.checkpoint_files import FORMAT_KEY, DamagedCheckpointError, load_file
 from optlab.train.rehearsal import without_trace
 from optlab.train.run import Run
@@ -24,9 +25,8 @@ def exported_weights(run: Run) -> dict[str, Any]:
         return tree_map_only(Tensor, _whole_copy, dict(run.updater.whole_weights()))
 
 
-def _whole_copy(tensor: Any) -> Tensor:
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.detach().to("cpu", copy=True)
+def _whole_copy(tensor: Tensor) -> Tensor:
+    return gathered(tensor).detach().to("cpu", copy=True)
 
 
 def load_initial_weights(run: Run) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.measure.storage import state_of, total_bytes, weights_of
+from optlab.optim.dtensors import gathered
 from optlab.optim.galore.int8_tensor import Int8Weight
 from optlab.optim.wrapper import load_inner
 from optlab.train.schedule import Scheduler
@@ -176,4 +177,4 @@ def _dense(gradient: Tensor) -> Tensor:
 
 def number(value: Tensor | float) -> float:
     """A scalar as a float. One that is spread over ranks is gathered, so all of them must ask."""
-    return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
+    return float(gathered(value))
