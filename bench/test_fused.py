@@ -22,11 +22,11 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from optlab.measure.host import describe_host
-from optlab.measure.memory import memory_meter
-from optlab.measure.storage import total_bytes
 from optlab.optim import CompactAdamW, InBackward, create
 from optlab.optim.fused.cpu.backend import instruction_sets
+from optlab.worker.meters.memory import memory_meter
+from optlab.worker.meters.storage import total_bytes
+from optlab.worker.process.host import describe_host
 
 SMOKE = os.environ.get("OPTLAB_BENCH_SMOKE") == "1"
 OUTPUT = Path(__file__).parents[1] / "results" / "bench" / "fused.json"

@@ -7,14 +7,14 @@ from itertools import islice
 import pytest
 import torch
 
+from optlab.config.suite import load_suite
 from optlab.launch.listener import Listener
 from optlab.launch.suite_run import run_suite
-from optlab.measure.host import describe_host
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
 from optlab.plan.cells import expand
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
+from optlab.worker.process.host import describe_host
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 from optlab.workloads.reference import build
 
 BATCH, UNTIMED, STEPS, ROUNDS = 12, 5, 25, 25

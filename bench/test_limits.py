@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from optlab.spec.limits import MAX_BYTES, MAX_WRITTEN
+from optlab.config.limits import MAX_BYTES, MAX_WRITTEN
 
 SUITE = "workload: gpt\n"
 # Parsing is the slow part, so the worst file has its fault after as many values as may be written.

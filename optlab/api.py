@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optlab.analysis import load
+from optlab.config.suite import Source
 from optlab.errors import InputError
 from optlab.launch.devices import Devices
 from optlab.launch.listener import Listener
-from optlab.launch.spread import Spread
+from optlab.launch.options import LaunchOptions
 from optlab.launch.suite_run import run_suite
 from optlab.launch.torchrun import follow, is_follower
 from optlab.report.progress import ProgressDisplay
-from optlab.spec.suite import Source
 from optlab.store import ResultFolder
 from optlab.targets import end_import
 
@@ -56,7 +56,7 @@ def run(
 
         follow()
         return pandas.DataFrame()
-    spread = Spread.parse(
+    spread = LaunchOptions.parse(
         devices,
         shard,
         launcher,

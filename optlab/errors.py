@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+ABANDONED = 113
+"""The exit status of a rank that left because another had failed."""
+
 
 class InputError(ValueError):
     """Bad input. The message names the file, the key and the cause."""

@@ -16,10 +16,10 @@ from support.command import optlab
 
 from optlab.catalog import AXES
 from optlab.cli import app
-from optlab.sources import locate
-from optlab.spec.document import parse_document
-from optlab.spec.settings import Train
-from optlab.spec.suite import load_suite
+from optlab.config.document import parse_document
+from optlab.config.suite import load_suite
+from optlab.data import locate
+from optlab.schema.settings import Train
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

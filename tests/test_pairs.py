@@ -10,10 +10,10 @@ from support.compiling import clean_compiler, net
 from support.pairs import AXES, all_pairs, cells, compiles_kernels, covering_array, names, pairs_in
 from support.trials import host, verdict
 
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
 from optlab.plan.rules import judge
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "planning.md").read_text("utf-8")
 # The rows of the manual's table: a value, a status, and words of the reason.

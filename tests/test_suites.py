@@ -12,13 +12,13 @@ from support.trials import host
 
 from optlab import catalog
 from optlab.catalog.traits import Trait
+from optlab.config.suite import load_suite
 from optlab.errors import InputError
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
 from optlab.plan.cells import expand
 from optlab.plan.rules import judge
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 
 TOPICS = ("optimizers", "precision", "compile", "memory", "fine-tuning", "inference", "everything")
 NAMES = (*TOPICS, *(f"{topic}-gpu" for topic in TOPICS), "gpu-smoke")

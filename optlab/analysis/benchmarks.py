@@ -12,7 +12,7 @@ from optlab.analysis.sample import MEMORY_KEYS, Sample, Scatter
 from optlab.catalog import AXES
 from optlab.errors import InputError
 from optlab.files import read_text
-from optlab.spec.trial import digest
+from optlab.schema.trial import digest
 
 _NAMES = ("workload", *AXES, "measure", "device")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from optlab.analysis.entry import Entry
-from optlab.spec.settings import NOT_DECIDING
+from optlab.schema.settings import NOT_DECIDING
 
 
 def environment(entry: Entry) -> dict[str, str]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optlab.analysis.sample import Curve, Sample
-from optlab.spec.result import Tuning
-from optlab.spec.settings import MinEffect
-from optlab.spec.trial import Cell
+from optlab.schema.result import Tuning
+from optlab.schema.settings import MinEffect
+from optlab.schema.trial import Cell
 
 Row = dict[str, Any]
 REFUSED = ("invalid", "unavailable")

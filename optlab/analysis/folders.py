@@ -10,8 +10,8 @@ from optlab.analysis.sample import Sample, summarize
 from optlab.catalog import AXES
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.spec.result import RunRecord
-from optlab.spec.trial import Cell
+from optlab.schema.result import RunRecord
+from optlab.schema.trial import Cell
 from optlab.store.folder import ResultFolder, Warn
 
 

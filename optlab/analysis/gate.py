@@ -9,7 +9,7 @@ from statistics import fmean
 from optlab.analysis.changes import changes
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Entry, log_time
-from optlab.analysis.intervals import Spread, critical_t, paired_gap, spread_of
+from optlab.analysis.intervals import Variance, critical_t, paired_gap, variance_of
 from optlab.analysis.noise import measure_noise
 from optlab.analysis.units import as_bytes, as_gap, as_loss, listing
 
@@ -129,13 +129,13 @@ def _repeats(entry: Entry) -> list[float]:
 def _check_speed(matches: list[Match], limit: float) -> None:
     # Two runs are apart in time, so a seed pairs nothing here.
     sides = [(_repeats(match.old), _repeats(match.new)) for match in matches]
-    pooled = spread_of([side for pair in sides for side in pair])
+    pooled = variance_of([side for pair in sides for side in pair])
     drift = max(
         measure_noise(match.old for match in matches).control or 0.0,
         measure_noise(match.new for match in matches).control or 0.0,
     )
     for match, (before, after) in zip(matches, sides, strict=True):
-        spread = spread_of([before, after]).helped_by(pooled)
+        spread = variance_of([before, after]).pooled_with(pooled)
         if spread.degrees >= 2:
             source = "the spread between repeated trials"
             variance = spread.variance * (1 / len(before) + 1 / len(after))
@@ -159,13 +159,13 @@ def _check_speed(matches: list[Match], limit: float) -> None:
         )
 
 
-def _unrepeated(match: Match) -> Spread:
+def _unrepeated(match: Match) -> Variance:
     """The variance of the gap between two lone trials, with Satterthwaite's degrees of freedom."""
     scatters = [entry.samples[0].scatter for entry in (match.old, match.new)]
-    parts = [Spread(s.error**2, s.blocks - 1) for s in scatters if s]
+    parts = [Variance(s.error**2, s.blocks - 1) for s in scatters if s]
     variance = 2 * PROCESS_NOISE**2 + sum(part.variance for part in parts)
     doubt = sum(part.variance**2 / part.degrees for part in parts)
-    return Spread(variance, int(min(1000, variance**2 / doubt)) if doubt else 1000)
+    return Variance(variance, int(min(1000, variance**2 / doubt)) if doubt else 1000)
 
 
 def _check_loss(matches: list[Match], limit: float) -> None:
@@ -173,7 +173,7 @@ def _check_loss(matches: list[Match], limit: float) -> None:
         before, after = match.old.losses, match.new.losses
         old, new = match.old.row["val_loss"], match.new.row["val_loss"]
         gap = paired_gap(after, before, len(matches), sides=1)
-        spread = spread_of([list(before.values()), list(after.values())])
+        spread = variance_of([list(before.values()), list(after.values())])
         noise, source = 0.0, "nothing: one seed gives no estimate, so the threshold alone decides"
         if gap is not None:
             shared = [seed for seed in before if seed in after]

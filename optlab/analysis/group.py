@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from optlab import catalog
 from optlab.analysis.entry import Entry
-from optlab.analysis.intervals import paired_gap, pooled_spread
+from optlab.analysis.intervals import paired_gap, pooled_variance
 from optlab.analysis.noise import Noise, measure_noise
 from optlab.analysis.rows import cell_row
 from optlab.analysis.target import compile_seconds, default_target, reach
-from optlab.spec.settings import MinEffect
+from optlab.schema.settings import MinEffect
 
 
 @dataclass(kw_only=True, eq=False)
@@ -104,7 +104,7 @@ def _compare_speeds(cells: list[Entry], baseline: Entry | None, min_effect: MinE
     baseline.row |= {"speed_vs_baseline": "baseline", "speedup": 1.0}
     floor = _speed_floor(min_effect, measure_noise(cells))
     ranked = [entry for entry in cells if not entry.emulated and not baseline.emulated]
-    pooled = pooled_spread([entry.log_times for entry in ranked])
+    pooled = pooled_variance([entry.log_times for entry in ranked])
     reference = baseline.log_times
     for entry in cells:
         gap = paired_gap(entry.log_times, reference, len(ranked) - 1, pooled)
@@ -120,7 +120,7 @@ def _compare_speeds(cells: list[Entry], baseline: Entry | None, min_effect: MinE
 
 def _compare_siblings(cells: list[Entry], min_effect: MinEffect) -> None:
     floor = _speed_floor(min_effect, measure_noise(cells))
-    pooled = pooled_spread([entry.log_times for entry in cells if not entry.emulated])
+    pooled = pooled_variance([entry.log_times for entry in cells if not entry.emulated])
     for entry, plain in _siblings(cells, "compile"):
         before, after = plain.row["step_seconds"], entry.row["step_seconds"]
         cost = compile_seconds(entry) - compile_seconds(plain)

@@ -16,18 +16,18 @@ BySeed = Mapping[int | None, float]
 Call = Literal["better", "worse", "tie"]
 
 
-class Spread(NamedTuple):
+class Variance(NamedTuple):
     """An estimate of a variance."""
 
     variance: float
     degrees: int
 
-    def helped_by(self, pooled: "Spread | None") -> "Spread":
+    def pooled_with(self, pooled: "Variance | None") -> "Variance":
         """The larger of the two variances, with some of the pool's degrees of freedom."""
         if pooled is None or pooled.degrees <= self.degrees:
             return self
         degrees = min(pooled.degrees, self.degrees + BORROWED_DEGREES)
-        return Spread(max(self.variance, pooled.variance), degrees)
+        return Variance(max(self.variance, pooled.variance), degrees)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def paired_gap(
     values: BySeed,
     reference: BySeed,
     comparisons: int,
-    pooled: Spread | None = None,
+    pooled: Variance | None = None,
     sides: int = 2,
 ) -> Gap | None:
     """`values` minus `reference` over the seeds that both have, or None if they share none."""
@@ -72,22 +72,22 @@ def paired_gap(
     mean = math.fsum(gaps) / len(gaps)
     if len(gaps) == 1:
         return Gap(mean, None)
-    spread = spread_of([gaps]).helped_by(pooled)
+    spread = variance_of([gaps]).pooled_with(pooled)
     error = math.sqrt(spread.variance / len(gaps))
     return Gap(mean, critical_t(spread.degrees, comparisons, sides) * error)
 
 
-def spread_of(sets: Sequence[Sequence[float]]) -> Spread:
+def variance_of(sets: Sequence[Sequence[float]]) -> Variance:
     """The variance within sets of repeats that each have a mean of their own."""
     squares, degrees = 0.0, 0
     for values in filter(None, sets):
         mean = math.fsum(values) / len(values)
         squares += math.fsum((value - mean) ** 2 for value in values)
         degrees += len(values) - 1
-    return Spread(squares / degrees if degrees else 0.0, degrees)
+    return Variance(squares / degrees if degrees else 0.0, degrees)
 
 
-def pooled_spread(cells: Sequence[BySeed]) -> Spread | None:
+def pooled_variance(cells: Sequence[BySeed]) -> Variance | None:
     """The variance of a paired difference, from what neither cell nor seed explains."""
     repeated = [cell for cell in cells if len(cell) > 1]
     seeds = set.intersection(*map(set, repeated)) if repeated else set()
@@ -96,4 +96,4 @@ def pooled_spread(cells: Sequence[BySeed]) -> Spread | None:
     table = np.array([[cell[seed] for seed in seeds] for cell in repeated])
     residuals = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
     degrees = (len(repeated) - 1) * (len(seeds) - 1)
-    return Spread(2 * float((residuals**2).sum()) / degrees, degrees)
+    return Variance(2 * float((residuals**2).sum()) / degrees, degrees)

@@ -14,7 +14,7 @@ MEMORY_TIE = 0.01
 
 
 @dataclass(frozen=True)
-class Scale:
+class Ranking:
     """How one objective orders cells. Lower scores are better."""
 
     score: Callable[[Row], float]
@@ -30,12 +30,12 @@ def _log(value: float) -> float:
     return math.log(max(value, 1e-12))
 
 
-def _by_time(group: Group, target: float) -> Scale:
+def _by_time(group: Group, target: float) -> Ranking:
     def behind(row: Row, best: Row) -> str:
         seconds, least = row["seconds_to_target"], best["seconds_to_target"]
         return f"takes {as_seconds(seconds)} to reach the target, against {as_seconds(least)}"
 
-    return Scale(
+    return Ranking(
         score=lambda row: _log(row["seconds_to_target"]),
         by_seed=lambda entry: log_seconds_by_seed(entry, target),
         floor=group.speed_floor,
@@ -48,8 +48,8 @@ def _by_time(group: Group, target: float) -> Scale:
     )
 
 
-def by_steps(group: Group, target: float) -> Scale:
-    return Scale(
+def by_steps(group: Group, target: float) -> Ranking:
+    return Ranking(
         score=lambda row: row["steps_to_target"],
         by_seed=lambda entry: {},
         floor=0,
@@ -63,8 +63,8 @@ def by_steps(group: Group, target: float) -> Scale:
     )
 
 
-def _by_loss(group: Group, target: float) -> Scale:
-    return Scale(
+def _by_loss(group: Group, target: float) -> Ranking:
+    return Ranking(
         score=lambda row: row["val_loss"],
         by_seed=lambda entry: entry.losses,
         floor=group.min_effect.loss,
@@ -76,12 +76,12 @@ def _by_loss(group: Group, target: float) -> Scale:
     )
 
 
-def _by_throughput(group: Group, target: float) -> Scale:
+def _by_throughput(group: Group, target: float) -> Ranking:
     def seconds(row: Row) -> float:
         """Per sample, since a step on several ranks takes more of them."""
         return 1 / row["samples_per_second"] if row["samples_per_second"] else row["step_seconds"]
 
-    return Scale(
+    return Ranking(
         score=lambda row: _log(seconds(row)),
         by_seed=lambda entry: entry.log_times,
         floor=group.speed_floor,
@@ -91,8 +91,8 @@ def _by_throughput(group: Group, target: float) -> Scale:
     )
 
 
-def _by_memory(group: Group, target: float) -> Scale:
-    return Scale(
+def _by_memory(group: Group, target: float) -> Ranking:
+    return Ranking(
         score=lambda row: _log(row["peak_bytes"]),
         by_seed=lambda entry: {},
         floor=math.log1p(MEMORY_TIE),

@@ -8,8 +8,8 @@ import numpy as np
 
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
-from optlab.analysis.intervals import paired_gap, pooled_spread
-from optlab.analysis.objectives import SCALES, Scale, by_steps
+from optlab.analysis.intervals import paired_gap, pooled_variance
+from optlab.analysis.objectives import SCALES, Ranking, by_steps
 from optlab.analysis.target import default_target, reach
 from optlab.analysis.units import as_bytes, as_loss, listing
 
@@ -95,14 +95,14 @@ def recommend(
     return advice
 
 
-def _rank(advice: Recommendation, cells: list[Entry], scale: Scale) -> None:
+def _rank(advice: Recommendation, cells: list[Entry], scale: Ranking) -> None:
     def order(entry: Entry) -> tuple[float, float]:
         return scale.score(advice.row(entry)), entry.row["val_loss"] or 0.0
 
     winner, *others = sorted(cells, key=order)
     best = advice.row(winner)
     values = {entry: scale.by_seed(entry) for entry in cells}
-    pooled = pooled_spread(list(values.values())) if scale.pooled else None
+    pooled = pooled_variance(list(values.values())) if scale.pooled else None
     for entry in others:
         row = advice.row(entry)
         gap = paired_gap(values[entry], values[winner], len(others), pooled)

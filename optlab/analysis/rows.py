@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean, mean
 from typing import Any
 
 from optlab.analysis.entry import Entry, Row
-from optlab.analysis.intervals import spread_of
+from optlab.analysis.intervals import variance_of
 from optlab.analysis.sample import MEMORY_KEYS, Sample
 from optlab.catalog import AXES
 
@@ -37,7 +37,7 @@ def cell_row(entry: Entry) -> Row:
         row |= _figures([sample for sample in entry.samples if sample.status == entry.status])
     if entry.ok:
         row |= _outcome(entry.samples)
-        spread = spread_of([list(entry.losses.values())])
+        spread = variance_of([list(entry.losses.values())])
         row["val_loss_std"] = math.sqrt(spread.variance) if spread.degrees else None
     return row
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optlab.catalog.host import Host
-from optlab.spec.result import Memory, Provenance, Result, Timing
+from optlab.schema.result import Memory, Provenance, Result, Timing
 
 TRAIN_POINTS = 120
 MEMORY_KEYS = tuple(key for key in Memory.model_fields if key != "state_bytes_by_dtype")

@@ -13,7 +13,7 @@ from optlab.catalog.compilers import asks_for_cuda_graphs
 from optlab.catalog.recipe import MODEL, Code, Recipe, Writer, call
 from optlab.catalog.traits import Trait
 from optlab.errors import InputError
-from optlab.spec.trial import Cell, Choice
+from optlab.schema.trial import Cell, Choice
 
 _BUILD_ORDER = ("precision", "layers", "adapter", "checkpointing", "compile", "update", "parallel")
 _DOCSTRING = '''\

@@ -22,7 +22,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="adapter",
         name="lora",
         summary="Low-rank adapters on a frozen model, through peft; on int8 or nf4 layers, QLoRA",
-        target="optlab.techniques.lora:LoRA",
+        target="optlab.worker.treatments.lora:LoRA",
         options={
             "rank": Option("int", 8, minimum=1),
             "alpha": Option(

@@ -17,7 +17,7 @@ COMPILE_OPTIONS = {
 _CAPTURE = cuda(otherwise="Elsewhere it captures nothing.")
 
 
-def _toolchain_lack(host: Host) -> str | None:
+def _toolchain_unmet(host: Host) -> str | None:
     if host.device == "cpu" and host.compiler is None:
         return "needs a C++ compiler. Install g++ or clang++, or name one in CXX."
     if host.device == "cuda" and not any("triton" in name for name in host.packages):
@@ -34,7 +34,7 @@ def asks_for_cuda_graphs(options: Options) -> bool:
     )
 
 
-def _tvm_lack(host: Host) -> str | None:
+def _tvm_unmet(host: Host) -> str | None:
     if any(
         name.startswith(("tvm", "apache-tvm", "tlcpack")) and "ffi" not in name
         for name in host.packages
@@ -43,7 +43,7 @@ def _tvm_lack(host: Host) -> str | None:
     return "needs Apache TVM, which is not installed. Run: pip install apache-tvm"
 
 
-def _tensorrt_lack(host: Host) -> str | None:
+def _tensorrt_unmet(host: Host) -> str | None:
     if "torch-tensorrt" in host.packages:
         return None
     # Each release pins one minor version of torch, so any other would make pip replace torch.
@@ -79,7 +79,7 @@ _TENSORRT_REFUSED = {
 }
 # Dynamo lists these backends whether or not their libraries are there.
 _LIBRARIES = {
-    "tvm": (Need(_tvm_lack),),
+    "tvm": (Need(_tvm_unmet),),
     "openxla": (package("torch-xla"),),
     "openxla_eval": (package("torch-xla"),),
 }
@@ -88,7 +88,7 @@ _LIBRARIES = {
 def backend(name: str, summary: str = "A backend registered with dynamo", **more: Any) -> Technique:
     """The entry for a dynamo backend."""
     fields: dict[str, Any] = {
-        "target": "optlab.techniques.compiling:Compiled",
+        "target": "optlab.worker.treatments.compiling:Compiled",
         "options": COMPILE_OPTIONS,
         "fixed": {"backend": name},
         "traits": (Trait.COMPILED,),
@@ -121,7 +121,7 @@ ENTRIES = (
             ),
             **COMPILE_OPTIONS,
         },
-        needs=(Need(_toolchain_lack),),
+        needs=(Need(_toolchain_unmet),),
         when=lambda options: [_CAPTURE] if asks_for_cuda_graphs(options) else [],
         validate=lambda options: (
             "torch.compile takes a mode or options, not both"
@@ -134,9 +134,9 @@ ENTRIES = (
     backend(
         "tensorrt",
         "TensorRT engines, through Torch-TensorRT; for measure: inference",
-        target="optlab.techniques.tensorrt:TensorRT",
+        target="optlab.worker.treatments.tensorrt:TensorRT",
         traits=(Trait.COMPILED, Trait.INFERENCE_ONLY),
-        needs=(cuda(), Need(_tensorrt_lack, package="torch-tensorrt")),
+        needs=(cuda(), Need(_tensorrt_unmet, package="torch-tensorrt")),
         validate=_tensorrt_fault,
         recipe=_tensorrt_recipe,
         aliases=("torch-tensorrt", "aot-torch-tensorrt-aten", "trt"),

@@ -37,9 +37,9 @@ class Host:
 
 @dataclass(frozen=True)
 class Need:
-    """Something that a host must have. `lack` says what is missing and the remedy, or None."""
+    """Something that a host must have. The function says what is missing and the remedy."""
 
-    lack: Callable[[Host], str | None]
+    unmet_reason: Callable[[Host], str | None]
     package: str | None = None
 
 
@@ -52,7 +52,7 @@ def package(name: str, install: str | None = None) -> Need:
 def cuda(capability: tuple[int, int] = (0, 0), otherwise: str = "") -> Need:
     """Needs a CUDA device. `otherwise` is a sentence on what would happen without one."""
 
-    def lack(host: Host) -> str | None:
+    def unmet_reason(host: Host) -> str | None:
         if host.device != "cuda":
             found = f"needs a CUDA device, and this run is on {host.device}."
         elif (host.capability or (0, 0)) < capability:
@@ -64,4 +64,4 @@ def cuda(capability: tuple[int, int] = (0, 0), otherwise: str = "") -> Need:
             return None
         return " ".join(filter(None, [found, otherwise, "Run it on such a GPU, or drop it."]))
 
-    return Need(lack)
+    return Need(unmet_reason)

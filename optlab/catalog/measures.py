@@ -8,14 +8,14 @@ ENTRIES = (
         axis="measure",
         name="train",
         summary="Train, and record loss curves, throughput and memory",
-        target="optlab.train.checkpoint:measure_training",
+        target="optlab.worker.train.checkpoint:measure_training",
         traits=(Trait.TRAINS,),
     ),
     Technique(
         axis="measure",
         name="optimizer-step",
         summary="Time the optimizer's step alone, beside the memory bandwidth",
-        target="optlab.train.step_alone:measure_optimizer_step",
+        target="optlab.worker.train.step_alone:measure_optimizer_step",
         traits=(Trait.TRAINS, Trait.STEP_ALONE),
         unused_axes={
             "compile": "times no forward or backward pass, which is all that gets compiled",
@@ -28,7 +28,7 @@ ENTRIES = (
         axis="measure",
         name="inference",
         summary="Time forward passes: latency, throughput, memory, build time and output error",
-        target="optlab.train.inference:measure_inference",
+        target="optlab.worker.train.inference:measure_inference",
         unused_axes={
             "optimizer": "builds no optimizer",
             "update": "makes no update",

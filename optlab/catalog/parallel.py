@@ -33,7 +33,7 @@ _RANKS = {"ranks": Option("int", 2, "processes, with one accelerator each", mini
 def _devices(options: Options) -> Iterator[Trait | Need]:
     ranks = options["ranks"]
 
-    def lack(host: Host) -> str | None:
+    def unmet_reason(host: Host) -> str | None:
         if host.device == "mps":
             return "needs collective operations, which mps does not have. Use --device cpu."
         if host.device == "cpu" or ranks <= host.device_count:
@@ -43,7 +43,7 @@ def _devices(options: Options) -> Iterator[Trait | Need]:
             f"{host.device_count}. Lower ranks, or use --device cpu."
         )
 
-    yield Need(lack)
+    yield Need(unmet_reason)
 
 
 def _global_batch(options: Options) -> str:
@@ -88,7 +88,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="parallel",
         name="ddp",
         summary="DistributedDataParallel: a whole model on each rank, with gradients averaged",
-        target="optlab.techniques.ddp:DDP",
+        target="optlab.worker.treatments.ddp:DDP",
         options=_RANKS
         | {
             "bucket_cap_mb": Option("float", help="MiB of gradients reduced at once", above=0),
@@ -102,7 +102,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="parallel",
         name="fsdp2",
         summary="FSDP2: weights, gradients and state sharded, and gathered one block at a time",
-        target="optlab.techniques.fsdp:FSDP2",
+        target="optlab.worker.treatments.fsdp:FSDP2",
         options=_RANKS
         | {"reshard_after_forward": Option("bool", True, "gather each block again in backward")},
         traits=(Trait.DISTRIBUTED, Trait.SHARDS_STATE, Trait.SHARDS_WEIGHTS, Trait.DTENSORS),
@@ -114,7 +114,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="parallel",
         name="deepspeed",
         summary="DeepSpeed's engine; ZeRO shards state (stage 1), gradients (2) and weights (3)",
-        target="optlab.techniques.deepspeed:DeepSpeed",
+        target="optlab.worker.treatments.deepspeed:DeepSpeed",
         options=_RANKS
         | {
             "stage": Option("int", help="of ZeRO; ds_config's, or 2", choices=(0, 1, 2, 3)),
@@ -129,7 +129,7 @@ ENTRIES: tuple[Technique, ...] = (
         needs=(package("deepspeed", 'pip install "torch-optlab[deepspeed]"'),),
         when=_zero_implied,
         arithmetic=_engine_arithmetic,
-        locate="optlab.spec.ds_config:locate",
+        locate="optlab.config.ds_config:locate",
         aliases=("zero",),
     ),
 )

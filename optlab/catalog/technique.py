@@ -19,7 +19,7 @@ class Technique:
     axis: str
     name: str
     summary: str
-    target: str = "optlab.techniques.base:Treatment"
+    target: str = "optlab.worker.treatments.base:Treatment"
     """The Treatment that applies and verifies it; for a workload or measure, its function."""
     options: Mapping[str, Option] = field(default_factory=dict)
     fixed: Options = field(default_factory=dict)
@@ -103,7 +103,7 @@ class OptimizerTechnique(Technique):
     """An entry of the optimizer axis, which `optlab.optim.create` also builds from."""
 
     axis: str = "optimizer"
-    target: str = "optlab.techniques.optimizer:OptimizerTreatment"
+    target: str = "optlab.worker.treatments.optimizer:OptimizerTreatment"
     factory: str
     """Takes `(groups, **options)` and returns the optimizer."""
     grouping: str = "optlab.optim.groups:decay_groups"

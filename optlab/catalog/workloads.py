@@ -169,7 +169,7 @@ def _workload(
         options={"size": size, **options},
         sizes=sizes,
         when=_needs,
-        locate=f"optlab.sources.locate:{locate}",
+        locate=f"optlab.data.locate:{locate}",
         **rest,
     )
 

@@ -35,10 +35,10 @@ def doctor(device: Device = "auto") -> None:
         if fact:
             typer.echo(f"{name:<12}{fact}")
     lacking = {
-        name: " ".join(lacks)
+        name: " ".join(unmet)
         for name, each in needs.items()
-        if (lacks := [lack for need in each if (lack := need.lack(host))])
+        if (unmet := [reason for need in each if (reason := need.unmet_reason(host))])
     }
     typer.echo(f"\n{len(entries) - len(lacking)} of {len(entries)} catalog entries can run here.")
-    for name, lack in lacking.items():
-        typer.echo(f"  {name} {lack}")
+    for name, reason in lacking.items():
+        typer.echo(f"  {name} {reason}")

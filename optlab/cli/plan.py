@@ -22,8 +22,8 @@ def plan(
     memory: Annotated[bool, typer.Option(help="Predict weight, gradient and state bytes.")] = True,
 ) -> None:
     """List a suite's cells, the memory they need, and why any cannot run. Nothing trains."""
+    from optlab.config.suite import load_suite
     from optlab.launch.workers import Workers
-    from optlab.spec.suite import load_suite
 
     with Workers(trials=False) as workers:
         suite = load_suite(*split_suite(words), workers.backends)

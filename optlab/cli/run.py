@@ -42,7 +42,7 @@ def run(
     from rich.console import Console
 
     from optlab.api import write_report
-    from optlab.launch.spread import Spread
+    from optlab.launch.options import LaunchOptions
     from optlab.launch.suite_run import run_suite
     from optlab.launch.torchrun import follow, is_follower
     from optlab.report.progress import ProgressDisplay
@@ -51,7 +51,7 @@ def run(
         follow()
         return
     suite, overrides = split_suite(words)
-    spread = Spread.parse(
+    spread = LaunchOptions.parse(
         devices,
         shard,
         launcher,

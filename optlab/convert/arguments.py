@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from optlab.config.document import Document
+from optlab.config.limits import MAX_CHARACTERS, MAX_WRITTEN, TOO_LONG, TOO_MANY
 from optlab.errors import InputError
-from optlab.spec.document import Document
-from optlab.spec.limits import MAX_CHARACTERS, MAX_WRITTEN, TOO_LONG, TOO_MANY
 
 _JOINED = "\r"
 """Stands for a backslash and a line end, which part words but do not end a command."""

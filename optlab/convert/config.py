@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from optlab.catalog.option import Option, canonical, comma_fault, has_decimal_comma
+from optlab.config.document import Document, Key, parse_document
+from optlab.config.ds_config import is_auto
+from optlab.config.loose import read_loose
 from optlab.errors import InputError
-from optlab.spec.document import Document, Key, parse_document
-from optlab.spec.ds_config import is_auto
-from optlab.spec.loose import read_loose
 
 FLAG = Option("bool")
 TEXT = Option("str")

@@ -10,14 +10,14 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from optlab.catalog.option import canonical
+from optlab.config.document import parse_document
+from optlab.config.limits import MAX_BYTES
 from optlab.convert import deepspeed, fairseq, trainer, valle
 from optlab.convert.arguments import looks_like_arguments, parse_arguments
 from optlab.convert.config import Config, LeftOut
 from optlab.convert.draft import Draft
 from optlab.errors import InputError, suggest
 from optlab.files import read_text
-from optlab.spec.document import parse_document
-from optlab.spec.limits import MAX_BYTES
 
 KINDS: dict[str, tuple[str, Callable[[Config, Draft], None]]] = {
     "deepspeed": ("DeepSpeed", deepspeed.convert),

@@ -4,10 +4,10 @@ from typing import Any
 
 from optlab.catalog.option import Option, as_switch, canonical
 from optlab.catalog.parallel import OFFLOADS, SCHEDULERS, ZERO_OPTIONS
+from optlab.config.ds_config import is_auto
 from optlab.convert.compression import convert_compression
 from optlab.convert.config import AMOUNT, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
-from optlab.spec.ds_config import is_auto
 
 KEYS = frozenset(
     {

@@ -6,12 +6,12 @@ from typing import Any
 from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.option import Option
+from optlab.config.suite import load_suite
 from optlab.convert.config import COUNT, WHOLE, Config
 from optlab.errors import InputError
 from optlab.plan.cells import expand
 from optlab.plan.rules import conflicts_of
-from optlab.spec.settings import Train
-from optlab.spec.suite import load_suite
+from optlab.schema.settings import Train
 
 STAND_IN = {"name": "gpt", "size": "small"}
 STAND_IN_MODULES = ("blocks", "attn", "qkv", "mlp")

@@ -10,8 +10,8 @@ from optlab.errors import UnavailableError
 from optlab.launch.edits import edits
 from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import ServerDiedError, Workers, how_it_ended
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -37,7 +37,7 @@ def attempt(
 
     try:
         ended = workers.run(
-            "optlab.measure.jobs:trial",
+            "optlab.worker.process.jobs:trial",
             payload,
             timeout=trial.cell.train.timeout,
             ranks=ranks_of(trial),

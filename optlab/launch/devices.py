@@ -13,8 +13,8 @@ from optlab.launch.attempt import ranks_of
 from optlab.launch.lanes import Lane, on_each
 from optlab.launch.local import LocalLauncher
 from optlab.launch.workers import Workers
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 Devices = str | int | Sequence[str | int]
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from optlab.config.user_code import find_user_code
+from optlab.data.cache import remembered_digest
+from optlab.data.hub import Snapshot
 from optlab.errors import InputError
-from optlab.sources.cache import remembered_digest
-from optlab.sources.hub import Snapshot
-from optlab.spec.trial import Cell, Choice
-from optlab.spec.user_code import find_user_code
+from optlab.schema.trial import Cell, Choice
 
 
 def edits(cell: Cell) -> list[str]:

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from optlab.catalog.host import Host
+from optlab.data.inputs import have_changed
 from optlab.launch.listener import Listener
 from optlab.launch.shards import Place, place_of
 from optlab.plan.rules import judge
-from optlab.sources.inputs import have_changed
-from optlab.spec.result import Provenance, Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Provenance, Result
+from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 
 
@@ -39,7 +39,7 @@ class Launcher(ABC):
         missing: dict[str, Trial] = {}
         for trial in filter(self.owns, trials):
             stored = self.folder.read_result(trial, self.listener.warn)
-            if stored and self.stands(stored, trial):
+            if stored and self.is_cached(stored, trial):
                 results[trial.id] = stored
             elif (verdict := judge(trial.cell, self.host)).status == "runnable":
                 missing[trial.id] = trial
@@ -55,7 +55,7 @@ class Launcher(ABC):
         """Every shard needs the whole search, and a control goes with the trial it repeats."""
         return self.shard is None or trial.purpose == "tune" or place_of(trial) in self.shard
 
-    def stands(self, result: Result, trial: Trial) -> bool:
+    def is_cached(self, result: Result, trial: Trial) -> bool:
         """Whether a stored result settles its trial."""
         if have_changed(result.inputs, trial.cell.search_path):
             return False

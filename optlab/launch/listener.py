@@ -2,8 +2,8 @@
 
 import warnings
 
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 
 class Listener:

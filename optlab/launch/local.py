@@ -8,8 +8,8 @@ from optlab.launch.attempt import attempt
 from optlab.launch.lanes import Lane, on_each
 from optlab.launch.launcher import Launcher
 from optlab.launch.workers import Workers
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 _POLL_SECONDS = 0.2
 

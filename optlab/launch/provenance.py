@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from optlab import __version__
-from optlab.spec.result import Provenance
+from optlab.schema.result import Provenance
 
 
 def provenance_of(folder: Path) -> Provenance:

@@ -2,8 +2,8 @@
 
 from optlab.errors import InputError
 from optlab.launch.workers import Workers
-from optlab.spec.shapes import Shapes, Tensors
-from optlab.spec.trial import Cell
+from optlab.schema.shapes import Shapes, Tensors
+from optlab.schema.trial import Cell
 
 
 def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
@@ -11,7 +11,7 @@ def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
     payload = {"cells": [cell.model_dump(mode="json") for cell in cells]}
     try:
         timeout = cells[0].train.timeout
-        answers = workers.call("optlab.predict.shapes:shapes", payload, timeout)["shapes"]
+        answers = workers.call("optlab.worker.estimate.shapes:shapes", payload, timeout)["shapes"]
     except InputError as error:
         return [str(error).splitlines()[0]] * len(cells)
     return [

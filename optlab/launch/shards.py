@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from optlab.errors import InputError
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
 
 Place = tuple[tuple[str, ...], int]
 

@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 
 from optlab.catalog.host import Host
+from optlab.config.suite import Source, Suite, load_suite
 from optlab.launch.devices import DevicesLauncher, open_lanes
 from optlab.launch.launcher import Launcher
 from optlab.launch.listener import Listener
 from optlab.launch.local import LocalLauncher
+from optlab.launch.options import LaunchOptions
 from optlab.launch.provenance import provenance_of
 from optlab.launch.shards import Place, Shard
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
-from optlab.launch.spread import Spread
 from optlab.launch.torchrun import open_workers
 from optlab.launch.tuner import tune_run
 from optlab.plan.cells import controls_of, expand, trials_of
-from optlab.spec.result import Result, RunRecord
-from optlab.spec.suite import Source, Suite, load_suite
-from optlab.spec.trial import digest
+from optlab.schema.result import Result, RunRecord
+from optlab.schema.trial import digest
 from optlab.store.folder import ResultFolder, slug
 
 
@@ -47,12 +47,12 @@ def run_suite(
     device: str,
     retry: bool,
     listener: Listener,
-    spread: Spread | None = None,
+    spread: LaunchOptions | None = None,
     say: Callable[[str], None] = lambda message: None,
     report: Callable[[Path, Listener], object] = lambda folder, listener: None,
 ) -> Finished:
     """`say` hears of Slurm's jobs. The last of them calls `report`, as the user may have left."""
-    spread = spread or Spread()
+    spread = spread or LaunchOptions()
     device = spread.device(device)
     with ExitStack() as stack:
         workers = stack.enter_context(open_workers(spread))

@@ -8,12 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from optlab.catalog.host import Host
-from optlab.errors import InputError, UnavailableError
-from optlab.launch.spread import Spread
+from optlab.errors import ABANDONED, InputError, UnavailableError
+from optlab.launch.options import LaunchOptions
 from optlab.launch.workers import Workers
-from optlab.measure.worker import ABANDONED
 
-_STORE = "optlab.measure.torchrun_store"
+_STORE = "optlab.worker.process.torchrun_store"
 _ANSWER_SECONDS = 120
 
 
@@ -26,7 +25,7 @@ def is_follower() -> bool:
     return world_size() > 1 and os.environ["RANK"] != "0"
 
 
-def open_workers(spread: Spread) -> Workers:
+def open_workers(spread: LaunchOptions) -> Workers:
     if world_size() == 1:
         return Workers()
     if spread.slurm or spread.devices is not None:

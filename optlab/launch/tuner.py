@@ -2,9 +2,9 @@
 
 from optlab.launch.launcher import Launcher
 from optlab.plan.tuning import Study, studies_of, tuned_cells
-from optlab.spec.result import RunRecord
-from optlab.spec.settings import Tune
-from optlab.spec.trial import Cell
+from optlab.schema.result import RunRecord
+from optlab.schema.settings import Tune
+from optlab.schema.trial import Cell
 
 
 def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord, list[Cell]]:
@@ -51,7 +51,7 @@ def _warning(study: Study) -> str | None:
     if study.chosen() is None:
         last = study.failure
         cause = "it takes no lr"
-        if last and not study.hosts:
+        if last and not study.candidates:
             cause = f"no tuning trial was ok ({last.status}: {last.reason})"
         return f"{label} runs untuned: {cause}."
     if edges := study.edges:

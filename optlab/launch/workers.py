@@ -17,12 +17,12 @@ from pydantic import TypeAdapter
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.spec.trial import Choice
+from optlab.schema.trial import Choice
 
 # Not multiprocessing's own fork server, which imports the caller's script again in every child.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from optlab.measure.server import serve; serve(*map(json.loads, sys.argv[2:]))"
+    "from optlab.worker.process.server import serve; serve(*map(json.loads, sys.argv[2:]))"
 )
 
 
@@ -115,13 +115,15 @@ class Workers:
         return answer
 
     def host(self, device: str) -> Host:
-        answer = self.call("optlab.measure.jobs:host", {"device": device})
+        answer = self.call("optlab.worker.process.jobs:host", {"device": device})
         return TypeAdapter(Host).validate_python(answer["host"])
 
     def backends(self, imports: Sequence[Choice], timeout: float | None = None) -> list[str]:
         """Dynamo's backends, once the users' code among `imports` is loaded."""
         code = [choice.model_dump() for choice in imports if choice.target]
-        return self.call("optlab.measure.jobs:backends", {"imports": code}, timeout)["backends"]
+        return self.call("optlab.worker.process.jobs:backends", {"imports": code}, timeout)[
+            "backends"
+        ]
 
     def interrupt(self) -> None:
         """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optlab.optim.groups import Group, Params, split_by_decay
+from optlab.optim.groups import ParamGroup, Params, split_by_decay
 from optlab.targets import load_target
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
     return construct(entry, items, options)
 
 
-def param_groups(name: str, model: nn.Module, **options: Any) -> list[Group]:
+def param_groups(name: str, model: nn.Module, **options: Any) -> list[ParamGroup]:
     """The groups that `create` would make of a model, for a wrapper such as MasterWeights."""
     entry, options = _resolve(name, options)
     return group_model(entry, model, options)
@@ -52,7 +52,7 @@ def param_groups(name: str, model: nn.Module, **options: Any) -> list[Group]:
 
 def group_model(
     entry: OptimizerTechnique, model: nn.Module, options: Mapping[str, Any]
-) -> list[Group]:
+) -> list[ParamGroup]:
     return load_target(entry.grouping)(model, **options)
 
 

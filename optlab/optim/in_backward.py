@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
 from optlab.optim.wrapper import LinkedGroup, MakeOptimizer
 
@@ -47,7 +47,7 @@ class InBackward(PerParameter):
     def _kind(self) -> str:
         return "InBackward"
 
-    def _build(self, group: Group) -> Optimizer:
+    def _build(self, group: ParamGroup) -> Optimizer:
         optimizer = super()._build(group)
         if sums_over_parameters(optimizer):
             raise ValueError(
@@ -61,7 +61,7 @@ class InBackward(PerParameter):
             )
         return optimizer
 
-    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+    def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
         linked = super()._wrap(groups)
         self._attach([param for group in groups for param in group["params"]])
         return linked

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optlab.optim.dtensors import is_sharded, local
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.wrapper import (
@@ -88,7 +88,7 @@ class MasterWeights(HalfPrecision):
     Parameters that are fp32 already are updated in place.
 
     Args:
-        params: Parameters or groups. Group keys reach the inner optimizer.
+        params: Parameters or groups. ParamGroup keys reach the inner optimizer.
         make_optimizer: Called once with the copies: in groups if `params` has groups, else a list.
         scaler: For fp16. None means no loss scaling; a non-finite gradient still skips the step.
         flatten: Keep one flat copy per device and group, for fewer and larger kernels. A parameter
@@ -137,7 +137,7 @@ class MasterWeights(HalfPrecision):
     def _kind(self) -> str:
         return "MasterWeights(flatten=True)" if self.flatten else "MasterWeights"
 
-    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+    def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
         masters: list[_Master] = []
         copies = [self._copy_group(group, masters) for group in groups]
         first = len(self.param_groups) - len(groups)
@@ -162,10 +162,10 @@ class MasterWeights(HalfPrecision):
             linked.append(LinkedGroup({"params": params, **named}, [(self._inner, index)]))
         return linked
 
-    def _as_given(self, copies: list[Group]) -> list[Any]:
+    def _as_given(self, copies: list[ParamGroup]) -> list[Any]:
         return copies if self._grouped else copies[0]["params"]
 
-    def _copy_group(self, group: Group, masters: list[_Master]) -> Group:
+    def _copy_group(self, group: ParamGroup, masters: list[_Master]) -> ParamGroup:
         options = {key: value for key, value in group.items() if key != "param_names"}
         halves = [param for param in group["params"] if param.dtype in HALF]
         if not self.flatten:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.optim.dtensors import local
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
@@ -26,7 +26,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
     whose `supports_memory_efficient_fp16` is false.
 
     Args:
-        params: Parameters or groups. Group keys reach the inner optimizers.
+        params: Parameters or groups. ParamGroup keys reach the inner optimizers.
         make_optimizer: Called once for each parameter, with a list of one group.
         scaler: None means no loss scaling; a non-finite gradient still skips the step.
         aggregate_norm: As for `MasterWeights`.
@@ -53,7 +53,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
     def _kind(self) -> str:
         return "MemoryEfficientFP16"
 
-    def _build(self, group: Group) -> Optimizer:
+    def _build(self, group: ParamGroup) -> Optimizer:
         (param,) = group["params"]
         # Real values for now: some optimizers create their state from them when they are built.
         wide = widened(param) if param.dtype in HALF else param

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Muon, Optimizer
 
-from optlab.optim.groups import Group, Params, split_by_decay
+from optlab.optim.groups import ParamGroup, Params, split_by_decay
 
 _HEADS = ("head", "lm_head", "classifier", "score")
 _HEADS_IF_LAST = ("fc", "output")
 
 
-def muon_groups(model: nn.Module, **_options: Any) -> list[Group]:
+def muon_groups(model: nn.Module, **_options: Any) -> list[ParamGroup]:
     """Muon takes the matrices, except embeddings and the output layer, as its authors advise."""
     outer = {id(p) for module in _outer_layers(model) for p in module.parameters(recurse=False)}
     groups = []
@@ -81,7 +81,7 @@ class MuonWithAdamW(Optimizer):
         super().__init__(params, {})  # type: ignore[arg-type]
         self.defaults = {"lr": lr, "weight_decay": weight_decay}
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         params = param_group["params"]
         params = [params] if isinstance(params, torch.Tensor) else list(params)
         tensors = [param[1] if isinstance(param, tuple) else param for param in params]

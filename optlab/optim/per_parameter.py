@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.wrapper import (
     LinkedGroup,
     MakeOptimizer,
@@ -36,7 +36,7 @@ class PerParameter(Wrapper):
     def inner_optimizers(self) -> list[Optimizer]:
         return list(self._optimizers.values())
 
-    def _build(self, group: Group) -> Optimizer:
+    def _build(self, group: ParamGroup) -> Optimizer:
         """The optimizer for a group of one parameter."""
         optimizer = build_inner(self._make_optimizer, [group])
         if len(optimizer.param_groups) != 1:
@@ -50,7 +50,7 @@ class PerParameter(Wrapper):
         """A parameter's optimizer, ready to read and write the parameter."""
         yield self._optimizers[param]
 
-    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+    def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
         built: dict[Tensor, Optimizer] = {}
         for group in groups:
             for index, param in enumerate(group["params"]):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from optlab.optim.groups import Group
+from optlab.optim.groups import ParamGroup
 
 # They choose among torch's implementations of one algorithm.
 _IMPLEMENTATION = ("foreach", "fused")
@@ -96,7 +96,9 @@ def _decoupled(call: inspect.BoundArguments) -> bool:
     return bool(call.arguments.get("decoupled_weight_decay"))
 
 
-def _prepare_sgd(options: dict[str, Any], groups: list[Group], settings: list[Group]) -> bool:
+def _prepare_sgd(
+    options: dict[str, Any], groups: list[ParamGroup], settings: list[ParamGroup]
+) -> bool:
     momentum = max(each["momentum"] for each in settings)
     if not momentum:
         _warn("SGD without momentum has no state to keep in 8 bits, so it stays torch's SGD.")
@@ -107,7 +109,7 @@ def _prepare_sgd(options: dict[str, Any], groups: list[Group], settings: list[Gr
     return True
 
 
-def _check_decay(name: str, settings: list[Group]) -> None:
+def _check_decay(name: str, settings: list[ParamGroup]) -> None:
     if any(each["weight_decay"] for each in settings):
         _warn(
             f"{name} decouples weight_decay, as AdamW does; torch's Adam adds it to the gradient."

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.state import load_state_exactly
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -25,7 +25,7 @@ class LinkedGroup(dict[str, Any]):
     are found by position, because loading a state replaces an optimizer's group dictionaries.
     """
 
-    def __init__(self, group: Group, links: list[tuple[Optimizer, int]]) -> None:
+    def __init__(self, group: ParamGroup, links: list[tuple[Optimizer, int]]) -> None:
         super().__init__(group)
         self.links = links
 
@@ -57,7 +57,7 @@ class LinkedGroup(dict[str, Any]):
         return type(self), (dict(self), self.links)
 
 
-def options_of(group: Group) -> Group:
+def options_of(group: ParamGroup) -> ParamGroup:
     return {key: value for key, value in group.items() if key not in _OWN_KEYS}
 
 
@@ -82,7 +82,7 @@ class Wrapper(Optimizer):
         """The optimizers that `make_optimizer` built."""
         raise NotImplementedError
 
-    def _wrap(self, groups: list[Group]) -> list[LinkedGroup]:
+    def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
         """Hand new groups to inner optimizers, and return the groups that stand for theirs."""
         raise NotImplementedError
 
@@ -112,7 +112,7 @@ class Wrapper(Optimizer):
         if self._ready:
             raise AttributeError("state belongs to the inner optimizers; use load_state_dict")
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         group = dict(param_group)
         if not isinstance(group["params"], Tensor | set):
             group["params"] = self._trainable(group)
@@ -130,7 +130,7 @@ class Wrapper(Optimizer):
                 raise
         self._frozen = [param for param in self._frozen if param not in added]
 
-    def _trainable(self, group: Group) -> list[Any]:
+    def _trainable(self, group: ParamGroup) -> list[Any]:
         """A group's entries, named or not, without frozen ones or repeats of a tied weight."""
         entries = list(group["params"])
         if names := group.pop("param_names", None):
@@ -274,7 +274,7 @@ def load_inner(optimizer: Optimizer, state_dict: StateDict) -> None:
     optimizer.state.update(shared)  # type: ignore[arg-type]
 
 
-def _identities(groups: list[Group]) -> set[int]:
+def _identities(groups: list[ParamGroup]) -> set[int]:
     return {id(param) for group in groups for param in group["params"]}
 
 
@@ -284,6 +284,6 @@ def _has_modes(optimizer: Optimizer) -> bool:
     return callable(getattr(optimizer, "eval", None))
 
 
-def _assign(group: Group, key: str, value: Any) -> None:
+def _assign(group: ParamGroup, key: str, value: Any) -> None:
     old = group[key]
     group[key] = old.new_tensor(float(value)) if isinstance(old, Tensor) else value

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from optlab import catalog
 from optlab.catalog.host import Host
-from optlab.spec.exclusions import is_excluded
-from optlab.spec.suite import Suite
-from optlab.spec.trial import Cell, Choice, Trial
+from optlab.config.exclusions import is_excluded
+from optlab.config.suite import Suite
+from optlab.schema.trial import Cell, Choice, Trial
 
 
 def expand(suite: Suite, host: Host) -> list[Cell]:

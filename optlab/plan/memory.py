@@ -10,8 +10,8 @@ from optlab.catalog import OptimizerTechnique, plugins
 from optlab.catalog.parallel import DEFAULT_STAGE
 from optlab.catalog.technique import TensorShape
 from optlab.catalog.traits import Trait
-from optlab.spec.shapes import Shapes, Tensors, grouping_key, model_key
-from optlab.spec.trial import Cell
+from optlab.schema.shapes import Shapes, Tensors, grouping_key, model_key
+from optlab.schema.trial import Cell
 
 TakeShapes = Callable[[list[Cell]], list[Shapes | str]]
 """Takes cells of one workload, and gives each one's shapes or the reason that it has none."""

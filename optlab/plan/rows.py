@@ -5,7 +5,7 @@ from typing import Any
 from optlab.catalog.host import Host
 from optlab.plan.memory import Prediction, TakeShapes, predict_all
 from optlab.plan.rules import judge
-from optlab.spec.trial import Cell
+from optlab.schema.trial import Cell
 
 
 def plan_rows(

@@ -8,7 +8,7 @@ from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.rules import RULES, Conflict
 from optlab.catalog.traits import Trait
-from optlab.spec.trial import Cell, Choice
+from optlab.schema.trial import Cell, Choice
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class Verdict:
 
 def judge(cell: Cell, host: Host) -> Verdict:
     conflicts = conflicts_of(cell)
-    lacks = [
-        f"{choice.name} {lack}"
+    unmet = [
+        f"{choice.name} {cause}"
         for choice in _choices(cell)
         for need in choice.needs
-        if (lack := need.lack(host))
+        if (cause := need.unmet_reason(host))
     ]
-    if not conflicts and not lacks:
+    if not conflicts and not unmet:
         return Verdict("runnable")
-    reason = " ".join(dict.fromkeys(conflicts + lacks))
+    reason = " ".join(dict.fromkeys(conflicts + unmet))
     return Verdict("invalid" if conflicts else "unavailable", reason)
 
 

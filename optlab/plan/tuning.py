@@ -8,12 +8,12 @@ from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.technique import unchanged
 from optlab.catalog.traits import Trait
+from optlab.config.tunables import option_of, values_of
+from optlab.plan.line_search import Dimension, LineSearch, Listed, LogRange, Point, best_of
 from optlab.plan.rules import judge
-from optlab.plan.search import Dimension, Listed, Point, Scale, Search, best_of
-from optlab.spec.result import Result, Tuning
-from optlab.spec.settings import Tune
-from optlab.spec.trial import Cell, Choice, Trial, digest
-from optlab.spec.tunables import option_of, values_of
+from optlab.schema.result import Result, Tuning
+from optlab.schema.settings import Tune
+from optlab.schema.trial import Cell, Choice, Trial, digest
 
 _SEED = 10_000
 """Far from the seeds that people list, so that adding one does not repeat the tuning."""
@@ -28,10 +28,10 @@ class Study:
     tune: Tune
     seed: int
     cells: list[Cell]
-    hosts: list[Cell]
+    candidates: list[Cell]
     """The cells that can run its trials, the cheapest first."""
     results: list[Result] = field(default_factory=list)
-    """Of `hosts[0]`, in order."""
+    """Of `candidates[0]`, in order."""
     failure: Result | None = None
     """Why the last host was given up."""
     needs_rate: bool = False
@@ -42,7 +42,7 @@ class Study:
         return self.cells[0].choices["optimizer"]
 
     def next_trials(self) -> list[Trial]:
-        if not self.hosts:
+        if not self.candidates:
             return []
         if self._probing and not self.results:
             rounds = [{name: each.start for name, each in self._search.dimensions.items()}]
@@ -50,7 +50,7 @@ class Study:
         else:
             rounds = self._search.propose(self.points) if self._search.dimensions else []
         return [
-            Trial(cell=_with_options(self.hosts[0], options), seed=self.seed, purpose="tune")
+            Trial(cell=_with_options(self.candidates[0], options), seed=self.seed, purpose="tune")
             for options in rounds
         ]
 
@@ -64,7 +64,7 @@ class Study:
         if best_of(self.points) is None and not (hopeful and self.next_trials()):
             # Where one cell runs out of memory, another that saves some may not.
             self.failure = self.results[-1]
-            self.hosts, self.results = [] if hopeful else self.hosts[1:], []
+            self.candidates, self.results = [] if hopeful else self.candidates[1:], []
 
     @property
     def points(self) -> list[Point]:
@@ -103,7 +103,7 @@ class Study:
             best=best.options,
             at_edge=bool(self.edges),
             seed=self.seed,
-            tuned_on=self.hosts[0].label,
+            tuned_on=self.candidates[0].label,
         )
 
     @property
@@ -113,8 +113,8 @@ class Study:
         return option_of(self.optimizer, "lr") is not None and not known
 
     @property
-    def _search(self) -> Search:
-        return Search(dict(self._dimensions()), self.tune.trials)
+    def _search(self) -> LineSearch:
+        return LineSearch(dict(self._dimensions()), self.tune.trials)
 
     def _dimensions(self) -> Iterator[tuple[str, Dimension]]:
         choice = self.optimizer
@@ -126,16 +126,16 @@ class Study:
                 yield name, Listed(tuple(values))
             elif name != "lr":
                 natural = start or option.default or _UNKNOWN_SCALE
-                yield name, Scale(start or 0.0, natural, 10.0, allows_zero=option.above is None)
+                yield name, LogRange(start or 0.0, natural, 10.0, allows_zero=option.above is None)
             elif start and Trait.LEARNING_RATE_FREE in choice.traits:
                 # Its lr multiplies a step size that is about right already.
-                yield name, Scale(start, option.default or start, 2.0)
+                yield name, LogRange(start, option.default or start, 2.0)
             elif start:
-                yield name, Scale(start, option.default or start)
+                yield name, LogRange(start, option.default or start)
             elif self.needs_rate or not self.results:
-                yield name, Scale(_UNKNOWN_RATE, _UNKNOWN_RATE)
+                yield name, LogRange(_UNKNOWN_RATE, _UNKNOWN_RATE)
             elif found := self.results[0].lr:
-                yield name, Scale(found, found)
+                yield name, LogRange(found, found)
 
 
 def studies_of(cells: list[Cell], tune: Tune, seeds: list[int], host: Host) -> list[Study]:

@@ -8,9 +8,9 @@ from rich.text import Text
 
 from optlab import catalog
 from optlab.catalog import Technique
+from optlab.config.document import read_document
+from optlab.config.suite import built_in_suites
 from optlab.report.text import visible
-from optlab.spec.document import read_document
-from optlab.spec.suite import built_in_suites
 
 
 def print_listing(kind: str, console: Console, with_options: bool) -> None:

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from optlab.analysis.units import as_bytes, counted, digits, listing
 from optlab.catalog.host import Host
+from optlab.config.suite import Suite
 from optlab.report.grid import say
 from optlab.report.text import visible
-from optlab.spec.suite import Suite
 
 Row = dict[str, Any]
 _PARTS = {"weights": "weight_bytes", "gradients": "grad_bytes", "state": "state_bytes"}

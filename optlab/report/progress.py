@@ -13,8 +13,8 @@ from rich.text import Text
 from optlab.analysis.units import as_loss, as_seconds, counted
 from optlab.launch.listener import Listener
 from optlab.report.text import visible
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 _SECONDS_BETWEEN_LINES = 15.0
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from optlab.errors import InputError
 from optlab.files import is_full_disk, replacing, write_text
-from optlab.spec.result import Result, RunRecord
-from optlab.spec.trial import Trial, digest
+from optlab.schema.result import Result, RunRecord
+from optlab.schema.trial import Trial, digest
 from optlab.store import unsaved
 from optlab.store.claims import claim
 from optlab.store.formats import DamagedFileError, File, read_stored

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from optlab.errors import InputError
 from optlab.files import read_text
-from optlab.spec.result import FORMAT
+from optlab.schema.result import FORMAT
 
 File = TypeVar("File", bound=BaseModel)
 

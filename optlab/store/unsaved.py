@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from optlab.files import cache_folder, write_text
-from optlab.spec.trial import digest
+from optlab.schema.trial import digest
 
 
 def keep(path: Path, text: str) -> Path | None:

@@ -1,1 +1,1 @@
-"""How each technique is applied, and how it is verified."""
+"""The import path of `Treatment` for plug-ins."""

@@ -13,14 +13,14 @@ from typing import Any
 import pytest
 
 from optlab.catalog.host import Host
+from optlab.config.suite import Source, Suite, load_suite
 from optlab.errors import InputError
 from optlab.launch.attempt import attempt
 from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of
 from optlab.plan.rules import judge
-from optlab.spec.result import Result
-from optlab.spec.suite import Source, Suite, load_suite
-from optlab.spec.trial import Cell
+from optlab.schema.result import Result
+from optlab.schema.trial import Cell
 from optlab.testing.rounds import TrialTimer, extra_info, rounds_of
 
 _SUFFIXES = (".yaml", ".yml", ".json")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optlab.spec.result import Result, Timing
+from optlab.schema.result import Result, Timing
 
 
 class TrialTimer:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.sources import corpus
+from optlab.data import corpus
 from optlab.workloads.text import next_token_workload
 from optlab.workloads.transformer import Block, initialize
 from optlab.workloads.workload import Workload

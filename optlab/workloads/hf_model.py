@@ -12,8 +12,8 @@ import transformers
 from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from optlab.data.hub import Snapshot, first_line
 from optlab.errors import InputError, UnavailableError, suggest
-from optlab.sources.hub import Snapshot, first_line
 from optlab.workloads.attention import with_kernel
 
 

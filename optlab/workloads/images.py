@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.sources.images import ImageSet, Part
+from optlab.data.images import ImageSet, Part
 from optlab.workloads.batches import ArrayDataset, Batch, collate
 from optlab.workloads.workload import Workload
 

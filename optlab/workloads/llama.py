@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.sources import corpus
+from optlab.data import corpus
 from optlab.workloads.attention import attend, split_heads
 from optlab.workloads.text import next_token_workload
 from optlab.workloads.transformer import initialize

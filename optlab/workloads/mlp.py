@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from optlab.sources import images
+from optlab.data import images
 from optlab.workloads.images import classifier_workload
 from optlab.workloads.transformer import FeedForward
 from optlab.workloads.workload import Workload

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.sources import images
+from optlab.data import images
 from optlab.workloads.images import classifier_workload, fit
 from optlab.workloads.workload import Workload
 

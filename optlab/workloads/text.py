@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.sources.corpus import Corpus, Part
+from optlab.data.corpus import Corpus, Part
 from optlab.workloads.batches import ArrayDataset, Batch, collate
 from optlab.workloads.workload import Workload
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlab.sources import images
+from optlab.data import images
 from optlab.workloads.images import classifier_workload, fit
 from optlab.workloads.transformer import Block, initialize
 from optlab.workloads.workload import Workload

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from optlab.analysis.intervals import Gap, paired_gap, pooled_spread
+from optlab.analysis.intervals import Gap, paired_gap, pooled_variance
 
 
 def called_different(table, pool=False):
     """Whether each later row of a cells-by-seeds table is told from the first."""
     baseline, *others = cells = [dict(enumerate(row)) for row in table.tolist()]
-    pooled = pooled_spread(cells) if pool else None
+    pooled = pooled_variance(cells) if pool else None
     return [paired_gap(cell, baseline, len(others), pooled).call(0) != "tie" for cell in others]
 
 

@@ -71,7 +71,7 @@ def test_no_winner_says_why(group):
     assert recommend(group, target_loss=1.0).verdict == "No cell reaches a loss of 1.000."
 
 
-def test_a_lead_inside_the_spread_of_seeds_is_a_tie(tmp_path):
+def test_a_lead_inside_the_variance_of_seeds_is_a_tie(tmp_path):
     trials = [*repeats(cell("a"), [2.0, 2.4, 2.1]), *repeats(cell("b"), [2.3, 2.1, 2.4])]
     advice = recommend(read(write(tmp_path, trials)).groups[0], "loss")
     assert (advice.winner.label, advice.ties[0].label) == ("a", "b")

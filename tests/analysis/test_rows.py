@@ -4,7 +4,7 @@ import pytest
 from support.results import cell, read, repeats, result, rows, write
 
 import optlab
-from optlab.spec.settings import MinEffect
+from optlab.schema.settings import MinEffect
 
 
 def test_a_row_averages_seeds_and_takes_the_most_memory(tmp_path):

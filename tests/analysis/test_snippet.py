@@ -9,13 +9,13 @@ from support.trials import host
 from optlab import catalog
 from optlab.analysis.recommend import recommend
 from optlab.analysis.snippet import snippet
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
+from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.report.advice import code_for
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Choice, Trial
-from optlab.train.batches import sample_order
+from optlab.schema.trial import Choice, Trial
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.batches import sample_order
 
 CPU = torch.device("cpu")
 SEED = 3
@@ -89,8 +89,8 @@ def test_the_winners_code_gives_the_winners_loss(kind, tmp_path):
     cell = cell_of(**WINNERS[kind])
     for choice in cell.choices.values():
         for need in choice.needs:
-            if lack := need.lack(host()):
-                pytest.skip(lack)
+            if reason := need.unmet_reason(host()):
+                pytest.skip(reason)
     measured = run_trial(TrialContext(Trial(cell=cell, seed=SEED), host(), CPU, scratch=tmp_path))
     assert measured.status == "ok", measured.reason
     if kind.endswith("skips"):

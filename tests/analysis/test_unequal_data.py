@@ -1,7 +1,7 @@
 import pytest
 from support.results import cell, read, repeats, write
 
-from optlab.spec.trial import Choice
+from optlab.schema.trial import Choice
 
 
 @pytest.mark.parametrize(("samples", "warns"), [(16, False), (32, True)])

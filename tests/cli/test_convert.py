@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from support.command import optlab
 
+from optlab.config.document import parse_document, read_document
 from optlab.convert import convert_file
 from optlab.errors import InputError
-from optlab.spec.document import parse_document, read_document
 
 SAMPLES = Path(__file__).parents[1] / "convert" / "samples"
 KINDS = {
@@ -29,11 +29,11 @@ def workers():
 
 @pytest.mark.parametrize("sample", KINDS)
 def test_a_sample_converts_and_its_suite_runs(sample, tmp_path, workers):
+    from optlab.config.suite import load_suite
     from optlab.launch.attempt import attempt
     from optlab.plan.cells import expand
     from optlab.plan.rules import judge
-    from optlab.spec.suite import load_suite
-    from optlab.spec.trial import Trial
+    from optlab.schema.trial import Trial
 
     assert convert_file(SAMPLES / sample).kind == KINDS[sample]
     status, out, err = optlab("convert", SAMPLES / sample, "-o", tmp_path / "suite.yaml")

@@ -9,7 +9,7 @@ from support.command import optlab
 from support.results import AWKWARD_LABELS, cell, repeats
 
 from optlab.cli import main
-from optlab.spec.trial import Choice
+from optlab.schema.trial import Choice
 
 READERS = [("report",), ("report", "--format=html"), ("recommend",), ("compare", ".")]
 

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from support.fuzzing import edited, fuzz, retyped, rounds
 
+from optlab.config.document import parse_document
+from optlab.config.suite import load_suite
 from optlab.convert import KINDS, convert_file
 from optlab.convert.arguments import parse_arguments
 from optlab.errors import InputError
-from optlab.spec.document import parse_document
-from optlab.spec.suite import load_suite
 
 SAMPLES = Path(__file__).parent / "samples"
 KIND_OF = {

@@ -101,7 +101,7 @@ def test_every_galore_key_is_carried(convert):
 def test_the_stand_in_has_the_modules_that_are_kept_for_it():
     from support.trials import cell
 
-    from optlab.train.build import make_workload
+    from optlab.worker.train.build import make_workload
 
     model = make_workload(cell(STAND_IN).workload, 0).model
     parts = {part for name, _ in model.named_modules() for part in name.split(".")}

@@ -8,15 +8,15 @@ from support.spreading import Gate, losses, results
 
 import optlab
 from optlab.catalog.host import Host
+from optlab.config.suite import load_suite
 from optlab.launch.devices import DevicesLauncher, lay_out
 from optlab.launch.lanes import Lane
 from optlab.launch.listener import Listener
-from optlab.launch.spread import Spread
+from optlab.launch.options import LaunchOptions
 from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of
-from optlab.spec.result import Provenance, Result
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Choice
+from optlab.schema.result import Provenance, Result
+from optlab.schema.trial import Choice
 from optlab.store import ResultFolder
 
 GPUS = Host("cuda", device_count=4, threads=16)
@@ -54,11 +54,11 @@ def test_bad_devices_are_refused(devices, host, cause):
 
 
 def test_devices_must_agree_with_the_other_options():
-    assert Spread.parse("cpu,cpu", None, "local").device("auto") == "cpu"
+    assert LaunchOptions.parse("cpu,cpu", None, "local").device("auto") == "cpu"
     with pytest.raises(optlab.InputError, match="disagrees"):
-        Spread.parse("0,1", None, "local").device("cuda:1")
+        LaunchOptions.parse("0,1", None, "local").device("cuda:1")
     with pytest.raises(optlab.InputError, match="--gpus"):
-        Spread.parse("0,1", None, "slurm")
+        LaunchOptions.parse("0,1", None, "slurm")
 
 
 def test_a_trial_with_several_ranks_runs_alone(tmp_path):

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from optlab.catalog.host import Host
+from optlab.config.suite import load_suite
 from optlab.launch.attempt import attempt
 from optlab.launch.slurm.drift import drift
 from optlab.plan.cells import expand
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
 
 HOST = Host(device="cpu", packages={"torch": "2.13", "torch-optlab": "0.1", "transformers": "5"})
 FILES = {

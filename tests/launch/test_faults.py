@@ -11,14 +11,14 @@ import pytest
 from support.spreading import until
 
 import optlab
+from optlab.config.suite import load_suite
 from optlab.launch import local
 from optlab.launch.listener import Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.shapes import take_shapes
 from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of
-from optlab.spec.result import Provenance, Result
-from optlab.spec.suite import load_suite
+from optlab.schema.result import Provenance, Result
 from optlab.store import ResultFolder
 
 HEAD = """

@@ -15,8 +15,8 @@ from support.trials import cell
 from optlab.launch.attempt import attempt
 from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import Workers
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 
 TRAIN = {"steps": 8, "eval_every": 0}
 

@@ -7,13 +7,13 @@ from support.spreading import Gate, losses, results
 
 import optlab
 from optlab.catalog.host import Host
+from optlab.config.suite import load_suite
 from optlab.launch.launcher import Launcher
 from optlab.launch.listener import Listener
 from optlab.launch.shards import Shard
 from optlab.plan.cells import controls_of, expand, trials_of
-from optlab.spec.result import Provenance, Result
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Trial
+from optlab.schema.result import Provenance, Result
+from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 
 SUITE = {"workload": "mlp", "seeds": [0, 1, 2], "matrix": {"optimizer": ["adamw", "sgd", "adam"]}}

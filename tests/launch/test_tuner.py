@@ -8,12 +8,12 @@ from support.command import optlab as command
 from support.trials import host, trial
 
 import optlab
+from optlab.config.suite import load_suite
 from optlab.errors import InputError
 from optlab.launch.launcher import Launcher
 from optlab.launch.listener import Listener
 from optlab.launch.suite_run import complete_suite
-from optlab.spec.result import Provenance, Result
-from optlab.spec.suite import load_suite
+from optlab.schema.result import Provenance, Result
 from optlab.store import ResultFolder
 
 BEST = {"adamw": 1e-2, "sgd": 0.05, "prodigy": 2.0}

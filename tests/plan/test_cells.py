@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from optlab.catalog.host import Host
+from optlab.config.suite import load_suite
 from optlab.errors import InputError
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.plan.rules import judge
-from optlab.spec.suite import load_suite
 
 CPU = Host(device="cpu", packages={"torch": "2", "prodigyopt": "1"}, compiler="g++")
 H100 = dataclasses.replace(CPU, device="cuda", device_name="H100", capability=(9, 0))

@@ -9,12 +9,12 @@ from support.trials import cell, host, trial, verdict
 import optlab
 from optlab import catalog
 from optlab.catalog.traits import Trait
+from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.plan.memory import predict_all
 from optlab.plan.rows import plan_rows
-from optlab.predict.shapes import shapes_of
 from optlab.report.plan import print_plan
-from optlab.spec.suite import load_suite
+from optlab.worker.estimate.shapes import shapes_of
 
 KEYS = ("parameters", "weight_bytes", "grad_bytes", "state_bytes")
 GPT = {"name": "gpt", "size": "tiny", "depth": 1, "width": 96, "context": 4}

@@ -13,12 +13,12 @@ from support.saved_states import CASES, ENDS_AFTER, SAVED_AFTER
 from support.trials import host
 
 from optlab import optim
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
-from optlab.spec.result import Result
-from optlab.spec.suite import load_suite
+from optlab.config.suite import load_suite
+from optlab.schema.result import Result
 from optlab.store import ResultFolder
 from optlab.store.formats import read_stored
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 
 KEPT = Path(__file__).parents[1] / "fixtures" / "format-1"
 RESULTS = KEPT / "results"

@@ -11,9 +11,9 @@ from support.trials import host
 import optlab
 from optlab import catalog
 from optlab.catalog.traits import Trait
+from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.plan.rules import judge
-from optlab.spec.suite import load_suite
 
 AXES = tuple(axis for axis in catalog.AXES if axis != "parallel")
 WORKLOAD = {"name": "gpt", "size": "tiny", "depth": 1, "context": 8}
@@ -96,7 +96,7 @@ def _runnable():
     for cell in cells("vary", values)[1:]:
         for axis in AXES:
             choice = cell.choices[axis]
-            if any(need.lack(host()) for need in choice.needs):
+            if any(need.unmet_reason(host()) for need in choice.needs):
                 values[axis].remove(choice.name)
     return [cell for cell in cells("matrix", values) if judge(cell, host()).status == "runnable"]
 

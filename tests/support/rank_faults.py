@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from support import toys
 
-from optlab.techniques import deepspeed, fsdp
-from optlab.techniques.ddp import DDP
-from optlab.techniques.distributed import Distributed
-from optlab.techniques.precision import Precision
-from optlab.train import loop
+from optlab.worker.train import loop
+from optlab.worker.treatments import deepspeed, fsdp
+from optlab.worker.treatments.ddp import DDP
+from optlab.worker.treatments.distributed import Distributed
+from optlab.worker.treatments.precision import Precision
 
 
 def never_averaging():

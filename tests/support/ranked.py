@@ -9,12 +9,12 @@ from support.trials import host
 
 from optlab.launch.merging import merge_ranks
 from optlab.launch.workers import Workers
-from optlab.measure.devices import choose_device
-from optlab.measure.jobs import take_rank
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
+from optlab.worker.meters.devices import choose_device
+from optlab.worker.process.jobs import take_rank
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 
 
 def run_ranked(cases, ranks=2, device="cpu", timeout=900):

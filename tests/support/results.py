@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from optlab import catalog
 from optlab.analysis.comparison import read_comparison
 from optlab.catalog.host import Host
-from optlab.spec.result import Evidence, Memory, Provenance, Result, RunRecord, Series, Timing
-from optlab.spec.settings import Train
-from optlab.spec.trial import Cell, Choice, Trial
+from optlab.schema.result import Evidence, Memory, Provenance, Result, RunRecord, Series, Timing
+from optlab.schema.settings import Train
+from optlab.schema.trial import Cell, Choice, Trial
 from optlab.store import ResultFolder
 
 HOST = Host(device="cpu", cpu="Test CPU", python="3.11.9", packages={"torch": "2.13.0"})

@@ -70,8 +70,8 @@ def sitting(folder, stop_after=None, workload=NET, train=None, **axes):
     """One run of a trial in this process, which gets a real SIGTERM in step `stop_after`."""
     from support.trials import context
 
-    from optlab.measure.outcome import run_trial
-    from optlab.techniques.base import Treatment
+    from optlab.worker.process.outcome import run_trial
+    from optlab.worker.treatments.base import Treatment
 
     def before_step(self, step):
         if step + 1 == stop_after and self.choice.axis == "precision":

@@ -38,7 +38,7 @@ def with_loss(loss):
 
 
 def on_training_calls(act):
-    """`act(step, loss)` sees each training step, counted from 1; the rehearsal is step 0."""
+    """`act(step, loss)` sees each training step, counted from 1; the dry run is step 0."""
     calls = iter(range(10**9))
 
     def loss(model, batch):

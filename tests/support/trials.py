@@ -4,14 +4,14 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from optlab.measure.devices import choose_device
-from optlab.measure.host import describe_host
-from optlab.measure.outcome import run_trial
-from optlab.measure.recorder import TrialContext
+from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.plan.rules import judge
-from optlab.spec.suite import load_suite
-from optlab.spec.trial import Trial
+from optlab.schema.trial import Trial
+from optlab.worker.meters.devices import choose_device
+from optlab.worker.process.host import describe_host
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.recorder import TrialContext
 
 GPT = {"name": "gpt", "size": "tiny"}
 

@@ -8,10 +8,10 @@ import torch
 from optlab import catalog
 from optlab.catalog.technique import TensorShape
 from optlab.catalog.traits import Trait
-from optlab.measure.host import describe_host
 from optlab.optim import create
 from optlab.optim.per_parameter import sums_over_parameters
 from optlab.testing import Capabilities, check_optimizer
+from optlab.worker.process.host import describe_host
 
 ENTRIES = [
     entry
@@ -28,8 +28,8 @@ def host():
 @pytest.fixture(params=ENTRIES, ids=lambda entry: entry.name)
 def entry(request, host):
     for need in request.param.needs:
-        if lack := need.lack(host):
-            pytest.skip(lack)
+        if reason := need.unmet_reason(host):
+            pytest.skip(reason)
     return request.param
 
 

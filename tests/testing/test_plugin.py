@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.command import optlab as command
 
-from optlab.spec.result import Timing
+from optlab.schema.result import Timing
 from optlab.testing.rounds import rounds_of
 
 pytest.importorskip("pytest_benchmark")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from optlab.data import hub
 from optlab.errors import InputError, InvalidError
-from optlab.sources import hub
 from optlab.workloads.reference import build
 
 transformers = pytest.importorskip("transformers")

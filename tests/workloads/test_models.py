@@ -238,8 +238,8 @@ def test_the_chosen_attention_kernel_runs(name, kernel, device):
 def test_a_kernel_that_cannot_run_is_refused_and_not_replaced(options):
     entry = catalog.find("workload", "gpt")
     (need,) = entry.needs_with(entry.with_defaults(options))
-    assert "CUDA" in need.lack(Host(device="cpu"))
-    assert need.lack(Host(device="cuda", capability=(9, 0))) is None
+    assert "CUDA" in need.unmet_reason(Host(device="cpu"))
+    assert need.unmet_reason(Host(device="cuda", capability=(9, 0))) is None
     workload = tiny("gpt", **options)
     with pytest.raises(InvalidError, match=f"attention: {options['attention']} has no kernel"):
         workload.loss(workload.model, batch_of(workload))

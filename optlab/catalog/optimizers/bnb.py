@@ -53,7 +53,7 @@ ENTRIES = (
         2,
         adam(),
         needs=(cuda(otherwise="Elsewhere nothing pages, and adamw-8bit would run in its place."),),
-        target="optlab.techniques.optimizer:PagedTreatment",
+        target="optlab.worker.treatments.optimizer:PagedTreatment",
     ),
     # The library accepts nesterov and dampening and ignores both, so they are not offered.
     _entry(

@@ -52,14 +52,14 @@ def _prodigy_bytes(tensor: TensorShape) -> int:
 def _backend_need(options: Options) -> tuple[Need, ...]:
     backend = options.get("backend", "auto")
 
-    def lack(host: Host) -> str | None:
+    def unmet_reason(host: Host) -> str | None:
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         device = "cuda" if backend == "triton" and not interpreted else "cpu"
         if host.device == device:
             return None
         return f"backend {backend} needs {device}, and this run is on {host.device}. Use auto."
 
-    return () if backend in ("auto", "torch") else (Need(lack),)
+    return () if backend in ("auto", "torch") else (Need(unmet_reason),)
 
 
 def _entry(
@@ -71,7 +71,7 @@ def _entry(
 
     more.setdefault("when", _backend_need)
     return OptimizerTechnique(
-        target="optlab.techniques.fused:FusedTreatment",
+        target="optlab.worker.treatments.fused:FusedTreatment",
         factory=f"optlab.optim.fused:{cls}",
         options=options | _SHARED,
         recipe=seeded_optimizer,

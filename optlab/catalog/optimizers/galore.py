@@ -142,7 +142,7 @@ def _entry(
     return OptimizerTechnique(
         name=name,
         summary=summary,
-        target="optlab.techniques.galore:GaLoreTreatment",
+        target="optlab.worker.treatments.galore:GaLoreTreatment",
         factory=f"optlab.optim.galore:{cls}",
         grouping="optlab.optim.galore:galore_param_groups",
         grouping_options=("target_modules", "weight_group_size"),

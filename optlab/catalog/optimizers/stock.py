@@ -93,7 +93,7 @@ ENTRIES = (
     OptimizerTechnique(
         name="muon",
         summary="torch's Muon on hidden matrices, and AdamW on the other parameters",
-        target="optlab.techniques.optimizer:MuonTreatment",
+        target="optlab.worker.treatments.optimizer:MuonTreatment",
         factory="optlab.optim.muon:MuonWithAdamW",
         grouping="optlab.optim.muon:muon_groups",
         options=lr(2e-3)

@@ -16,17 +16,17 @@ _DELAYED = {
 }
 
 
-def _ao_device_lack(host: Host) -> str | None:
-    return None if host.device == "cpu" else _FP8_DEVICE.lack(host)
+def _ao_device_unmet(host: Host) -> str | None:
+    return None if host.device == "cpu" else _FP8_DEVICE.unmet_reason(host)
 
 
-def _block_lack(host: Host) -> str | None:
+def _block_unmet(host: Host) -> str | None:
     if host.cuda and tuple(map(int, host.cuda.split(".")[:2])) < (12, 9):
         return f"needs CUDA 12.9 for block scaling, and has {host.cuda}. Set recipe to current."
     return None
 
 
-def _mxfp8_lack(host: Host) -> str | None:
+def _mxfp8_unmet(host: Host) -> str | None:
     if (host.capability or (0, 0)) >= (12, 0):
         return f"has no mxfp8 on {host.device_name}. Set recipe to current."
     return None
@@ -34,9 +34,9 @@ def _mxfp8_lack(host: Host) -> str | None:
 
 def _te_implied(options: Options) -> Iterator[Trait | Need]:
     if options["recipe"] == "block":
-        yield from (cuda((9, 0)), Need(_block_lack))
+        yield from (cuda((9, 0)), Need(_block_unmet))
     elif options["recipe"] == "mxfp8":
-        yield from (cuda((10, 0)), Need(_mxfp8_lack))
+        yield from (cuda((10, 0)), Need(_mxfp8_unmet))
     else:
         yield _FP8_DEVICE
     if options["recipe"] == "delayed":
@@ -55,7 +55,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="precision",
         name="fp8-te",
         summary="Transformer Engine's FP8 linears, with fp32 weights under bf16 autocast",
-        target="optlab.techniques.fp8:FP8",
+        target="optlab.worker.treatments.fp8:FP8",
         options={
             "recipe": Option("str", "current", choices=("current", "delayed", "block", "mxfp8")),
             "fp8_format": Option(
@@ -79,7 +79,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="precision",
         name="fp8-ao",
         summary="torchao's float8 linears, fp32 weights and bf16 autocast; emulated on a CPU",
-        target="optlab.techniques.fp8:FP8",
+        target="optlab.worker.treatments.fp8:FP8",
         options={
             "recipe": Option(
                 "str", "tensorwise", choices=("tensorwise", "rowwise", "rowwise_with_gw_hp")
@@ -88,6 +88,6 @@ ENTRIES: tuple[Technique, ...] = (
         },
         fixed={"backend": "ao", "autocast": "bfloat16"},
         traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS),
-        needs=(package("torchao", 'pip install "torch-optlab[ao]"'), Need(_ao_device_lack)),
+        needs=(package("torchao", 'pip install "torch-optlab[ao]"'), Need(_ao_device_unmet)),
     ),
 )

@@ -2,7 +2,7 @@
 
 from optlab.catalog.host import Host
 from optlab.launch.edits import edits
-from optlab.spec.trial import Cell
+from optlab.schema.trial import Cell
 
 
 def drift(cell: Cell, host: Host) -> str | None:

@@ -8,8 +8,8 @@ from optlab.launch.launcher import Launcher, stamp
 from optlab.launch.slurm.cluster import LARGEST_ARRAY, Cluster, JobState
 from optlab.launch.slurm.ledger import Ledger, Submission, open_ledger
 from optlab.launch.slurm.trial_job import TrialJob
-from optlab.spec.result import Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 
 _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "Dependency", "Prolog")

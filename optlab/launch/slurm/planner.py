@@ -25,8 +25,8 @@ from optlab.launch.slurm.cluster import Cluster, JobState
 from optlab.launch.slurm.launcher import RoundQueued, SlurmLauncher, explain_wait, polls
 from optlab.launch.slurm.ledger import Ledger, open_ledger
 from optlab.launch.slurm.trial_job import node_workers
-from optlab.spec.result import Provenance, Result
-from optlab.spec.trial import digest
+from optlab.schema.result import Provenance, Result
+from optlab.schema.trial import digest
 from optlab.store import ResultFolder
 
 _CLUSTER_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")

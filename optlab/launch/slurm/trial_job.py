@@ -11,8 +11,8 @@ from optlab.launch.local import LocalLauncher
 from optlab.launch.slurm.drift import drift
 from optlab.launch.workers import Workers
 from optlab.plan.rules import judge
-from optlab.spec.result import Provenance, Result
-from optlab.spec.trial import Trial
+from optlab.schema.result import Provenance, Result
+from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 
 MOST_RESTARTS = 20

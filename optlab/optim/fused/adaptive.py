@@ -11,7 +11,7 @@ from optlab.optim.fused.base import FusedOptimizer, Launch, Step
 from optlab.optim.fused.batch import Call
 from optlab.optim.fused.format import Field, float_field
 from optlab.optim.fused.scalars import maximum, minimum, ratio, where
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class AdaptiveOptimizer(FusedOptimizer):
             dlr = dlr * ((1 - beta2**count) ** 0.5 / (1 - beta1**count))
         return lr, dlr
 
-    def _decays(self, group: Group) -> tuple[float, float]:
+    def _decays(self, group: ParamGroup) -> tuple[float, float]:
         """A group's weight decay, as its coupled and its decoupled part."""
         decay = group["weight_decay"]
         return (0.0, decay) if self.param_groups[0]["decouple"] else (decay, 0.0)
@@ -102,7 +102,7 @@ class FusedProdigy(AdaptiveOptimizer):
         defaults.update(d=d0, d_max=d0, d_numerator=0.0, d_denom=0.0, d_hat=d0, k=0)
         super().__init__(params, {**defaults, "rounding": rounding, "seed": seed}, backend)
 
-    def _fields(self, group: Group) -> tuple[Field, ...]:
+    def _fields(self, group: ParamGroup) -> tuple[Field, ...]:
         every = group["slice_p"]
         sampled = float_field("s", every=every), float_field("p0", every=every, from_weights=True)
         return (*sampled, *map(float_field, self._adam_rule().slots))
@@ -197,7 +197,7 @@ class FusedDAdaptAdam(AdaptiveOptimizer):
         defaults.update(fsdp_in_use=fsdp_in_use, d0=d0, d=d0, numerator_weighted=0.0, k=0)
         super().__init__(params, {**defaults, "rounding": rounding, "seed": seed}, backend)
 
-    def _fields(self, group: Group) -> tuple[Field, ...]:
+    def _fields(self, group: ParamGroup) -> tuple[Field, ...]:
         return tuple(map(float_field, rules.DADAPT_ADAM.slots))
 
     def _update(self, step: Step) -> None:

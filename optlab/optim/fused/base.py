@@ -15,7 +15,7 @@ from optlab.optim.fused.format import CORRECTION, DTYPES, VERSION, Field
 from optlab.optim.fused.options import check_options
 from optlab.optim.fused.plan import Plan, Tensors
 from optlab.optim.fused.scalars import Scalars, minimum
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.state import load_state_exactly
 
 _PACKAGE = __name__.rpartition(".")[0]
@@ -24,7 +24,7 @@ _PACKAGE = __name__.rpartition(".")[0]
 class Work(NamedTuple):
     """One group at one step."""
 
-    group: Group
+    group: ParamGroup
     tensors: Tensors
     plan: Plan
 
@@ -63,7 +63,7 @@ class FusedOptimizer(Optimizer):
         self.grad_norm: Number | None = None
         super().__init__(params, {**defaults, "format": self._format()})
 
-    def _fields(self, group: Group) -> tuple[Field, ...]:
+    def _fields(self, group: ParamGroup) -> tuple[Field, ...]:
         raise NotImplementedError
 
     def _update(self, step: Step) -> None:
@@ -207,11 +207,11 @@ class FusedOptimizer(Optimizer):
                 f"got {param.dtype}"
             )
 
-    def _layout(self, param: Tensor, group: Group) -> tuple[Field, ...]:
+    def _layout(self, param: Tensor, group: ParamGroup) -> tuple[Field, ...]:
         corrected = group["rounding"] == "correction" and param.dtype != torch.float32
         return (*self._fields(group), CORRECTION) if corrected else self._fields(group)
 
-    def _state_of(self, param: Tensor, group: Group) -> dict[str, Tensor]:
+    def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
         """A parameter's state: complete, on its device, and safe for a kernel to write."""
         self._check_dtype(param)
         if param.grad is not None and param.grad.layout != torch.strided:

@@ -44,9 +44,9 @@ class Call(NamedTuple):
 
 
 #: Takes a batch's contiguous weights and gradients.
-Launcher = Callable[[Sequence[Tensor], Sequence[Tensor], Call], Sums]
+KernelCall = Callable[[Sequence[Tensor], Sequence[Tensor], Call], Sums]
 
 
 class Backend(NamedTuple):
     name: str
-    prepare: Callable[[Rule, Batch], Launcher]
+    prepare: Callable[[Rule, Batch], KernelCall]

@@ -11,22 +11,24 @@ from optlab.optim.fused.base import FusedOptimizer, Step
 from optlab.optim.fused.batch import Call, Number
 from optlab.optim.fused.format import Field, adam_fields, momentum_fields
 from optlab.optim.fused.options import check_options
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 
 
 class CompactOptimizer(FusedOptimizer):
     """An optimizer whose groups are independent, and whose moments are stored as codes."""
 
-    def _rule(self, group: Group) -> rules.Rule:
+    def _rule(self, group: ParamGroup) -> rules.Rule:
         raise NotImplementedError
 
-    def _call(self, group: Group, lr: Number, factor: Number, skip: Tensor | None) -> Call:
+    def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         raise NotImplementedError
 
-    def _name_moments(self, values: list[Tensor], group: Group, step: int) -> dict[str, Tensor]:
+    def _name_moments(
+        self, values: list[Tensor], group: ParamGroup, step: int
+    ) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _fields(self, group: Group) -> tuple[Field, ...]:
+    def _fields(self, group: ParamGroup) -> tuple[Field, ...]:
         storage = self._rule(group).storage
         if storage == "none":
             return ()
@@ -105,10 +107,10 @@ class CompactAdamW(CompactOptimizer):
         defaults.update(state_bits=state_bits, rounding=rounding, seed=seed)
         super().__init__(params, defaults, backend)
 
-    def _rule(self, group: Group) -> rules.Rule:
+    def _rule(self, group: ParamGroup) -> rules.Rule:
         return rules.ADAMW
 
-    def _call(self, group: Group, lr: Number, factor: Number, skip: Tensor | None) -> Call:
+    def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         beta1, beta2 = map(float, group["betas"])
         keep = 1 - lr * group["weight_decay"]
         # m / rms stays under this unless beta1 is near or above sqrt(beta2). There it grows without
@@ -119,7 +121,9 @@ class CompactAdamW(CompactOptimizer):
             [factor, 0.0, keep, lr, *averages, group["eps"], limit, 0.0], skip, (beta1, beta2)
         )
 
-    def _name_moments(self, values: list[Tensor], group: Group, step: int) -> dict[str, Tensor]:
+    def _name_moments(
+        self, values: list[Tensor], group: ParamGroup, step: int
+    ) -> dict[str, Tensor]:
         quotient, rms = values
         eps = rules.eps_at(rms.new_tensor(group["eps"]), float(group["betas"][1]), step)
         return {"exp_avg": quotient * (rms + eps), "exp_avg_sq": torch.square(rms)}
@@ -158,15 +162,17 @@ class CompactLion(CompactOptimizer):
         defaults.update(state_bits=state_bits, rounding=rounding, seed=seed)
         super().__init__(params, defaults, backend)
 
-    def _rule(self, group: Group) -> rules.Rule:
+    def _rule(self, group: ParamGroup) -> rules.Rule:
         return rules.LION
 
-    def _call(self, group: Group, lr: Number, factor: Number, skip: Tensor | None) -> Call:
+    def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         beta1, beta2 = group["betas"]
         keep = 1 - lr * group["weight_decay"]
         return Call([factor, 0.0, keep, lr, beta1, 1 - beta1, beta2, 1 - beta2], skip)
 
-    def _name_moments(self, values: list[Tensor], group: Group, step: int) -> dict[str, Tensor]:
+    def _name_moments(
+        self, values: list[Tensor], group: ParamGroup, step: int
+    ) -> dict[str, Tensor]:
         return {"exp_avg": values[0]}
 
 
@@ -210,15 +216,17 @@ class CompactSGD(CompactOptimizer):
         defaults.update(state_bits=state_bits, rounding=rounding, seed=seed)
         super().__init__(params, defaults, backend)
 
-    def _rule(self, group: Group) -> rules.Rule:
+    def _rule(self, group: ParamGroup) -> rules.Rule:
         return rules.SGD_MOMENTUM if group["momentum"] else rules.SGD
 
-    def _call(self, group: Group, lr: Number, factor: Number, skip: Tensor | None) -> Call:
+    def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         coefficients, momentum = [factor, group["weight_decay"], lr], group["momentum"]
         if momentum:
             blend = (1.0, momentum) if group["nesterov"] else (0.0, 1.0)
             coefficients += [momentum, 1 - group["dampening"], *blend]
         return Call(coefficients, skip)
 
-    def _name_moments(self, values: list[Tensor], group: Group, step: int) -> dict[str, Tensor]:
+    def _name_moments(
+        self, values: list[Tensor], group: ParamGroup, step: int
+    ) -> dict[str, Tensor]:
         return {"momentum_buffer": values[0]}

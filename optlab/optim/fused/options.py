@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from optlab.optim.fused.format import ROUNDINGS
-from optlab.optim.groups import Group
+from optlab.optim.groups import ParamGroup
 
 
 def _real(test: Callable[[float], bool]) -> Callable[[Any], bool]:
@@ -51,7 +51,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def check_options(group: Group, positive: tuple[str, ...] = ()) -> None:
+def check_options(group: ParamGroup, positive: tuple[str, ...] = ()) -> None:
     """Raise ValueError, naming the option, if one is out of range."""
     for name, (test, expected) in {**_CHECKS, **dict.fromkeys(positive, _POSITIVE)}.items():
         if name in group and not test(group[name]):

@@ -16,7 +16,7 @@ from torch import Tensor
 from optlab.optim.dtensors import local
 from optlab.optim.fused import shards
 from optlab.optim.fused.backends import choose_backend
-from optlab.optim.fused.batch import Batch, Call, Kind, Launcher, Sums
+from optlab.optim.fused.batch import Batch, Call, KernelCall, Kind, Sums
 from optlab.optim.fused.format import DTYPES
 from optlab.optim.fused.rounding import tensor_key
 from optlab.optim.fused.rules import Rule
@@ -53,7 +53,7 @@ class _Part:
         self.backend = choose_backend(backend, batch.kind.device)
         self.batch, self.split, self.staged = batch, split, staged
         self.members: list[int] = []
-        self._launchers: dict[Rule, Launcher] = {}
+        self._launchers: dict[Rule, KernelCall] = {}
 
     def run(self, rule: Rule, tensors: Tensors, call: Call) -> Sums:
         if rule not in self._launchers:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.groups import Group
+from optlab.optim.groups import ParamGroup
 
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
@@ -51,7 +51,7 @@ class Scalars:
             return value.item()
         return value.to(self.device, torch.float64).reshape(())
 
-    def read(self, group: Group, key: str) -> Any:
+    def read(self, group: ParamGroup, key: str) -> Any:
         value = group[key]
         if self.device is None:
             return self.of(value)
@@ -59,7 +59,7 @@ class Scalars:
             group[key] = torch.full((), float(value), dtype=torch.float64, device=self.device)
         return group[key]
 
-    def write(self, groups: list[Group], when: Any, **values: Any) -> None:
+    def write(self, groups: list[ParamGroup], when: Any, **values: Any) -> None:
         """Store `values` in every group if `when` holds."""
         new = {key: where(when, value, self.read(groups[0], key)) for key, value in values.items()}
         for key, value in new.items():

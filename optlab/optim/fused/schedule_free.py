@@ -11,7 +11,7 @@ from optlab.optim.fused.base import FusedOptimizer, Step
 from optlab.optim.fused.batch import Call
 from optlab.optim.fused.format import Field, float_field
 from optlab.optim.fused.scalars import maximum, minimum, ratio
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 
 
 class FusedScheduleFreeAdamW(FusedOptimizer):
@@ -62,7 +62,7 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         super().add_param_group(param_group)
         self.param_groups[-1]["train_mode"] = self.param_groups[0]["train_mode"]
 
-    def _fields(self, group: Group) -> tuple[Field, ...]:
+    def _fields(self, group: ParamGroup) -> tuple[Field, ...]:
         return float_field("exp_avg_sq"), float_field("z", from_weights=True)
 
     def train(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
 from optlab.optim.galore.options import NON_NEGATIVE, RULES, optional, pair
 from optlab.optim.galore.subspace import Subspace
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 
 
 class GaLoreAdafactor(GaLoreOptimizer):
@@ -64,7 +64,7 @@ class GaLoreAdafactor(GaLoreOptimizer):
         }
         super().__init__(params, defaults, projection)
 
-    def _check_group(self, group: Group) -> None:
+    def _check_group(self, group: ParamGroup) -> None:
         super()._check_group(group)
         relative = group["lr"] is None
         if group["relative_step"] not in (None, relative):
@@ -77,7 +77,7 @@ class GaLoreAdafactor(GaLoreOptimizer):
         return torch.promote_types(super()._working_dtype(param), torch.float32)
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: Group
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
     ) -> None:
         step_size = _step_size(weight, state["step"], group)
         update = _inverse_root_of_second_moment(grad, state, group).mul_(grad)
@@ -90,7 +90,7 @@ class GaLoreAdafactor(GaLoreOptimizer):
         subspace.add_to(weight, update, alpha=-1.0)
 
 
-def _step_size(weight: Tensor, step: int, group: Group) -> Tensor | float:
+def _step_size(weight: Tensor, step: int, group: ParamGroup) -> Tensor | float:
     if group["lr"] is None:
         size = min(1e-6 * step if group["warmup_init"] else 1e-2, 1 / math.sqrt(step))
     else:
@@ -99,7 +99,7 @@ def _step_size(weight: Tensor, step: int, group: Group) -> Tensor | float:
     return _rms(weight).clamp_(min=group["eps"][1]) * size if group["scale_parameter"] else size
 
 
-def _inverse_root_of_second_moment(grad: Tensor, state: State, group: Group) -> Tensor:
+def _inverse_root_of_second_moment(grad: Tensor, state: State, group: ParamGroup) -> Tensor:
     beta2 = 1 - state["step"] ** group["decay_rate"]
 
     def average(key: str, value: Tensor) -> Tensor:

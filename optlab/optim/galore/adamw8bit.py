@@ -9,7 +9,7 @@ from torch import Tensor
 from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
 from optlab.optim.galore.moments8bit import adam_step, create_moments, page_moments
 from optlab.optim.galore.subspace import Subspace
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 
 
 class GaLoreAdamW8bit(GaLoreOptimizer):
@@ -58,13 +58,13 @@ class GaLoreAdamW8bit(GaLoreOptimizer):
         }
         super().__init__(params, defaults, projection)
 
-    def _check_group(self, group: Group) -> None:
+    def _check_group(self, group: ParamGroup) -> None:
         super()._check_group(group)
         if any(param.dtype == torch.float64 for param in group["params"]):
             raise ValueError("params holds float64, which the 8-bit kernels lack; use GaLoreAdamW")
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: Group
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
     ) -> None:
         if "exp_avg" not in state:
             # Not at construction: trainers may move the model to its device after that.

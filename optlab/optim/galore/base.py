@@ -16,7 +16,7 @@ from optlab.optim.galore.int8_tensor import Int8Weight
 from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Rule, check_options
 from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
 from optlab.optim.galore.svd import exact_svd, randomized_svd
-from optlab.optim.groups import Group, Params
+from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.state import load_state_exactly
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class Projection:
     update_proj_gap: int
 
 
-def is_projected(param: Tensor, group: Group) -> bool:
+def is_projected(param: Tensor, group: ParamGroup) -> bool:
     """A rank applies to the matrices of its group; other shapes take the plain update."""
     return group.get("rank") is not None and param.ndim == 2 and param.numel() > 0
 
@@ -89,7 +89,7 @@ class GaLoreOptimizer(Optimizer):
         own = {"projection_defaults": self.projection_defaults, "skipped_steps": self.skipped_steps}
         return super().__getstate__() | own
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # a refused group must not stay behind
         rank = group.get("rank", self.projection_defaults["rank"])
@@ -104,7 +104,7 @@ class GaLoreOptimizer(Optimizer):
         param_group.update(group, galore_rule=self._rule, galore_format=FORMAT)
         self.param_groups.append(param_group)
 
-    def _check_group(self, group: Group) -> None:
+    def _check_group(self, group: ParamGroup) -> None:
         for param in group["params"]:
             if param.is_complex():
                 raise ValueError("params holds a complex tensor, which GaLore does not support")
@@ -118,7 +118,7 @@ class GaLoreOptimizer(Optimizer):
                     "groups with galore_param_groups(model, int8_weights=True)"
                 )
 
-    def _indexed(self) -> Iterator[tuple[int, Tensor, Group]]:
+    def _indexed(self) -> Iterator[tuple[int, Tensor, ParamGroup]]:
         """Each parameter with its index in the whole model, which names its random streams."""
         count = 0
         for group in self.param_groups:
@@ -169,13 +169,13 @@ class GaLoreOptimizer(Optimizer):
                 self._step_one(*item)
         return loss
 
-    def _is_due(self, param: Tensor, group: Group) -> bool:
+    def _is_due(self, param: Tensor, group: ParamGroup) -> bool:
         if not is_projected(param, group):
             return False
         state = self.state.get(param, {})
         return "refreshes" not in state or state["step"] % _gap(state, group) == 0
 
-    def _step_one(self, index: int, param: Tensor, grad: Tensor, group: Group) -> None:
+    def _step_one(self, index: int, param: Tensor, grad: Tensor, group: ParamGroup) -> None:
         state = self.state[param]
         step = state.setdefault("step", 0)
         dtype = self._working_dtype(param)
@@ -198,7 +198,7 @@ class GaLoreOptimizer(Optimizer):
             param.copy_(weight)
 
     def _refresh(
-        self, index: int, grad: Tensor, sides: list[str], state: State, group: Group
+        self, index: int, grad: Tensor, sides: list[str], state: State, group: ParamGroup
     ) -> None:
         rank = rank_for(grad.shape, group["rank"])
         if group["svd"] == "exact":
@@ -216,15 +216,15 @@ class GaLoreOptimizer(Optimizer):
         return torch.float32 if isinstance(param, Int8Weight) else param.dtype
 
     def _store_bases(
-        self, bases: dict[str, Tensor], dtype: torch.dtype, state: State, group: Group
+        self, bases: dict[str, Tensor], dtype: torch.dtype, state: State, group: ParamGroup
     ) -> None:
         state.update({f"{side}_basis": basis.to(dtype) for side, basis in bases.items()})
 
-    def _basis(self, side: str, shape: tuple[int, int], state: State, group: Group) -> Tensor:
+    def _basis(self, side: str, shape: tuple[int, int], state: State, group: ParamGroup) -> Tensor:
         return state[f"{side}_basis"]
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: Group
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
     ) -> None:
         """Move `weight`, given its projected gradient. `state["step"]` counts this step."""
         raise NotImplementedError
@@ -244,7 +244,7 @@ class GaLoreOptimizer(Optimizer):
                 raise ValueError(f"state_dict was not saved by optlab's {type(self).__name__}")
 
 
-def decay_weight(weight: Tensor, lr: Tensor | float, group: Group) -> None:
+def decay_weight(weight: Tensor, lr: Tensor | float, group: ParamGroup) -> None:
     # Not a product with 1 - lr * weight_decay: that factor rounds the same way at every step.
     if not group["weight_decay"]:
         return
@@ -274,13 +274,13 @@ def _has_rank(item: Any) -> bool:
     return isinstance(item, dict) and item.get("rank") is not None
 
 
-def _gap(state: State, group: Group) -> int:
+def _gap(state: State, group: ParamGroup) -> int:
     """Steps between refreshes. Q-GaLore keeps a growing one for each parameter."""
     return int(state.get("update_proj_gap") or group["update_proj_gap"])
 
 
 def _stream(
-    purpose: str, index: int, step: int, group: Group, device: torch.device
+    purpose: str, index: int, step: int, group: ParamGroup, device: torch.device
 ) -> torch.Generator:
     """A generator that depends on nothing else, so that a checkpoint need not hold its state."""
     name = f"{purpose} {group.get('seed', 0)} {index} {step}"

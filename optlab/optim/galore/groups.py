@@ -7,7 +7,7 @@ from torch import nn
 from optlab.optim.galore.int8_model import quantize_weights
 from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, check_options
 from optlab.optim.galore.targets import Targets, select_weights
-from optlab.optim.groups import Group, split_by_decay
+from optlab.optim.groups import ParamGroup, split_by_decay
 
 
 def galore_param_groups(
@@ -19,7 +19,7 @@ def galore_param_groups(
     int8_weights: bool = False,
     weight_group_size: int = 256,
     **options: Any,
-) -> list[Group]:
+) -> list[ParamGroup]:
     """Split a model's trainable parameters into projected, decayed and undecayed groups.
 
     By default the linears of attention and MLP blocks are projected; in a model that names no such

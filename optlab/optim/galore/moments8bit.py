@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.groups import Group
+from optlab.optim.groups import ParamGroup
 
 _BLOCK = 256
 # bitsandbytes' own threshold: smaller tensors are not worth a managed allocation.
@@ -30,7 +30,7 @@ def _can_page(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def create_moments(grad: Tensor, state: dict[str, Any], group: Group) -> None:
+def create_moments(grad: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
     """Zero moments for this gradient: uint8 with a scale per block, or fp32 if it is small."""
     quantized = grad.numel() >= group["min_8bit_size"]
     dtype = torch.uint8 if quantized else torch.float32
@@ -42,7 +42,7 @@ def create_moments(grad: Tensor, state: dict[str, Any], group: Group) -> None:
     page_moments(state, group)
 
 
-def page_moments(state: dict[str, Any], group: Group) -> None:
+def page_moments(state: dict[str, Any], group: ParamGroup) -> None:
     """Move large moments into CUDA managed memory, if the group asks for it."""
     if not group["is_paged"]:
         return
@@ -54,7 +54,7 @@ def page_moments(state: dict[str, Any], group: Group) -> None:
 
 
 def adam_step(
-    target: Tensor, grad: Tensor, state: dict[str, Any], group: Group, lr: float, decay: float
+    target: Tensor, grad: Tensor, state: dict[str, Any], group: ParamGroup, lr: float, decay: float
 ) -> None:
     """One AdamW step on `target`, which is contiguous and has the gradient's shape and dtype."""
     kernels = _kernels()

@@ -9,12 +9,12 @@ from support.wrapped_trials import cell, host, trial, verdict
 
 from optlab import catalog
 from optlab.catalog.technique import TensorShape
-from optlab.measure.storage import state_of, total_bytes
 from optlab.optim import create, fused
 from optlab.optim.flash import flash_adamw
 from optlab.optim.fused import backends, scalars
 from optlab.plan.rules import judge
-from optlab.techniques import optimizer as base
+from optlab.worker.meters.storage import state_of, total_bytes
+from optlab.worker.treatments import optimizer as base
 
 NAMES = [entry.name for entry in catalog.optimizers.fused.ENTRIES]
 SHAPES = [(1,), (129,), (33, 7)]

@@ -1,0 +1,214 @@
+"""Reading the values of one axis: names, options, users' code and labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optlab import catalog
+from optlab.catalog import Technique
+from optlab.catalog.option import Kind, Options, canonical
+from optlab.config.document import Document, Key
+from optlab.config.loose import read_loose
+from optlab.config.names import NEVER_OFF, technique_named
+from optlab.config.user_code import UserCode, find_user_code
+from optlab.data.paths import existing, path_from
+from optlab.errors import InputError, suggest
+from optlab.files import file_digest
+from optlab.schema.trial import Choice
+from optlab.targets import load_target
+
+_TAKE_TARGETS = ("optimizer", "workload", "compile")
+
+
+def unknown_key(name: str, known: Sequence[str]) -> str:
+    return f"unknown key. {suggest(name, known)}"
+
+
+def listed(value: Any, key: Key) -> list[tuple[Key, Any]]:
+    """The items of a list with their keys; a single value stands for a list of one."""
+    if isinstance(value, list):
+        return [((*key, index), item) for index, item in enumerate(value)]
+    return [(key, value)]
+
+
+@dataclass
+class ChoiceReader:
+    document: Document
+    folder: Path
+    backends: Callable[[], Sequence[str]]
+    """Dynamo's backends. Asking starts a worker, so it waits for a name that the catalog lacks."""
+
+    def read_axis(self, axis: str, value: Any, key: Key) -> list[Choice]:
+        items = listed(value, key)
+        if not items:
+            raise self.document.error(key, "needs at least one value")
+        choices = [self._read(axis, item, item_key) for item_key, item in items]
+        labels: set[str] = set()
+        for (item_key, _), choice in zip(items, choices, strict=True):
+            if choice.label and choice.label in labels:
+                raise self.document.error((*item_key, "label"), f"'{choice.label}' is used twice")
+            labels.add(choice.label)
+        twins: Counter[str] = Counter()
+        uses: Counter[str] = Counter()
+        differing, distinct = _differing(choices), []
+        for choice in choices:
+            if not (label := choice.label):
+                label = plain = _describe(choice, differing[choice.name])
+                while label in labels:
+                    uses[plain] += 1
+                    label = f"{plain} #{uses[plain] + 1}"
+                labels.add(label)
+            fields = choice.model_dump() | {"label": label, "twin": twins[choice.id]}
+            twins[choice.id] += 1
+            distinct.append(Choice.model_validate(fields))
+        return distinct
+
+    def _read(self, axis: str, item: Any, key: Key) -> Choice:
+        given = self._as_mapping(axis, item, key)
+        name, target, label = (given.pop(word, None) for word in ("name", "target", "label"))
+        code = None
+        if target is not None:
+            if axis not in _TAKE_TARGETS:
+                cause = f"only {', '.join(_TAKE_TARGETS)} take one; use an entry point"
+                raise self.document.error((*key, "target"), cause)
+            code = self._locating((*key, "target"), find_user_code, str(target), self.folder)
+            name = name or (code.module if axis == "workload" else code.name)
+            entry = catalog.custom(axis, str(name), code.target)
+        elif name is not None:
+            entry = self._find(axis, name, (*key, "name") if isinstance(item, dict) else key)
+        else:
+            hints = [word for word in given if "Did you" in suggest(word, ("name", "target"))]
+            if hints:
+                raise self.document.error(
+                    (*key, hints[0]), unknown_key(hints[0], ("name", "target"))
+                )
+            raise self.document.error(key, "needs a name, or a target in your own code")
+
+        digests = {"target": code.digest} if code else {}
+        options = entry.with_defaults(
+            {
+                word: self._option(entry, code, word, value, key, digests)
+                for word, value in given.items()
+            }
+        )
+        if fault := entry.validate(options):
+            raise self.document.error(key, fault)
+        if entry.locate:
+            place = (*key, "data") if "data" in given else key
+            options, found = self._locating(place, load_target(entry.locate), options, self.folder)
+            digests |= found
+        return Choice(
+            axis=axis,
+            name=entry.name,
+            label=self.document.text((*key, "label"), label),
+            options=options,
+            target=code.target if code else None,
+            search_path=code.search_path if code else (),
+            digests=digests,
+        )
+
+    def _as_mapping(self, axis: str, item: Any, key: Key) -> dict[str, Any]:
+        if isinstance(item, dict):
+            return dict(item)
+        if item is None:
+            if axis in NEVER_OFF:
+                raise self.document.error(key, "needs a value")
+            return {"name": catalog.default(axis).name}
+        if isinstance(item, list):
+            raise self.document.error(key, "must be a name or a mapping, not a list")
+        return {"target" if ":" in str(item) else "name": str(item)}
+
+    def _find(self, axis: str, name: Any, key: Key) -> Technique:
+        try:
+            return technique_named(axis, name)
+        except InputError as error:
+            if axis != "compile" or "," in (name := str(name)):
+                raise self.document.error(key, str(error)) from None
+        registered = self.backends()
+        for backend in registered:
+            if canonical(backend) == canonical(name):
+                return catalog.custom(axis, backend, None)
+        hint = suggest(name, [*catalog.techniques(axis), *registered])
+        raise self.document.error(key, f"unknown compile backend '{name}'. {hint}")
+
+    def _option(
+        self,
+        entry: Technique,
+        code: UserCode | None,
+        name: str,
+        value: Any,
+        key: Key,
+        digests: dict[str, str],
+    ) -> Any:
+        key = (*key, name)
+        option = entry.options.get(name)
+        known = code.keywords if code and entry.open_options else None
+        if known is not None and name not in known:
+            raise self.document.error(key, unknown_key(name, known))
+        if option is None and (not entry.open_options or name.isdecimal()):
+            raise self.document.error(key, unknown_key(name, [*entry.options, "label"]))
+        if option is None:
+            kind = code.kinds.get(name) if code else None
+            return self._users_option(name, kind, value, key, digests)
+        if option.kind in ("str", "path") and type(value) in (int, float):
+            value = self.document.text(key, value)  # a revision 1234e56, or a file 007
+        try:
+            value = option.read(value)
+        except ValueError as error:
+            raise self.document.error(key, str(error)) from None
+        if option.kind == "path" and value is not None:
+            path = self._locating(key, path_from, self.folder, value).resolve()
+            digests[name] = self._locating(key, file_digest, path)
+            return str(path)
+        return read_loose(self.document, key, value) if option.kind == "mapping" else value
+
+    def _users_option(
+        self, name: str, kind: Kind | None, value: Any, key: Key, digests: dict[str, str]
+    ) -> Any:
+        """`kind` is the type that their signature shows. The path of a file is made absolute."""
+        spelling = value if isinstance(value, str) else self.document.unquoted.get(key, ".")
+        if kind != "str" or not isinstance(value, str):
+            value = read_loose(self.document, key, value, trust_quotes=kind in (None, "str"))
+        if kind == "int" and isinstance(value, float) and value % 1 == 0 and "." not in spelling:
+            return int(value)  # YAML reads 1e3 as a float
+        if isinstance(value, str) and ("." in value or "/" in value):
+            path = existing(self.folder, value)
+            if path and path.is_file():
+                digests[name] = value  # so the id is the same wherever the project lies
+                return str(path.resolve())
+        return value
+
+    def _locating(self, key: Key, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except InputError as error:
+            raise self.document.error(key, str(error)) from None
+
+
+def _differing(choices: list[Choice]) -> dict[str, set[str]]:
+    """For each name, the options in which the choices of that name do not all agree."""
+    firsts: dict[str, Options] = {}
+    differing: dict[str, set[str]] = defaultdict(set)
+    for choice in choices:
+        first, own = firsts.setdefault(choice.name, choice.options), choice.options
+        differing[choice.name].update(n for n in {*first, *own} if first.get(n) != own.get(n))
+    return differing
+
+
+def _describe(choice: Choice, telling: set[str]) -> str:
+    """Its name, and the options that set it apart from others of that name."""
+    words = [choice.name]
+    differing = [name for name in choice.options if name in telling]
+    if "model" in differing and "revision" in differing:  # each model has its own commits
+        differing.remove("revision")
+    if "size" in differing:  # a size implies the options that it sets
+        implied = choice.technique.with_defaults({"size": choice.options["size"]})
+        differing = [n for n in differing if n == "size" or choice.options[n] != implied.get(n)]
+    for name in differing:
+        value = choice.options[name]
+        if name in choice.digests:
+            value = Path(str(value)).name
+        words.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")
+    return " ".join(words)

@@ -1,0 +1,77 @@
+"""A suite's `exclude` list."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from optlab import catalog
+from optlab.config.choices import listed
+from optlab.config.document import Document, Key
+from optlab.config.loose import read_loose
+from optlab.config.names import technique_named
+from optlab.errors import InputError, suggest
+from optlab.schema.trial import Choice
+
+Exclusion = dict[str, list[Any]]
+"""For some axes, the values that it matches, each as `{"label": ...}`."""
+
+
+def read_exclusions(document: Document, axes: Mapping[str, list[Choice]]) -> list[Exclusion]:
+    exclusions = []
+    for key, item in listed(document.value.get("exclude") or [], ("exclude",)):
+        if not isinstance(item, dict) or not item:
+            raise document.error(key, "must name values by axis, such as {optimizer: prodigy}")
+        exclusion: Exclusion = {}
+        for axis, wanted in item.items():
+            if axis not in axes:
+                raise document.error((*key, axis), f"unknown axis. {suggest(axis, axes)}")
+            exclusion[axis] = [
+                {"label": choice.label}
+                for value_key, value in listed(wanted, (*key, axis))
+                for choice in _matching(document, value_key, value, axes[axis])
+            ]
+        exclusions.append(exclusion)
+    return exclusions
+
+
+def is_excluded(exclusions: list[Exclusion], choices: Mapping[str, Choice]) -> bool:
+    return any(
+        all({"label": choices[axis].label} in values for axis, values in exclusion.items())
+        for exclusion in exclusions
+    )
+
+
+def _matching(document: Document, key: Key, value: Any, choices: list[Choice]) -> list[Choice]:
+    """A word is a label or a name. A mapping is a name or label with options that must agree."""
+    axis = choices[0].axis
+    if isinstance(value, dict):
+        wanted = read_loose(document, key, value) if any(c.target for c in choices) else value
+        if "label" in value:
+            wanted = wanted | {"label": document.text((*key, "label"), value["label"])}
+        found = [choice for choice in choices if _agrees(choice, wanted)]
+        if not found:
+            raise document.error(key, f"matches no {axis} of this suite")
+        return found
+    word = name = document.text(key, value)
+    labels = [choice.label for choice in choices]
+    try:
+        name = technique_named(axis, value).name
+    except InputError:
+        if word not in labels and all(word != choice.name for choice in choices):
+            hint = suggest(word, dict.fromkeys([*labels, *catalog.techniques(axis)]))
+            raise document.error(key, f"unknown {axis} '{word}'. {hint}") from None
+    # A known name that an override has removed from the axis just matches nothing.
+    return [choice for choice in choices if word == choice.label or name == choice.name]
+
+
+def _agrees(choice: Choice, wanted: dict[str, Any]) -> bool:
+    has = {"name": choice.name, "label": choice.label, **choice.options}
+    for name, value in wanted.items():
+        with suppress(ValueError):
+            if name == "name":
+                value = technique_named(choice.axis, value).name
+            elif name in choice.technique.options:
+                value = choice.technique.options[name].read(value)
+        if has.get(name) != value:
+            return False
+    return True

@@ -1,0 +1,192 @@
+"""Text as tokens, split into a part to train on and a part to validate on."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from optlab.catalog.option import Options
+from optlab.data import documents, hub, token_files, tokenizers
+from optlab.data.cache import Facts, prepared
+from optlab.data.documents import Fields
+from optlab.data.mapped import Stored
+from optlab.data.source import TEXT_NAMES, Source, find
+from optlab.errors import InputError
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tokens of one split."""
+
+    tokens: Stored
+    origin: str
+    """Where they come from, for messages."""
+    lengths: Stored | None = None
+    """For pairs, a row for each: the tokens of its prompt and of its completion."""
+
+    def split(self) -> tuple["Part", "Part"]:
+        """The first 90% of the tokens or pairs, and the rest."""
+        first, last = f"{self.origin}: its first 90%", f"{self.origin}: its last 10%"
+        if self.lengths is None:
+            head, tail = self.tokens.split(len(self.tokens) * 9 // 10)
+            return Part(head, first), Part(tail, last)
+        before, after = self.lengths.split(len(self.lengths) * 9 // 10)
+        head, tail = self.tokens.split(int(before.array.sum()))
+        return Part(head, first, before), Part(tail, last, after)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Part
+    val: Part
+    vocab: int
+    """One more than the largest id that the tokenizer gives, or that the files hold."""
+
+    def require(self, window: int) -> None:
+        """Refuse a corpus in which either part lacks one pair, or one window of tokens."""
+        for part in (self.val, self.train):
+            if part.lengths is not None and len(part.lengths) == 0:
+                raise InputError(f"{part.origin} holds no pair. Give at least two, or val_data.")
+            if part.lengths is None and len(part.tokens) < window:
+                raise InputError(
+                    f"{part.origin} has {len(part.tokens):,} tokens, and one sample needs "
+                    f"{window:,}. Give more text, or lower context."
+                )
+
+    def padded_vocab(self, vocab: int | None) -> int:
+        """The model's vocabulary: the data's, unless a larger one is asked for."""
+        if vocab is not None and vocab < self.vocab:
+            raise InputError(
+                f"vocab is {vocab}, but the data's tokens need {self.vocab}. Raise vocab."
+            )
+        return vocab or self.vocab
+
+
+def load(
+    data: str,
+    val_data: str | None = None,
+    *,
+    tokenizer: str | hub.Snapshot = "char",
+    field: str | None = None,
+    prompt_field: str = Fields.prompt,
+    completion_field: str = Fields.completion,
+    token_dtype: str = "uint16",
+    trust_remote_code: bool = False,
+) -> Corpus:
+    """The corpus that a workload's options name. Text is tokenized once, and kept in the cache."""
+    sources = [find(name, TEXT_NAMES) for name in (data, val_data) if name is not None]
+    fields = Fields(field or Fields.text, prompt_field, completion_field)
+    kind = kind_of(sources, fields)
+    if kind == "token ids":
+        read = [token_files.read(source, dtype=token_dtype, field=field) for source in sources]
+        parts = [Part(ids, f"{s.name}:") for s, (ids, _) in zip(sources, read, strict=True)]
+        vocab = max(vocab for _, vocab in read)
+    else:
+        if isinstance(tokenizer, str) and tokenizer not in tokenizers.BUILT_IN:
+            tokenizer = hub.tokenizer(tokenizer)
+        job = _Job(sources, fields, kind == "pairs", tokenizer, trust_remote_code)
+        parts, vocab = job.parts()
+    train, val = parts if val_data else Part(parts[0].tokens, data, parts[0].lengths).split()
+    return Corpus(train, val, vocab)
+
+
+def split_options(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A workload's options as those that `load` takes, and the rest."""
+    ours = inspect.signature(load).parameters
+    rest = {key: value for key, value in options.items() if key not in ours}
+    return {key: value for key, value in options.items() if key in ours}, rest
+
+
+def kind_of(sources: list[Source], fields: Fields) -> str:
+    """What the sources hold, which must agree: text, pairs or token ids."""
+    kinds = []
+    for source in sources:
+        if source.format == "npz":
+            raise InputError(f"{source.name}: an .npz file holds images. Save tokens as .npy.")
+        if source.format in token_files.FORMATS:
+            kinds.append("token ids")
+        else:
+            kinds.append("pairs" if documents.holds_pairs(source, fields) else "text")
+    if kinds[0] != kinds[-1]:
+        raise InputError(
+            f"{sources[0].name} holds {kinds[0]}, but {sources[-1].name} holds {kinds[-1]}. "
+            "Give data and val_data in the same form."
+        )
+    return kinds[0]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Tokenizing some sources into one file: for each, its tokens and then its pairs' lengths."""
+
+    sources: list[Source]
+    fields: Fields
+    pairs: bool
+    tokenizer: str | hub.Snapshot
+    trust_remote_code: bool
+
+    def parts(self) -> tuple[list[Part], int]:
+        tokenizer = self.tokenizer if isinstance(self.tokenizer, str) else self.tokenizer.digest
+        key = ["text", [s.digest for s in self.sources], self._keys, tokenizer]
+        path, facts = prepared(key, self._write)
+        parts, last = [], Stored(path, "u1", (0,))
+        for source, (tokens, pairs) in zip(self.sources, facts["counts"], strict=True):
+            stream = last.followed_by(facts["dtype"], (tokens,))
+            last = stream.followed_by("<i8", (pairs, 2))
+            parts.append(Part(stream, f"{source.name}:", last if self.pairs else None))
+        return parts, facts["vocab"]
+
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return (self.fields.prompt, self.fields.completion) if self.pairs else (self.fields.text,)
+
+    def _write(self, path: Path) -> Facts:
+        tokenizer = self._load_tokenizer()
+        dtype = np.min_scalar_type(max(tokenizer.vocab - 1, 0)).newbyteorder("<").str
+        with path.open("wb") as file:
+            counts = [self._append(source, tokenizer, dtype, file) for source in self.sources]
+        return {"vocab": tokenizer.vocab, "dtype": dtype, "counts": counts}
+
+    def _load_tokenizer(self) -> tokenizers.Tokenizer:
+        if isinstance(self.tokenizer, hub.Snapshot):
+            name, folder = self.tokenizer.name, self.tokenizer.folder
+            return tokenizers.Pretrained(name, folder, trust_remote_code=self.trust_remote_code)
+        if self.tokenizer == "byte":
+            return tokenizers.Bytes()
+        return tokenizers.Characters(text for s in self.sources for text in self._texts(s))
+
+    def _texts(self, source: Source) -> Iterator[str]:
+        if source.format == "text":
+            return documents.pieces(source)
+        return ("".join(texts) + "\n" for _, texts in documents.records(source, self._keys))
+
+    def _append(
+        self, source: Source, tokenizer: tokenizers.Tokenizer, dtype: str, file: BinaryIO
+    ) -> tuple[int, int]:
+        lengths = []
+        for ids in self._encoded(source, tokenizer):
+            file.write(ids.astype(dtype).tobytes())
+            lengths.append(len(ids))
+        if not sum(lengths):
+            raise InputError(f"{source.name}: is empty")
+        if not self.pairs:
+            return sum(lengths), 0
+        file.write(np.array(lengths, "<i8").tobytes())
+        return sum(lengths), len(lengths) // 2
+
+    def _encoded(self, source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[np.ndarray]:
+        """Runs of tokens in order; for pairs, each prompt and then its completion."""
+        if source.format == "text":
+            yield from map(tokenizer.encode, documents.pieces(source))
+            return
+        for line, texts in documents.records(source, self._keys):
+            if self.pairs:
+                prompt = tokenizer.encode(texts[0], prompt=True)
+                if len(prompt) == 0:
+                    raise InputError(f"{source.name}:{line}: '{self.fields.prompt}' is empty")
+                yield prompt
+            if self.pairs or texts[0]:
+                yield np.append(tokenizer.encode(texts[-1]), tokenizer.end)

@@ -1,0 +1,122 @@
+"""Hugging Face models and tokenizers, by name or folder. Finding one downloads no weights."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from optlab.data.cache import key_of, remembered_digest
+from optlab.data.paths import path_from
+from optlab.errors import InputError
+
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
+_SMALL_FILES = (
+    *_VOCABULARIES,
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "*.py",
+)
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    """A name on the hub, or an absolute path."""
+    folder: Path
+    """Holds the configuration and the tokenizer's files."""
+    commit: str | None = None
+    """None for a folder of the user's."""
+
+    @property
+    def digest(self) -> str:
+        """Of all but the weights."""
+        return self.commit or self._digest(_SMALL_FILES)
+
+    def model_digest(self, pretrained: bool) -> str:
+        return key_of([self.digest, pretrained and self.weights_digest])
+
+    @property
+    def weights_digest(self) -> str:
+        if self.commit:
+            return self.commit
+        if not self.files(_WEIGHTS):
+            raise InputError(
+                f"{self.name}: holds no weights (*.safetensors or pytorch_model.bin). "
+                "Set pretrained to false to start from its config.json."
+            )
+        return self._digest(_WEIGHTS)
+
+    def files(self, patterns: tuple[str, ...]) -> list[Path]:
+        paths = sorted(path for path in self.folder.iterdir() if path.is_file())
+        return [path for path in paths if any(fnmatch(path.name, p) for p in patterns)]
+
+    def _digest(self, patterns: tuple[str, ...]) -> str:
+        return key_of({path.name: remembered_digest(path) for path in self.files(patterns)})
+
+
+def model(
+    name: str, revision: str | None = None, *, folder: Path = Path(), refresh: bool = False
+) -> Snapshot:
+    """Asks the hub only with `refresh`, or when the cache lacks the model, as does `tokenizer`."""
+    found = _find(name, revision, folder, refresh)
+    if not found.files(("config.json",)):
+        raise InputError(f"{found.name}: has no config.json, so it is no Hugging Face model")
+    return found
+
+
+def tokenizer(name: str, *, folder: Path = Path(), refresh: bool = False) -> Snapshot:
+    return with_tokenizer(_find(name, None, folder, refresh))
+
+
+def with_tokenizer(found: Snapshot) -> Snapshot:
+    # Without these files, transformers builds a tokenizer with no vocabulary and says nothing.
+    if not found.files((*_VOCABULARIES, "tokenizer_config.json")):
+        raise InputError(
+            f"{found.name}: holds no tokenizer. Set tokenizer to char, byte, or the name or "
+            "folder of one."
+        )
+    return found
+
+
+def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snapshot:
+    path = path_from(folder, name)
+    if path.is_dir():
+        return Snapshot(str(path), path)
+    if path.exists() or name.startswith((".", "~")) or Path(name).is_absolute():
+        raise InputError(f"{path}: is no folder. Name a folder that save_pretrained wrote.")
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(*, cached: bool) -> Snapshot:
+        with disable_progress_bars():
+            found = snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=list(_SMALL_FILES),
+                ignore_patterns="*/*",
+                local_files_only=cached,
+            )
+        return Snapshot(name, Path(found), Path(found).name)
+
+    if not refresh:
+        with suppress(OSError, ValueError):
+            return fetch(cached=True)
+    try:
+        return fetch(cached=False)
+    except Exception as error:  # Its errors share no base with those of its HTTP client.
+        # A cache that transformers filled holds only the files that it needed, which will do.
+        if partial := getattr(error, "snapshot_path", None):
+            return Snapshot(name, Path(partial), Path(partial).name)
+        if constants.HF_HUB_OFFLINE:
+            cause = "offline mode is on, and the Hugging Face cache lacks it. Unset HF_HUB_OFFLINE"
+        else:
+            cause = f"the Hugging Face hub did not give it: {first_line(error)}. Check the name"
+        raise InputError(f"'{name}': {path} is no folder; {cause}, or name a folder.") from None
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")

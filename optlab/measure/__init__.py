@@ -1,1 +1,0 @@
-"""Timing, memory, and the process in which a trial runs."""

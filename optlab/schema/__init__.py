@@ -1,0 +1,1 @@
+"""The stored records: cells, trials, results and their settings. No torch."""

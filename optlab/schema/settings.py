@@ -1,0 +1,135 @@
+"""The settings of a suite that are not techniques."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from optlab.catalog.option import as_switch, read_bool, read_float, read_int
+
+MAX_TUNING_TRIALS = 10_000
+
+
+class Record(BaseModel):
+    """A frozen record, in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+def _when_off(meaning: Any) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        return meaning if as_switch(value) is False or value in ("none", "None") else value
+
+    return BeforeValidator(read)
+
+
+Whole = Annotated[int, BeforeValidator(read_int), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(read_int), Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(read_float), Field(ge=0)]
+Share = Annotated[float, BeforeValidator(read_float), Field(ge=0, le=1)]
+Flag = Annotated[bool, BeforeValidator(read_bool)]
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Schedule(Record):
+    name: Annotated[Literal["constant", "linear", "cosine", "wsd"], Lower] = "cosine"
+    warmup: Annotated[Amount, _when_off(0)] = 0.05
+    """Updates of linear warm-up; below 1, a share of the steps. `constant` has none unless set."""
+    min_ratio: Share = 0.0
+    """The last lr as a share of the peak."""
+    decay: Share = 0.2
+    """For wsd, the share of the steps over which the lr falls."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and str(value.get("name")).strip().lower() == "constant":
+            return {"warmup": 0} | value
+        return value
+
+    def warmup_steps(self, steps: int) -> int:
+        return round(self.warmup * steps if self.warmup < 1 else self.warmup)
+
+
+NOT_DECIDING = (
+    "timeout",
+    "save_every",
+    "save_on_interrupt",
+    "save_on_oom",
+    "keep_checkpoint",
+    "init_from",
+)
+"""The keys of `train` that change no result."""
+
+
+class Train(Record):
+    steps: Count = 200
+    """Optimizer updates. One that fp16 overflow skips still counts."""
+    batch_size: Count = 16
+    """Samples per micro-batch and rank."""
+    accumulation: Count = 1
+    """Micro-batches per update."""
+    clip: Annotated[Amount, _when_off(0), BeforeValidator(lambda x: 0 if x is None else x)] = 0.0
+    """The largest global gradient norm; 0 switches clipping off."""
+    schedule: Schedule = Schedule()
+    eval_every: Annotated[Whole | None, _when_off(0)] = None
+    """Steps between evaluations; a fifth of the run unless set, and 0 for the end alone."""
+    eval_samples: Count | None = None
+    """The most validation samples to use, evenly spaced."""
+    eval_batch_size: Count | None = None
+    """`batch_size` unless set."""
+    untimed_steps: Annotated[Count, Field(ge=2)] = 5
+    """The first steps, which warm up and measure memory, and are left out of the speed."""
+    workers: Whole = 0
+    """Data loader processes."""
+    threads: Count | None = None
+    """torch's CPU threads; its own choice unless set."""
+    timeout: Annotated[Annotated[Amount, Field(gt=0)] | None, _when_off(None)] = None
+    """Seconds that one trial may take."""
+    save_every: Annotated[Whole, _when_off(0)] = 0
+    """Steps between checkpoints, which a later run resumes from; 0 for none."""
+    save_on_interrupt: Flag = True
+    """Save a checkpoint on Ctrl-C, SIGTERM or `timeout`."""
+    save_on_oom: Flag = True
+    """Save a checkpoint on running out of memory, unless an update was under way."""
+    keep_checkpoint: Flag = False
+    """Keep a checkpoint of the finished trial."""
+    init_from: str | None = None
+    """A weights file or a checkpoint, whose weights alone the trial starts from."""
+    init_strict: Flag = True
+    """Refuse an `init_from` whose tensors are not exactly the model's."""
+    init_digest: str | None = None
+    """The hash of `init_from`, which stands for it in ids. Loading a suite sets it."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide a result. Without defaults, so that new keys change no id."""
+        return self.model_dump(exclude=set(NOT_DECIDING), exclude_defaults=True)
+
+
+class Tune(Record):
+    trials: Annotated[Count, Field(le=MAX_TUNING_TRIALS)] = 6
+    """Trials for each optimizer. Unless set, it grows with `options`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """What is tuned beside lr: each option's values, or None to search around its own."""
+    seed: Annotated[Whole, Field(lt=2**63)] | None = None
+    """Never one of the suite's, on which the chosen values are judged."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_names(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or "options" not in value:
+            return value
+        given = value["options"] or []
+        names = [given] if isinstance(given, str) else given
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return value | {"options": dict.fromkeys(names)}
+        if not isinstance(given, dict):
+            raise ValueError("options must list names, or map each name to a list of values")
+        return value
+
+
+class MinEffect(Record):
+    """Gaps below these are too close to call, however steady they are."""
+
+    loss: Amount = 0.01
+    speed: Share = 0.02

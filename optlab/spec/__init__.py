@@ -1,1 +1,0 @@
-"""Suites, cells, trials and results, and reading suite files. No torch."""

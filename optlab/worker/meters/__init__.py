@@ -1,0 +1,1 @@
+"""The clock, the memory meters and the device."""

@@ -1,0 +1,114 @@
+"""Running one trial in this process, and turning whatever happens into a Result."""
+
+import dataclasses
+import random
+import re
+import sys
+import sysconfig
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from optlab.errors import InputError, InvalidError, UnavailableError
+from optlab.files import is_full_disk
+from optlab.schema.result import Result, Status
+from optlab.targets import ScriptError, cut_short, load_target
+from optlab.worker.process.recorder import TrialContext
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+_ALWAYS_RECORDED = ("torch", "torch-optlab", "numpy", "triton")
+_LOADER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|Terminated|Hangup)")
+_LIBRARIES = (
+    Path(torch.__file__).parents[1],
+    Path(__file__).parents[1],
+    Path(sysconfig.get_path("stdlib")),
+)
+
+
+class StoppedError(Exception):
+    """The trial was asked to stop, and did. The message says when."""
+
+
+def run_trial(context: TrialContext) -> Result:
+    trial, started = context.trial, time.perf_counter()
+    measure = trial.cell.measure
+    status: Status = "ok"
+    reason, stopped = None, False
+    try:
+        for choice in (trial.cell.workload, *trial.cell.choices.values()):
+            sys.path[:0] = [folder for folder in choice.search_path if folder not in sys.path]
+        load_target(measure.technique.target)(context)
+    except StoppedError as stop:
+        status, reason, stopped = "crashed", f"interrupted {stop}", True
+    except (Exception, SystemExit) as error:
+        status, reason = classify(error)
+        if is_full_disk(error) or _LOADER_KILLED.search(reason):
+            status, stopped = "crashed", True  # no fault of the cell's, so the next run repeats it
+        if status == "crashed":
+            traceback.print_exc()
+    else:
+        if failed := [each for each in context.recorder.evidence if not each.holds]:
+            status = "inactive"
+            reason = " ".join(
+                f"{e.technique}: expected {e.claim}; saw {e.observed}." for e in failed
+            )
+    context.recorder.notes += [
+        f"{path.name} has no main guard, so trials saw it as it is at its first call of optlab.run."
+        for path in cut_short
+    ]
+    recorded = (*_ALWAYS_RECORDED, *trial.cell.versions)
+    packages = {
+        name: version for name, version in context.host.packages.items() if name in recorded
+    }
+    host = dataclasses.replace(context.host, packages=packages, threads=context.ranks.threads)
+    return Result(
+        trial=trial,
+        status=status,
+        reason=reason,
+        stopped_from_outside=stopped,
+        host=host,
+        inputs=context.inputs.digests(),
+        wall_seconds=time.perf_counter() - started,
+        **context.recorder.fields(),
+    )
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(x in str(error).lower() for x in _OUT_OF_MEMORY)
+
+
+def classify(error: BaseException) -> tuple[Status, str]:
+    """The status that an exception stands for, and a reason of one line."""
+    message = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
+    message = message.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    if isinstance(error, InvalidError | InputError | ScriptError):
+        return "invalid", message
+    if isinstance(error, UnavailableError):
+        return "unavailable", message
+    if isinstance(error, FloatingPointError):
+        return "diverged", message
+    if is_out_of_memory(error):
+        return "oom", message or "out of memory"
+    if isinstance(error, SystemExit):
+        return "crashed", f"the trial's code called exit({message}){_place(error)}"
+    return "crashed", f"{type(error).__name__}: {message}{_place(error)}"
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code that the error passed through."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(path.is_relative_to(folder) for folder in _LIBRARIES):
+            return f" (at {path.name}:{frame.lineno})"
+    return ""

@@ -1,0 +1,76 @@
+"""What a trial has measured so far. It outlives a failure, so partial curves are kept."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optlab.catalog.host import Host
+from optlab.data.inputs import InputWatch
+from optlab.schema.result import Evidence, Memory, Series, Timing
+from optlab.schema.trial import Trial
+from optlab.worker.process.ranks import Ranks
+
+
+@dataclass
+class Recorder:
+    """The measured fields of a Result, while they are being filled."""
+
+    lr: float | None = None
+    val_loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    emulated: bool = False
+    timing: Timing | None = None
+    memory: Memory | None = None
+    losses: "array[float]" = field(default_factory=lambda: array("d"))
+    curves: dict[str, dict[int, float]] = field(default_factory=dict)
+    figures: dict[str, float | None] = field(default_factory=dict)
+    evidence: list[Evidence] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def point(self, curve: str, step: int, value: float) -> None:
+        self.curves.setdefault(curve, {})[step] = value
+
+    def fields(self) -> dict[str, Any]:
+        curves = {
+            name: Series(steps=list(points), values=list(points.values()))
+            for name, points in self.curves.items()
+        }
+        return vars(self) | {"losses": self.losses.tolist(), "curves": curves}
+
+
+@dataclass(frozen=True)
+class TrialContext:
+    """What a measure's function is given."""
+
+    trial: Trial
+    host: Host
+    device: torch.device
+    recorder: Recorder = field(default_factory=Recorder)
+    inputs: InputWatch = field(default_factory=InputWatch)
+    ranks: Ranks = field(default_factory=Ranks)
+    folder: Path | None = None
+    """The results folder, where there is one."""
+    scratch: Path | None = None
+    """A temporary folder that the trial's ranks share, and that is removed however it ends."""
+    progress: Callable[[int, float | None], None] = lambda step, loss: None
+    saving: Callable[[], None] = lambda: None
+    """Tells the supervisor that a trial which it stopped is saving, and needs time."""
+
+    @contextmanager
+    def watching_workload(self) -> Iterator[None]:
+        """Note what the workload reads and imports, if it is the user's own."""
+        choice = self.trial.cell.workload
+        if not choice.target:
+            yield
+            return
+        with (
+            self.inputs.importing(choice.search_path),
+            self.inputs.watching(choice.search_path, choice.options.values()),
+        ):
+            yield

@@ -1,0 +1,62 @@
+"""The one order in which a trial is put together."""
+
+import torch
+
+from optlab.errors import InvalidError
+from optlab.schema.trial import Choice
+from optlab.targets import load_target
+from optlab.worker.process.outcome import seed_everything
+from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.checkpoint_weights import load_initial_weights, load_weights
+from optlab.worker.train.dry_run import dry_run
+from optlab.worker.train.run import Run
+from optlab.workloads.workload import Workload
+
+SHAPING = ("precision", "layers", "adapter", "checkpointing")
+"""The axes that change the model itself."""
+
+
+def build(context: TrialContext) -> Run:
+    """Seeded initialisation, cast, layers, adapters, checkpointing, compile, optimizer."""
+    run = start(context)
+    apply(run, *SHAPING)
+    dry_run(run)
+    with context.inputs.importing(run.cell.search_path):
+        apply(run, "compile", "update", "parallel", "optimizer")
+        run.updater = run.make_updater(run)
+    for treatment in run.treatments.values():
+        treatment.ready()
+    return run
+
+
+def start(context: TrialContext) -> Run:
+    """A run with its workload built from the trial's seed, and no technique applied yet."""
+    if threads := context.trial.cell.train.threads:
+        torch.set_num_threads(threads)
+    with context.watching_workload():
+        run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    run.model.train(run.trains)
+    load_initial_weights(run)
+    return run
+
+
+def make_workload(choice: Choice, seed: int) -> Workload:
+    make = load_target(choice.technique.target)
+    seed_everything(seed)  # after the import, which may itself draw or seed
+    workload = make(**choice.technique.fixed, **choice.options)
+    if not isinstance(workload, Workload):
+        raise InvalidError(
+            f"{choice.technique.target} must return an optlab.Workload, "
+            f"not {type(workload).__name__}"
+        )
+    return workload
+
+
+def apply(run: Run, *axes: str) -> None:
+    for axis in axes:
+        choice = run.cell.choices[axis]
+        run.treatments[axis] = load_target(choice.technique.target)(run, choice)
+        run.treatments[axis].apply()
+        if axis == "adapter" and run.initial_weights is not None:
+            load_weights(run, run.initial_weights)
+            run.initial_weights = None

@@ -1,0 +1,63 @@
+"""Dry runs on the first batch. They restore the random state and the buffers."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optlab.errors import InvalidError
+from optlab.worker.meters.devices import keeping_random_state
+from optlab.worker.meters.matmuls import MatmulWatch
+from optlab.worker.train.batches import training_batches
+from optlab.worker.train.run import Run
+
+
+@contextmanager
+def preserving_state(run: Run) -> Iterator[None]:
+    """Afterwards restore the random state and the buffers, such as BatchNorm's statistics."""
+    saved = {name: buffer.clone() for name, buffer in run.model.named_buffers()}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with keeping_random_state(run.device):
+            yield
+    finally:  # a checkpoint may follow an evaluation that was cut short
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        with torch.no_grad():
+            for name, buffer in run.model.named_buffers():
+                if name in saved and saved[name].shape == buffer.shape:
+                    buffer.copy_(saved[name])
+
+
+def first_batch(run: Run) -> Any:
+    """The first training batch, on the device. Call it inside `preserving_state`."""
+    train = run.cell.train.model_copy(update={"workers": 0})
+    return run.place(next(training_batches(run.workload, train, run.context.trial.seed)).data)
+
+
+def forward_pass(run: Run, batch: Any) -> Tensor:
+    """The objective's value as a step would compute it, before any distribution."""
+    with torch.set_grad_enabled(run.trains), run.entering("forward_context"):
+        return run.objective(batch)
+
+
+def dry_run(run: Run) -> None:
+    """One eager forward pass, in which treatments watch what really runs."""
+    run.matmuls = MatmulWatch()
+    with preserving_state(run), run.eagerly(), run.context.watching_workload():
+        batch = first_batch(run)
+        with run.entering("watch_dry_run"), run.matmuls:
+            output = forward_pass(run, batch)
+    if run.trains:
+        if not isinstance(output, Tensor) or output.numel() != 1:
+            found = (
+                f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else repr(type(output))
+            )
+            raise InvalidError(f"the workload's loss must be one number in a tensor, not {found}")
+        if not output.requires_grad:
+            raise InvalidError("the workload's loss does not depend on any trainable weight")
+    run.eager_output = output.detach()

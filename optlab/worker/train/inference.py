@@ -1,0 +1,131 @@
+"""`measure: inference`: forward passes, each timed until its output is ready."""
+
+import math
+from contextlib import nullcontext
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from optlab.catalog.traits import Trait
+from optlab.errors import InvalidError
+from optlab.schema.result import Memory
+from optlab.worker.meters.calls import timing_of
+from optlab.worker.meters.clock import seconds_of
+from optlab.worker.meters.devices import release_cached_memory
+from optlab.worker.meters.distance import relative_error
+from optlab.worker.meters.memory import MemoryMeter, memory_meter
+from optlab.worker.meters.storage import total_bytes, weights_of
+from optlab.worker.process.outcome import is_out_of_memory
+from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.batches import Batch, training_batches
+from optlab.worker.train.build import SHAPING, apply, start
+from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
+from optlab.worker.train.footprint import count_parameters
+from optlab.worker.train.run import Run
+
+_WATCHED_CALLS = 2
+_PERCENTILES = (50, 90, 99)
+
+
+def measure_inference(context: TrialContext) -> None:
+    run = start(context)
+    run.objective.function = run.workload.predict or run.workload.loss
+    reference = _reference_output(run)
+    apply(run, *SHAPING)
+    dry_run(run)
+    run.eager_output = run.eager_output.cpu()
+    apply(run, "compile")
+    release_cached_memory(run.device)
+    _time_calls(run)
+
+    run.treatments["compile"].before_step(0)
+    error = relative_error(forward_pass(run, first_batch(run)), reference)
+    if math.isinf(error):
+        raise FloatingPointError("the output has NaN, infinity or a shape that eager fp32 has not")
+    run.recorder.figures["output_error"] = error
+    for treatment in run.treatments.values():
+        run.recorder.evidence += treatment.evidence()
+    _add_notes(run)
+
+
+def _reference_output(run: Run) -> Tensor:
+    """The untouched model's output on the first batch, in eager IEEE fp32."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+
+    def output_on(device: torch.device) -> object:
+        run.device = device
+        try:
+            run.model.float().to(device)
+            with preserving_state(run), run.eagerly():
+                return forward_pass(run, first_batch(run))
+        finally:
+            run.device = run.context.device
+
+    try:
+        output = output_on(run.device)
+    except RuntimeError as error:
+        if run.device.type == "cpu" or not is_out_of_memory(error):
+            raise
+        output = output_on(torch.device("cpu"))  # the cell's own precision may still fit
+    name = "predict" if run.workload.predict else "loss"
+    if not isinstance(output, Tensor):
+        raise InvalidError(f"Workload.{name} must return a tensor, not {type(output).__name__}")
+    if not output.isfinite().any():
+        raise InvalidError(f"Workload.{name} returns no finite value in eager fp32")
+    return output.to("cpu", copy=True)
+
+
+def _time_calls(run: Run) -> None:
+    train, recorder = run.cell.train, run.recorder
+    batches = training_batches(run.workload, train, run.context.trial.seed)
+    meter, weight_bytes = memory_meter(run.device), total_bytes(weights_of(run.model))
+    untimed, timed, tokens = [], [], 0
+    for call in range(train.untimed_steps):
+        with meter.watching(weight_bytes) if call < _WATCHED_CALLS else nullcontext():
+            untimed.append(_call(run, next(batches)))
+    run.treatments["compile"].timing_starts()
+    every = math.ceil(train.steps / 20)
+    for call in range(1, train.steps + 1):
+        batch = next(batches)
+        timed.append(_call(run, batch))
+        tokens += batch.tokens
+        if call % every == 0:
+            run.context.progress(call, None)
+    recorder.timing = timing_of(timed, untimed, train.batch_size, tokens / train.steps or None)
+    for percent in _PERCENTILES:
+        recorder.figures[f"latency_p{percent}_seconds"] = float(np.percentile(timed, percent))
+    recorder.memory = _memory(run, meter, weight_bytes)
+
+
+def _call(run: Run, batch: Batch) -> float:
+    """The clock starts with the input on the device."""
+    data = run.place(batch.data)
+    run.treatments["compile"].before_step(0)
+    return seconds_of(lambda: forward_pass(run, data), run.device)
+
+
+def _memory(run: Run, meter: MemoryMeter, weight_bytes: int) -> Memory:
+    with meter.paused():  # which reads the peak of the timed calls
+        engines = int(run.recorder.figures.get("engine_bytes") or 0)
+    return Memory(
+        parameters=count_parameters(run.model.parameters()),
+        weight_bytes=weight_bytes,
+        peak_bytes=None if meter.peak_bytes is None else meter.peak_bytes + engines,
+        reserved_bytes=meter.reserved_bytes,
+        rss_bytes=psutil.Process().memory_info().rss,
+    )
+
+
+def _add_notes(run: Run) -> None:
+    train, notes = run.cell.train, run.recorder.notes
+    if not run.workload.predict:
+        notes.append("The workload has no predict, so its loss was timed and compared.")
+    if train.steps < 100:
+        notes.append(f"With {train.steps} timed calls, p99 says little more than the slowest one.")
+    if train.clip or train.accumulation > 1:
+        notes.append("train.clip and train.accumulation have no effect in inference.")
+    if run.has(Trait.FP32_COPIES):
+        notes.append("Inference keeps no fp32 copies, so this is a plain half-precision model.")

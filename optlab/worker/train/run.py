@@ -1,0 +1,101 @@
+"""The parts of a trial while they are put together, and once they train."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optlab.catalog.traits import Trait
+from optlab.optim.groups import ParamGroup
+from optlab.worker.meters.matmuls import MatmulWatch
+from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.updater import StandardUpdater, Updater
+from optlab.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from optlab.worker.treatments.base import Treatment
+
+
+class ModelWithLoss(nn.Module):
+    """A model and a function of it as one module, which is what gets compiled and distributed."""
+
+    def __init__(self, model: nn.Module, function: Callable[[Any, Any], Tensor]) -> None:
+        super().__init__()
+        self.model = model
+        self.function = function
+
+    def forward(self, batch: Any, function: Callable[[Any, Any], Any] | None = None) -> Any:
+        return (function or self.function)(self.model, batch)
+
+
+class Run:
+    """Treatments change these fields, each at its axis's place in the build order."""
+
+    make_groups: Callable[[], list[ParamGroup]]
+    make_optimizer: Callable[[Any], Optimizer]
+    """Both are set by the optimizer's treatment."""
+    updater: Updater
+    matmuls: MatmulWatch
+    """What ran in the eager dry run."""
+    eager_output: Tensor
+    """The objective's value on the first batch in that dry run."""
+    initial_weights: dict[str, Any] | None = None
+    """Weights of `train.init_from` that wait for the model's swapped layers and adapters."""
+    updating = False
+    """The weights or the optimizer's state are partway through a change, and unfit to save."""
+
+    def __init__(self, context: TrialContext, workload: Workload) -> None:
+        self.context = context
+        self.cell = context.trial.cell
+        self.device = context.device
+        self.recorder = context.recorder
+        self.ranks = context.ranks
+        self.workload = workload
+        self.trains = Trait.TRAINS in self.cell.measure.traits
+        self.objective = ModelWithLoss(workload.model, workload.loss)
+        self.forward: Callable[..., Any] = self.objective
+        """What a step calls: the objective, or a distributed wrapper of it."""
+        self.weight_dtype = torch.float32
+        self.autocast_dtype: torch.dtype | None = None
+        self.make_updater: Callable[[Run], Updater] = StandardUpdater
+        self.treatments: dict[str, Treatment] = {}
+
+    @property
+    def model(self) -> nn.Module:
+        return self.objective.model
+
+    def has(self, trait: Trait) -> bool:
+        """Whether any of the cell's techniques has a trait."""
+        return any(trait in choice.traits for choice in self.cell.choices.values())
+
+    def entering(self, hook: str, *args: Any) -> AbstractContextManager[Any]:
+        """Enter the context that each treatment gives for a hook, in the build order."""
+        with ExitStack() as stack:
+            for treatment in self.treatments.values():
+                if (context := getattr(treatment, hook)(*args)) is not None:
+                    stack.enter_context(context)
+            return stack.pop_all()
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        """Run without the compiler, so that passes outside the timed steps compile nothing."""
+        with torch.compiler.set_stance("force_eager"):
+            yield
+
+    def place(self, batch: Any) -> Any:
+        """A batch on the device, with its floating tensors in the weights' dtype."""
+        if isinstance(batch, Tensor):
+            dtype = self.weight_dtype if batch.is_floating_point() else None
+            return batch.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+        if isinstance(batch, Mapping):
+            placed = {key: self.place(value) for key, value in batch.items()}
+            return placed if isinstance(batch, dict) else type(batch)(placed)  # type: ignore[call-arg]
+        if isinstance(batch, list | tuple):
+            items = [self.place(item) for item in batch]
+            return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+        return batch.to(self.device) if hasattr(batch, "to") else batch

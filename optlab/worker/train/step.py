@@ -1,0 +1,78 @@
+"""One optimizer step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from optlab.worker.train.batches import Batch
+from optlab.worker.train.run import Run
+
+Pause = Callable[[], AbstractContextManager[object]]
+
+WATCHED_UPDATES = 2
+"""State first appears in the first update, so the peak needs a second."""
+MOST_SKIPS_IN_A_ROW = 50
+
+
+@dataclass
+class Step:
+    """What a step leaves. Tensors stay on the device, so that nothing here waits for it."""
+
+    loss: Tensor
+    applied: bool
+    tokens: int
+    grad_norm: Tensor | float | None
+
+
+def take_step(
+    run: Run,
+    batches: Iterator[Batch],
+    mark: Callable[[str], None],
+    inspect: Pause | None = None,
+) -> Step:
+    """`mark` is told as each phase ends. With `inspect`, the update is examined inside it."""
+    updater = run.updater
+    micro_batches = [next(batches) for _ in range(run.cell.train.accumulation)]
+    total: float = sum(batch.count for batch in micro_batches)
+    if run.workload.count:
+        # Ranks average their gradients, so each divides by the mean of their counts.
+        [total] = run.ranks.mean([total])
+    losses = []
+    for batch in micro_batches:
+        last = batch is micro_batches[-1]
+        data = run.place(batch.data)
+        mark("data")
+        with run.entering("micro_batch_context", last):
+            with run.entering("forward_context"):
+                loss = run.forward(data)
+            if batch.count != total:
+                loss = loss.float() * (batch.count / total)
+            mark("forward")
+            run.updating = updater.steps_in_backward
+            updater.backward(loss, last)
+        # A copy, because a CUDA graph writes each replay's loss to the same memory.
+        losses.append(loss.detach().clone())
+        del loss, data
+        mark("backward")
+
+    grad_norm = None
+    if inspect:
+        with inspect():
+            grad_norm = None if updater.clip else updater.gradient_norm()
+            for treatment in run.treatments.values():
+                treatment.before_inspected_update()
+    run.updating = True
+    applied = updater.step()
+    mark("optimizer")
+    if inspect and applied:
+        with inspect():
+            for treatment in run.treatments.values():
+                treatment.after_inspected_update()
+    return Step(
+        loss=sum(losses[1:], losses[0]),
+        applied=applied,
+        tokens=sum(batch.tokens for batch in micro_batches),
+        grad_norm=updater.clipped_norm if updater.clip else grad_norm,
+    )

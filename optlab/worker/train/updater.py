@@ -1,0 +1,180 @@
+"""Updaters own what happens between a loss and new weights: scaling, clipping and stepping."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optlab.optim.dtensors import gathered
+from optlab.optim.galore.int8_tensor import Int8Weight
+from optlab.optim.wrapper import load_inner
+from optlab.worker.meters.storage import state_of, total_bytes, weights_of
+from optlab.worker.train.schedule import Scheduler
+
+if TYPE_CHECKING:
+    from optlab.worker.train.run import Run
+
+
+class Updater(ABC):
+    optimizer: Optimizer
+    """The schedule sets the lr of its groups."""
+    scheduled = True
+    """False for an optimizer that takes the place of a schedule."""
+    steps_in_backward = False
+    """`backward` already changes the weights."""
+    clipped_norm: Tensor | float | None = None
+    """The true gradient norm of the last step, where clipping had to compute it anyway."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.clip = run.cell.train.clip
+        self.params = [param for param in run.model.parameters() if param.requires_grad]
+
+    @abstractmethod
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Take a micro-batch's loss, already weighted by its share of the step."""
+
+    @abstractmethod
+    def step(self) -> bool:
+        """Update the weights and drop the gradients. False if an overflow skipped the update."""
+
+    def make_scheduler(self) -> Scheduler:
+        return Scheduler(self.optimizer, self.run.cell.train)
+
+    def loss_scale(self) -> float | None:
+        """The factor that the gradients carry between `backward` and `step`, if there is one."""
+        return None
+
+    def gradients(self) -> list[Tensor]:
+        return [param.grad for param in self.params if param.grad is not None]
+
+    def gradient_norm(self) -> float | None:
+        """The true norm between `backward` and `step`. The clock is paused for it."""
+        if not (gradients := self.gradients()):
+            return None
+        norms = [torch.linalg.vector_norm(_dense(each), dtype=torch.float32) for each in gradients]
+        return number(torch.linalg.vector_norm(torch.stack(norms))) / (self.loss_scale() or 1.0)
+
+    def gradient_bytes(self) -> int:
+        """The most that gradients took in this step; asked between `backward` and `step`."""
+        return total_bytes(self.gradients())
+
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers that the cell names, from inside any wrapper."""
+        return [self.optimizer]
+
+    def weight_tensors(self) -> list[Any]:
+        """What this device holds of the model."""
+        return weights_of(self.run.model)
+
+    def trained_tensors(self) -> list[Tensor]:
+        """What this device holds of each trainable parameter."""
+        return list(self.params)
+
+    def master_weights(self) -> list[Tensor]:
+        """Copies of the weights that the optimizer updates. They count as state."""
+        return []
+
+    def state_tensors(self) -> list[Any]:
+        states = [state_of(optimizer) for optimizer in self.optimizers()]
+        return [*states, *self.master_weights()]
+
+    def model_state(self) -> dict[str, Any]:
+        """What this rank saves of the model. Every rank asks, and each keeps its own file."""
+        return self.run.model.state_dict()
+
+    def load_model_state(self, state: dict[str, Any]) -> None:
+        """The state's tensors are on the CPU. `load_state_dict` comes next."""
+        self.run.model.load_state_dict(state)
+
+    def whole_weights(self) -> dict[str, Any]:
+        """A `state_dict` of the whole model, which may hold DTensors. Every rank asks."""
+        state = self.run.model.state_dict()
+        for name, param in self.run.model.named_parameters(remove_duplicate=False):
+            if isinstance(param, Int8Weight):  # which only its optimizer would create again
+                state = {key: x for key, x in state.items() if not key.startswith(f"{name}_")}
+                state[name] = param.decode()
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values alone, so that it loads with `weights_only=True`."""
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = state["optimizer"]
+        # A tensor lr must return to its device, and no loader moves the values of a group.
+        for group, own in zip(
+            saved.get("param_groups", ()), self.optimizer.param_groups, strict=False
+        ):
+            for key, value in group.items():
+                if isinstance(value, Tensor) and isinstance(own.get(key), Tensor):
+                    group[key] = value.to(own[key].device)
+        load_inner(self.optimizer, saved)
+
+
+class StandardUpdater(Updater):
+    """Backward, clip, step."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.optimizer = run.make_optimizer(run.make_groups())
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def step(self) -> bool:
+        self._clip()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=True)
+        return True
+
+    def _clip(self) -> None:
+        if self.clip:
+            self.clipped_norm = torch.nn.utils.clip_grad_norm_(self.params, self.clip)
+
+
+class ScaledUpdater(StandardUpdater):
+    """The same under torch's GradScaler, which unscales before clipping and skips on overflow."""
+
+    def __init__(self, run: Run, **scaler_options: Any) -> None:
+        super().__init__(run)
+        self.scaler = torch.amp.GradScaler(run.device.type, **scaler_options)
+        self._scale = self.scaler.get_scale()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self) -> bool:
+        if self.clip:
+            self.scaler.unscale_(self.optimizer)
+            self._clip()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad(set_to_none=True)
+        # The schedule must know of a skip now, and a lower scale is the scaler's only sign of one.
+        before, self._scale = self._scale, self.scaler.get_scale()
+        return self._scale >= before
+
+    def loss_scale(self) -> float | None:
+        return self._scale if self.scaler.is_enabled() else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.scaler.load_state_dict(state["scaler"])
+        self._scale = state["scaler"]["scale"]
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def number(value: Tensor | float) -> float:
+    """A scalar as a float. One that is spread over ranks is gathered, so all of them must ask."""
+    return float(gathered(value))

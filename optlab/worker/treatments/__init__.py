@@ -1,0 +1,1 @@
+"""How each technique is applied, and how it is verified."""

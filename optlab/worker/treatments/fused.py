@@ -1,0 +1,67 @@
+"""Observing that our fused optimizers ran the kernels and kept the state that they claim."""
+
+from typing import Any
+
+from torch import Tensor
+
+from optlab.catalog.traits import Trait
+from optlab.errors import UnavailableError
+from optlab.optim.dtensors import local
+from optlab.optim.fused.backends import NATIVE, choose_backend
+from optlab.schema.result import Evidence
+from optlab.worker.treatments.optimizer import OptimizerTreatment
+
+
+class FusedTreatment(OptimizerTreatment):
+    def apply(self) -> None:
+        # In a user's script "auto" may fall back to plain torch. Here that would time the wrong
+        # thing under this label, so it must be asked for by name.
+        wanted, device = self.options["backend"], self.run.device
+        try:
+            name = NATIVE.get(device.type, "torch") if wanted == "auto" else wanted
+            self._backend = choose_backend(name, device).name
+        except ValueError as error:
+            raise UnavailableError(f"{self.choice.label}: {error}") from error
+        self.options.setdefault("seed", self.run.context.trial.seed)
+        self._used_before: list[str] = []
+        super().apply()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"used": sorted(self._used())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._used_before = state["used"]
+
+    def _used(self) -> set[str]:
+        """In this process, or if it took no step, in the one that saved the checkpoint."""
+        used = {name for each in self.optimizers for name in getattr(each, "backends_used", ())}
+        return used or set(self._used_before)
+
+    def evidence(self) -> list[Evidence]:
+        used = self._used()
+        observed = f"the {' and '.join(sorted(used))} back end" if used else "no fused step"
+        if used == {"torch"}:
+            self.run.recorder.notes.append("It ran the plain torch reference, not a fused kernel.")
+        found = [self.saw(f"the {self._backend} back end", observed, used == {self._backend})]
+        if Trait.LOW_BIT_STATE in self.choice.traits:
+            found.append(self._bits_evidence())
+        return [*super().evidence(), *found]
+
+    def _bits_evidence(self) -> Evidence:
+        """Both widths are stored as uint8, so only the byte count tells them apart."""
+        bits, values, stored, padding = self.options["state_bits"], 0, 0, 0
+        for optimizer in self.optimizers:
+            for param, state in optimizer.state.items():
+                if (codes := state.get("momentum_codes")) is not None:
+                    # A shard's codes are as long as the largest shard's, so count over all ranks.
+                    values += param.numel()
+                    stored += 8 * codes.nbytes
+                    padding += 8 if local(codes) is codes else _shard_padding(param, codes)
+        observed = f"{stored / values:.2f} bits" if values else "no codes"
+        holds = values > 0 and 0 <= stored - bits * values <= padding
+        return self.saw(f"{bits} bits for each value of a moment", observed, holds)
+
+
+def _shard_padding(param: Tensor, codes: Tensor) -> int:
+    """In bits, at most: each shard may lack one row, and half a byte."""
+    return 8 * codes.shape[0] * (1 + param.numel() // max(min(param.shape), 1))

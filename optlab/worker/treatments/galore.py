@@ -1,0 +1,156 @@
+"""Observing GaLore: what was projected, at which rank, how often, and in how many bits."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlab.catalog.optimizers.galore import projected_shapes
+from optlab.errors import InvalidError
+from optlab.schema.result import Evidence
+from optlab.worker.meters.storage import paged_bytes, plain_tensors, total_bytes
+from optlab.worker.treatments.optimizer import OptimizerTreatment
+
+_SIDES = ("left", "right")
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """A matrix that was chosen and has trained, beside the shapes that the label promises."""
+
+    param: Tensor
+    state: dict[str, Any]
+    moment_shape: tuple[int, ...]
+    basis_sizes: list[int]
+    rank: int
+
+    def stored(self, part: str) -> list[Tensor]:
+        return [self.state[key] for side in _SIDES if (key := f"{side}_{part}") in self.state]
+
+    @property
+    def is_projected(self) -> bool:
+        """Read from the tensors in the state, and not from what the optimizer says of itself."""
+        if "exp_avg_sq_row" in self.state:
+            shape = (*self.state["exp_avg_sq_row"].shape, *self.state["exp_avg_sq_col"].shape)
+        else:
+            shape = tuple(self.state["exp_avg_sq"].shape)
+        bases = self.stored("basis") or self.stored("codes")
+        return shape == self.moment_shape and len(bases) == len(self.basis_sizes)
+
+
+class GaLoreTreatment(OptimizerTreatment):
+    def apply(self) -> None:
+        super().apply()
+        self.period = self.options["update_proj_gap"]
+        parallel = self.run.cell.choices["parallel"]
+        if self.options.get("int8_weights") and parallel.name != "single":
+            raise InvalidError(
+                f"{self.choice.label}: int8_weights replaces weights that "
+                f"{parallel.label} already holds. Drop either."
+            )
+
+    def evidence(self) -> list[Evidence]:
+        matrices = self._matrices()
+        projected = [matrix for matrix in matrices if matrix.is_projected]
+        found = [self._projection(projected, len(matrices))]
+        if projected:
+            found.append(self._refreshes(projected))
+            if self.options.get("proj_quant"):
+                found.append(self._packed_bases(projected))
+            if self.options.get("int8_weights"):
+                found.append(self._int8_weights(projected))
+            self._add_notes(projected)
+        if self.options.get("is_paged"):
+            paged = paged_bytes(self.state())
+            observed = f"{paged:,} paged bytes (moments under 100,000 values are never paged)"
+            found.append(self.saw("state in paged memory", observed, paged > 0))
+        return found + super().evidence()
+
+    def _matrices(self) -> list[_Matrix]:
+        found = []
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for param in group["params"] if group.get("project", True) else ():
+                    moment, bases = projected_shapes(tuple(param.shape), self.options)
+                    if bases and (state := optimizer.state.get(param)):
+                        sizes = [math.prod(basis) for basis in bases]
+                        found.append(_Matrix(param, state, moment, sizes, rank=bases[0][1]))
+        return found
+
+    def _projection(self, projected: list[_Matrix], chosen: int) -> Evidence:
+        self.run.recorder.figures["projected_tensors"] = len(projected)
+        observed = f"{len(projected)} of {chosen} chosen matrices with such moments"
+        if projected:
+            ranks = [matrix.rank for matrix in projected]
+            self.run.recorder.figures["projection_rank"] = max(ranks)
+            observed += f", at rank {_span(ranks)}"
+        claim = f"moments projected to rank {self.options['rank']}"
+        return self.saw(claim, observed, 0 < len(projected) == chosen)
+
+    def _refreshes(self, projected: list[_Matrix]) -> Evidence:
+        gap = self.options["update_proj_gap"]
+
+        def on_schedule(state: dict[str, Any]) -> bool:
+            count, due = state.get("refreshes", 0), math.ceil(state["step"] / gap)
+            if state.get("update_proj_gap", gap) == gap:
+                return count == due
+            # Only a full queue of cosines may widen a gap.
+            return self.options.get("queue_size", math.inf) < count <= due
+
+        states = [matrix.state for matrix in projected]
+        counts = [state.get("refreshes", 0) for state in states]
+        self.run.recorder.figures["projection_refreshes"] = statistics.fmean(counts)
+        claim = f"a new basis every {gap} steps"
+        if "queue_size" in self.options:
+            claim += ", or less often once it settles"
+        observed = f"{_span(counts)} per matrix in {_span(state['step'] for state in states)} steps"
+        return self.saw(claim, observed, all(map(on_schedule, states)))
+
+    def _packed_bases(self, projected: list[_Matrix]) -> Evidence:
+        bits = self.options["proj_bits"]
+        sizes = [size for matrix in projected for size in matrix.basis_sizes]
+        held = total_bytes(
+            [matrix.stored("codes") + matrix.stored("basis") for matrix in projected]
+        )
+        packed = sum(math.ceil(size * bits / 8) for size in sizes)
+        observed = f"{8 * held / sum(sizes):.3g} bits per value in {held:,} bytes"
+        return self.saw(f"bases in {bits} bits", observed, held == packed)
+
+    def _int8_weights(self, projected: list[_Matrix]) -> Evidence:
+        weights = [matrix.param for matrix in projected]
+        count = sum(any(t.dtype == torch.uint8 for t in plain_tensors(each)) for each in weights)
+        size = total_bytes(weights) / sum(weight.numel() for weight in weights)
+        observed = f"{count} of {len(weights)} in int8, at {size:.3g} bytes per value"
+        return self.saw("projected weights in int8", observed, count == len(weights))
+
+    def _add_notes(self, projected: list[_Matrix]) -> None:
+        notes, total = self.run.recorder.notes, len(projected)
+        if whole := sum(matrix.rank == min(matrix.param.shape) for matrix in projected):
+            notes.append(
+                f"{whole} of {total} projected matrices keep their full rank, so GaLore adds a "
+                "basis to their state and saves nothing. Lower the rank."
+            )
+        if "min_8bit_size" in self.options:
+            wide = sum(matrix.state["exp_avg"].dtype != torch.uint8 for matrix in projected)
+            if wide:
+                notes.append(
+                    f"{wide} of {total} projected matrices keep fp32 moments, which have fewer "
+                    f"than min_8bit_size ({self.options['min_8bit_size']}) values."
+                )
+        gaps = [matrix.state.get("update_proj_gap", self.period) for matrix in projected]
+        if max(gaps) > self.period:
+            notes.append(
+                f"The lazy refresh widened the gap from {self.period} to as much as {max(gaps)} "
+                "steps, so its speed is the mean of this run, and a longer one would be faster."
+            )
+        if skipped := max(getattr(each, "skipped_steps", 0) for each in self.optimizers):
+            notes.append(f"GaLore skipped {skipped} steps for gradients that were not finite.")
+
+
+def _span(values: Iterable[int]) -> str:
+    ordered = sorted(values)
+    return str(ordered[0]) if ordered[0] == ordered[-1] else f"{ordered[0]} to {ordered[-1]}"

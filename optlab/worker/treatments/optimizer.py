@@ -1,0 +1,176 @@
+"""Building any optimizer, and observing what its traits claim."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from optlab.catalog import OptimizerTechnique
+from optlab.catalog.traits import Trait
+from optlab.errors import InvalidError
+from optlab.nn import find_head
+from optlab.optim.factory import construct, group_model
+from optlab.optim.groups import ParamGroup
+from optlab.schema.result import Evidence
+from optlab.worker.meters.storage import bytes_by_dtype, paged_bytes, plain_tensors, state_of
+from optlab.worker.train.batches import training_batches
+from optlab.worker.train.updater import number
+from optlab.worker.treatments.base import Context, Treatment, in_words
+from optlab.worker.treatments.swaps import note_no_head
+
+_STATISTICS_BATCHES = 50
+
+
+class OptimizerTreatment(Treatment):
+    def apply(self) -> None:
+        entry, train = self.choice.technique, self.run.cell.train
+        assert isinstance(entry, OptimizerTechnique)
+        self.entry = entry
+        if Trait.SCHEDULE_FREE in self.choice.traits and "warmup_steps" in entry.options:
+            self.options.setdefault("warmup_steps", train.schedule.warmup_steps(train.steps))
+        self.run.make_groups = self.make_groups
+        self.run.make_optimizer = self.make_optimizer
+
+    def make_groups(self) -> list[ParamGroup]:
+        try:
+            return group_model(self.entry, self.run.model, self.options)
+        except ValueError as error:
+            raise InvalidError(f"{self.choice.label}: {error}") from error
+
+    def make_optimizer(self, groups: Any) -> Optimizer:
+        try:
+            return construct(self.entry, groups, self.options)
+        except ValueError as error:
+            raise InvalidError(f"{self.choice.label}: {error}") from error
+
+    def ready(self) -> None:
+        self.optimizers = self.run.updater.optimizers()
+        # Users' own schedule-free optimizers declare no traits, but all have these two methods.
+        self.averages = all(hasattr(self.optimizers[0], name) for name in ("train", "eval"))
+        self.run.updater.scheduled = not self.averages
+        self.first_d = number(self._group["d"]) if "d" in self._group and self._finds_lr else None
+        self._gap: float | None = None
+
+    @property
+    def _group(self) -> ParamGroup:
+        return self.optimizers[0].param_groups[0]
+
+    @property
+    def _finds_lr(self) -> bool:
+        return Trait.LEARNING_RATE_FREE in self.choice.traits or (
+            self.entry.open_options and "d0" in self._group
+        )
+
+    def curves(self) -> dict[str, Tensor | float]:
+        group = self._group
+        lr = group.get("scheduled_lr", group.get("lr"))
+        if lr is None:
+            return {}
+        points = {"lr": lr}
+        if self.first_d is not None:
+            points |= {"d": group["d"], "d_lr": group["d"] * lr}
+        return {name: x.clone() if isinstance(x, Tensor) else x for name, x in points.items()}
+
+    def evaluation_context(self) -> Context:
+        return self._averaged_weights() if self.averages else None
+
+    @contextmanager
+    def _averaged_weights(self) -> Iterator[None]:
+        updater = self.run.updater
+        weights = list(plain_tensors([updater.params, updater.master_weights()]))
+        saved = [weight.detach().to("cpu", copy=True) for weight in weights]
+        switch: Any = updater.optimizer
+        self.run.updating = True
+        switch.eval()
+        self._gap = sum(
+            float((weight.cpu().float() - before.float()).square().sum())
+            for weight, before in zip(weights, saved, strict=True)
+        )
+        try:
+            self._refresh_batch_norms()
+            yield
+        finally:
+            switch.train()
+            # The way back rounds, by up to 0.01 in bf16. Evaluating must not change the run.
+            for weight, before in zip(weights, saved, strict=True):
+                weight.copy_(before)
+            self.run.updating = False
+
+    def _refresh_batch_norms(self) -> None:
+        """BatchNorm's statistics belong to the training point, not to the averaged weights."""
+        run = self.run
+        norms = [module for module in run.model.modules() if isinstance(module, _BatchNorm)]
+        if not norms:
+            return
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            norm.reset_running_stats()
+            norm.momentum = None
+        train = run.cell.train.model_copy(update={"workers": 0})
+        batches = training_batches(run.workload, train, run.context.trial.seed)
+        for batch in islice(batches, _STATISTICS_BATCHES):
+            with run.entering("forward_context"):
+                run.objective(run.place(batch.data))
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
+    def state(self) -> list[Any]:
+        return [state_of(optimizer) for optimizer in self.optimizers]
+
+    def evidence(self) -> list[Evidence]:
+        found = []
+        if Trait.LOW_BIT_STATE in self.choice.traits:
+            found.append(self._low_bit_evidence())
+        if self._finds_lr:
+            first, last = self.first_d or 0.0, number(self._group.get("d", 0.0))
+            found.append(
+                self.saw("d to grow", f"d go from {first:.3g} to {last:.3g}", last > first)
+            )
+        if Trait.SCHEDULE_FREE in self.choice.traits and self._gap is not None:
+            observed = f"weights {self._gap**0.5:.3g} away from the training point"
+            found.append(self.saw("evaluation at the averaged weights", observed, self._gap > 0))
+        if self.entry.fixed.get("fused"):
+            fused = all(g.get("fused") for each in self.optimizers for g in each.param_groups)
+            found.append(self.saw("the fused kernel", "it" if fused else "an unfused step", fused))
+        return found
+
+    def _low_bit_evidence(self) -> Evidence:
+        sizes = bytes_by_dtype(self.state())
+        total = sum(sizes.values())
+        low = sum(size for name, size in sizes.items() if getattr(torch, name).itemsize == 1)
+        self.run.recorder.figures["low_bit_state_share"] = low / total if total else 0.0
+        observed = f"state bytes that are {in_words(sizes)}"
+        if not low:
+            observed += " (small tensors keep full-precision state)"
+        elif low < total / 2:
+            self.run.recorder.notes.append(
+                f"Only {low / total:.0%} of its state bytes are low-bit."
+            )
+        return self.saw("state in 8 bits or fewer", observed, low > 0)
+
+
+class PagedTreatment(OptimizerTreatment):
+    def evidence(self) -> list[Evidence]:
+        # bitsandbytes marks state as paged on a CPU too, where nothing pages.
+        paged = paged_bytes(self.state()) if self.run.device.type == "cuda" else 0
+        observed = f"{paged:,} paged bytes (tensors under 100,000 values are never paged)"
+        return [*super().evidence(), self.saw("state in paged memory", observed, paged > 0)]
+
+
+class MuonTreatment(OptimizerTreatment):
+    def evidence(self) -> list[Evidence]:
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
+        count = sum("momentum_buffer" in state for state in states)
+        observed = f"{count} of {len(states)} tensors under Muon, and the rest under AdamW"
+        if find_head(self.run.model) is None:
+            note_no_head(self)
+        if "bfloat16" not in self.run.context.host.native_dtypes:
+            self.run.recorder.notes.append(
+                "Muon orthogonalises in bf16, which this device emulates, so its step is slow here."
+            )
+        return [*super().evidence(), self.saw("orthogonalised updates", observed, count > 0)]

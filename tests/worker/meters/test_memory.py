@@ -1,0 +1,81 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.toys import toy
+from support.trials import trial
+
+from optlab.worker.meters.memory import AcceleratorMeter, CpuMeter
+from optlab.worker.meters.storage import paged_bytes, state_of, total_bytes
+
+WIDE = toy("regression", width=256, depth=4)
+PARAMETERS = 8 * 256 + 256 + 2 * 256 + 4 * (256 * 256 + 256) + 256 + 1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision", "weight", "state"),
+    [("adamw", "fp32", 4, 8), ("sgd", "fp32", 4, 4), ("adamw", "bf16-true", 2, 4)],
+)
+def test_components_match_the_closed_form(optimizer, precision, weight, state):
+    memory = trial(WIDE, {"steps": 3}, optimizer=optimizer, precision=precision).memory
+    assert memory.parameters == PARAMETERS
+    assert memory.weight_bytes == memory.grad_bytes == weight * PARAMETERS
+    assert memory.state_bytes == state * PARAMETERS
+    held = (2 * weight + state) * PARAMETERS
+    assert held <= memory.peak_bytes <= held + 4 * weight * 256 * 256  # one layer's temporaries
+
+
+def test_8_bit_state_takes_about_two_bytes():
+    memory = trial(WIDE, {"steps": 3}, optimizer="adamw-8bit").memory
+    assert memory.state_bytes / PARAMETERS == pytest.approx(2, abs=0.15)
+    assert memory.state_bytes_by_dtype["uint8"] == 2 * 4 * 256 * 256
+
+
+def test_activations_are_what_the_forward_pass_keeps():
+    result = trial(toy("regression", width=64, depth=3), {"steps": 3, "batch_size": 512})
+    # The input of the norm, and the output of each of the four tanh layers.
+    assert result.memory.activation_bytes == pytest.approx(5 * 512 * 64 * 4, rel=0.02)
+
+
+def test_the_order_of_cells_changes_no_figure():
+    def peaks(*names):
+        return {name: trial(WIDE, {"steps": 3}, optimizer=name).memory.peak_bytes for name in names}
+
+    assert peaks("adamw", "sgd") == peaks("sgd", "adamw")
+
+
+def test_the_cpu_meter_sees_a_temporary():
+    meter = CpuMeter()
+    with meter.watching(resident_bytes=1000):
+        torch.empty(4000, dtype=torch.uint8)
+        torch.empty(3000, dtype=torch.uint8)
+    assert meter.peak_bytes == 5000
+
+
+def test_an_accelerators_peak_covers_timed_steps_but_not_evaluation(monkeypatch):
+    allocator = SimpleNamespace(peak=999)
+    allocator.reset_peak_memory_stats = lambda device: setattr(allocator, "peak", 0)
+    allocator.max_memory_allocated = allocator.max_memory_reserved = lambda device: allocator.peak
+    monkeypatch.setattr(torch, "get_device_module", lambda device: allocator)
+    meter = AcceleratorMeter(torch.device("cuda"))
+    with meter.watching(0):
+        allocator.peak = 10
+    for training_peak in (20, 15):
+        allocator.peak = training_peak
+        with meter.paused():
+            allocator.peak = 500
+    assert meter.peak_bytes == 20
+
+
+def test_shared_storage_counts_once():
+    tensor = torch.zeros(100)
+    assert total_bytes([tensor, tensor[:10], {"again": tensor.view(10, 10)}]) == 400
+    assert total_bytes([tensor[:10]], without=[tensor]) == 0
+
+
+def test_paged_tensors_count_as_state():
+    param, paged = torch.zeros(4, requires_grad=True), torch.zeros(1000, dtype=torch.uint8)
+    paged.is_paged = True
+    optimizer = torch.optim.SGD([param])
+    optimizer.state[param] = {"step": torch.tensor(3.0), "state1": paged, "absmax": torch.zeros(4)}
+    assert (total_bytes(state_of(optimizer)), paged_bytes(state_of(optimizer))) == (1016, 1000)
