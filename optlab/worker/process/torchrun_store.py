@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from optlab.errors import ABANDONED, Job
+from optlab.errors import ABANDONED
+from optlab.worker.process.child import Job
 
 _FOREVER = timedelta(days=20)
 _LAST_WORDS_SECONDS = 2.0
