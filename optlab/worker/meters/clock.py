@@ -4,13 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
-from optlab.worker.meters.devices import synchronize
+from optlab.worker.meters.devices import Device
 
 _PAUSE = "pause"
+
+
+class _Mark(NamedTuple):
+    phase: str
+    host_time: float
+    event: Any
 
 
 class Clock:
@@ -20,55 +27,47 @@ class Clock:
     that is read once the block is over.
     """
 
-    def __init__(
-        self,
-        device: torch.device,
-        now: Callable[[], float] = time.perf_counter,
-        wait: Callable[[torch.device], None] = synchronize,
-    ) -> None:
+    def __init__(self, device: torch.device, now: Callable[[], float] = time.perf_counter) -> None:
         self.blocks: list[tuple[int, float]] = []
         self.steps = 0
         self.phases: defaultdict[str, float] = defaultdict(float)
-        self._device, self._now, self._wait = device, now, wait
-        self._queued = device.type != "cpu"
-        # Timing events of other accelerators can stall their queues, so these get no shares.
-        self._marking = device.type in ("cpu", "cuda")
-        self._marks: list[tuple[str, Any]] = []
+        self._device, self._now = Device(device), now
+        self._marks: list[_Mark] = []
         self._started = self._paused = 0.0
 
     def start(self) -> None:
-        self._wait(self._device)
+        self._device.synchronize()
         self._marks, self._paused = [], 0.0
         self._started = self._now()
         self.mark(_PAUSE)
 
     def mark(self, phase: str) -> None:
         """The time since the last mark was spent in this phase."""
-        if not self._queued:
-            self._marks.append((phase, self._now()))
-        elif self._marking:
-            event = torch.cuda.Event(enable_timing=True)
-            event.record()
-            self._marks.append((phase, event))
+        event = self._device.record_event() if self._device.has_events else None
+        self._marks.append(_Mark(phase, self._now(), event))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave out the harness's own work. Enter it right after a mark."""
-        self._wait(self._device)
+        self._device.synchronize()
         since = self._now()
         yield
-        self._wait(self._device)
+        self._device.synchronize()
         self.mark(_PAUSE)
         self._paused += self._now() - since
 
     def stop(self, steps: int) -> None:
-        self._wait(self._device)
+        device = self._device
+        device.synchronize()
         self.steps += steps
         self.blocks.append((steps, self._now() - self._started - self._paused))
-        for (_, before), (phase, after) in zip(self._marks, self._marks[1:], strict=False):
-            if phase != _PAUSE:
-                spent = before.elapsed_time(after) / 1e3 if self._queued else after - before
-                self.phases[phase] += spent
+        for before, after in pairwise(self._marks):
+            if after.phase == _PAUSE:
+                continue
+            if device.has_events:
+                self.phases[after.phase] += device.seconds_between(before.event, after.event)
+            elif not device.has_queue:
+                self.phases[after.phase] += after.host_time - before.host_time
 
     def keep_whole(self, period: int) -> None:
         """Drop an unfinished period before a gap, in which its periodic cost might fall unseen."""
@@ -98,8 +97,9 @@ class Clock:
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """How long one call takes, queued work included."""
-    synchronize(device)
+    wait = Device(device).synchronize
+    wait()
     started = time.perf_counter()
     work()
-    synchronize(device)
+    wait()
     return time.perf_counter() - started

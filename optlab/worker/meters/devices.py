@@ -1,9 +1,10 @@
-"""One way to treat every type of device."""
+"""Choosing a device, and one interface to every type of device."""
 
 import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from optlab.errors import InputError, suggest
 
 ACCELERATORS = ("cuda", "mps", "xpu", "npu", "mlu")
+_WITHOUT_EVENTS = ("cpu", "mps", "xpu")
+"""Timing events can stall the queues of MPS and XPU, so their steps are not split into phases."""
 
 
 def _count(kind: str) -> int:
@@ -39,16 +42,63 @@ def choose_device(name: str) -> torch.device:
     return torch.device(kind, int(index or 0))
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait for the work that is queued on the device."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+class Device:
+    """The queue, timing events and allocator of a device. The meters use nothing else of it.
+
+    It calls the device's torch module by `torch.cuda`'s names. A CPU has no queue, events or
+    allocator counters, and an accelerator may lack events or counters.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = torch.get_device_module(device)
+        self.has_queue = device.type != "cpu"
+        self.has_events = hasattr(self._module, "Event") and device.type not in _WITHOUT_EVENTS
+        self.has_counters = hasattr(self._module, "max_memory_allocated")
+
+    def synchronize(self) -> None:
+        """Wait for the queued work."""
+        if self._device.type == "mps":  # of which there is only one
+            self._module.synchronize()
+        elif self.has_queue:
+            self._module.synchronize(self._device)
+
+    def record_event(self) -> Any:
+        """Queue a timing event on the current stream, without waiting."""
+        event = self._module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Between two events that the device has passed."""
+        return first.elapsed_time(second) / 1e3
+
+    def allocated_bytes(self) -> int:
+        return self._module.memory_allocated(self._device)
+
+    def peak_bytes(self) -> tuple[int, int]:
+        """The most that was allocated, and the most that was reserved, since `reset_peaks`."""
+        module, device = self._module, self._device
+        return module.max_memory_allocated(device), module.max_memory_reserved(device)
+
+    def reset_peaks(self) -> None:
+        self._module.reset_peak_memory_stats(self._device)
+
+    def empty_cache(self) -> None:
+        """Give back what the allocator holds unused, so that no later reserved peak includes it."""
+        if self.has_queue:
+            self._module.empty_cache()
+
+    def bytes_outside_allocator(self) -> int | None:
+        """Device memory in use that torch's allocator does not hold, other processes' included."""
+        if not hasattr(self._module, "mem_get_info"):
+            return None
+        free, total = self._module.mem_get_info(self._device)
+        return total - free - self._module.memory_reserved(self._device)
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Give back what the allocator holds unused, so that it counts in no later reserved peak."""
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
+    Device(device).empty_cache()
 
 
 def random_state(device: torch.device) -> list[Tensor]:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
+
+from optlab.worker.meters.devices import Device
 
 _MARK = "optlab::"
 
@@ -67,11 +69,10 @@ class CpuMeter(MemoryMeter):
 class AcceleratorMeter(MemoryMeter):
     """Reads the caching allocator's counters, whose peak covers the timed steps too."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._allocator = torch.get_device_module(device)
         self._levels: list[tuple[str, int]] = []
-        self._allocator.reset_peak_memory_stats(device)
+        device.reset_peaks()
 
     @contextmanager
     def watching(self, resident_bytes: int) -> Iterator[None]:
@@ -81,17 +82,16 @@ class AcceleratorMeter(MemoryMeter):
         self._read_peaks()
 
     def mark(self, phase: str) -> None:
-        self._levels.append((phase, self._allocator.memory_allocated(self._device)))
+        self._levels.append((phase, self._device.allocated_bytes()))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._read_peaks()
         yield
-        self._allocator.reset_peak_memory_stats(self._device)
+        self._device.reset_peaks()
 
     def _read_peaks(self) -> None:
-        allocated = self._allocator.max_memory_allocated(self._device)
-        reserved = self._allocator.max_memory_reserved(self._device)
+        allocated, reserved = self._device.peak_bytes()
         self.peak_bytes = max(self.peak_bytes or 0, allocated)
         self.reserved_bytes = max(self.reserved_bytes or 0, reserved)
 
@@ -100,6 +100,5 @@ def memory_meter(device: torch.device) -> MemoryMeter:
     """A device whose allocator keeps no peak (MPS) gets a meter that reports none."""
     if device.type == "cpu":
         return CpuMeter()
-    with suppress(AttributeError):
-        return AcceleratorMeter(device)
-    return MemoryMeter()
+    accelerator = Device(device)
+    return AcceleratorMeter(accelerator) if accelerator.has_counters else MemoryMeter()

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 
-from optlab.worker.meters.bandwidth import copy_bytes_per_second
 from optlab.worker.meters.calls import timing_of
-from optlab.worker.meters.devices import release_cached_memory, synchronize
+from optlab.worker.meters.devices import Device
 from optlab.worker.meters.memory import memory_meter
 from optlab.worker.meters.storage import plain_tensors, total_bytes
+from optlab.worker.meters.throughput import copy_bytes_per_second
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.batches import training_batches
 from optlab.worker.train.build import build
@@ -33,7 +33,8 @@ class StepAlone:
     def __init__(self, run: Run) -> None:
         self.run, self.recorder, train = run, run.recorder, run.cell.train
         self.bandwidth = copy_bytes_per_second(run.device)
-        release_cached_memory(run.device)
+        self.device = Device(run.device)
+        self.device.empty_cache()
         self.steps = self._whole_periods(train.steps)
         length = train.untimed_steps + self.steps
         self.scheduler = Scheduler(
@@ -115,7 +116,7 @@ class StepAlone:
                 stack.close()
                 if watch:
                     stack.enter_context(self._watching_update())
-            synchronize(run.device)
+            self.device.synchronize()
             readings.append(time.perf_counter())
 
         with ExitStack() as stack:

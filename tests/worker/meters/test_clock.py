@@ -1,48 +1,70 @@
 import pytest
 import torch
+from support.queued import CUDA, QueuedDevice
 
-from optlab.worker.meters.clock import Clock
-
-
-class QueuedDevice:
-    """Work passes no time until someone waits for it."""
-
-    def __init__(self):
-        self.time = self.queued = 0.0
-        self.clock = Clock(torch.device("xpu"), lambda: self.time, self.wait)
-
-    def wait(self, device):
-        self.time, self.queued = self.time + self.queued, 0.0
-
-    def block(self, *seconds):
-        self.clock.start()
-        self.queued += sum(seconds)
-        self.clock.stop(len(seconds))
+from optlab.worker.meters.clock import Clock, seconds_of
 
 
-def test_queued_work_counts_and_a_queued_warm_up_does_not():
-    device = QueuedDevice()
-    device.queued = 100.0
-    device.block(1.0, 1.0, 1.0)
-    assert device.clock.step_seconds() == 1.0
+@pytest.fixture
+def gpu(monkeypatch):
+    return QueuedDevice(monkeypatch)
 
 
-def test_a_pause_leaves_out_its_own_work_alone():
-    device = QueuedDevice()
-    device.clock.start()
-    device.queued += 2.0
-    with device.clock.paused():
-        device.queued += 50.0
-    device.clock.stop(1)
-    assert device.clock.step_seconds() == 2.0
+def block(clock, gpu, *seconds):
+    clock.start()
+    for each in seconds:
+        gpu.launch(each)
+        clock.mark("forward")
+    clock.stop(len(seconds))
 
 
-def test_speed_spans_whole_periods_of_a_recurring_cost():
-    device = QueuedDevice()
-    device.block(1, 1, 7)
-    device.block(1, 1)
-    assert device.clock.step_seconds(period=3) == 3.0
-    assert device.clock.step_seconds(period=9) == pytest.approx(11 / 5)
+@pytest.mark.parametrize("kind", ["cuda", "xpu", "mps"])
+def test_queued_work_counts_and_a_queued_warm_up_does_not(gpu, kind):
+    clock = Clock(torch.device(kind, 0), gpu.now)
+    gpu.launch(100)
+    block(clock, gpu, 1, 1, 1)
+    assert clock.step_seconds() == 1
+    assert clock.shares() == ({"forward": 1} if kind == "cuda" else {})
+
+
+def test_a_cell_that_is_quicker_to_enqueue_is_not_taken_for_the_faster(gpu):
+    slow = seconds_of(lambda: gpu.launch(16, host_seconds=1), CUDA)
+    fast = seconds_of(lambda: gpu.launch(1, host_seconds=5), CUDA)
+    assert (slow, fast) == (17, 6)
+
+
+def test_phases_are_the_devices_and_nothing_waits_within_a_block(gpu):
+    clock = Clock(CUDA, gpu.now)
+    clock.start()
+    waits = gpu.waits
+    for _ in range(3):
+        for phase, seconds in {"forward": 1, "backward": 2, "optimizer": 5}.items():
+            gpu.launch(seconds)
+            clock.mark(phase)
+    assert gpu.waits == waits
+    clock.stop(3)
+    assert clock.shares() == {"forward": 1 / 8, "backward": 2 / 8, "optimizer": 5 / 8}
+
+
+def test_a_pause_leaves_out_its_own_work_alone(gpu):
+    clock = Clock(CUDA, gpu.now)
+    clock.start()
+    gpu.launch(2)
+    clock.mark("backward")
+    with clock.paused():
+        gpu.launch(50)
+    gpu.launch(1)
+    clock.mark("optimizer")
+    clock.stop(1)
+    assert (clock.step_seconds(), clock.phases) == (3, {"backward": 2, "optimizer": 1})
+
+
+def test_speed_spans_whole_periods_of_a_recurring_cost(gpu):
+    clock = Clock(CUDA, gpu.now)
+    block(clock, gpu, 1, 1, 7)
+    block(clock, gpu, 1, 1)
+    assert clock.step_seconds(period=3) == 3.0
+    assert clock.step_seconds(period=9) == pytest.approx(11 / 5)
 
 
 def test_shares_of_the_phases():

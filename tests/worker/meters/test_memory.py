@@ -1,11 +1,10 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
+from support.queued import CUDA, QueuedDevice
 from support.toys import toy
 from support.trials import trial
 
-from optlab.worker.meters.memory import AcceleratorMeter, CpuMeter
+from optlab.worker.meters.memory import CpuMeter, memory_meter
 from optlab.worker.meters.storage import paged_bytes, state_of, total_bytes
 
 WIDE = toy("regression", width=256, depth=4)
@@ -53,17 +52,15 @@ def test_the_cpu_meter_sees_a_temporary():
 
 
 def test_an_accelerators_peak_covers_timed_steps_but_not_evaluation(monkeypatch):
-    allocator = SimpleNamespace(peak=999)
-    allocator.reset_peak_memory_stats = lambda device: setattr(allocator, "peak", 0)
-    allocator.max_memory_allocated = allocator.max_memory_reserved = lambda device: allocator.peak
-    monkeypatch.setattr(torch, "get_device_module", lambda device: allocator)
-    meter = AcceleratorMeter(torch.device("cuda"))
+    gpu = QueuedDevice(monkeypatch)
+    gpu.temporary(999)
+    meter = memory_meter(CUDA)
     with meter.watching(0):
-        allocator.peak = 10
+        gpu.temporary(10)
     for training_peak in (20, 15):
-        allocator.peak = training_peak
+        gpu.temporary(training_peak)
         with meter.paused():
-            allocator.peak = 500
+            gpu.temporary(500)
     assert meter.peak_bytes == 20
 
 

@@ -77,7 +77,7 @@ def test_timing_keeps_earlier_blocks_and_leaves_out_saves_and_the_new_warm_up(
 ):
     now, save = [0.0], torch.save
     monkeypatch.setattr(torch, "save", lambda *args: (now.append(1000.0), save(*args)))
-    defaults = (lambda: time.perf_counter() + sum(now), lambda device: None)
+    defaults = (lambda: time.perf_counter() + sum(now),)
     monkeypatch.setattr("optlab.worker.meters.clock.Clock.__init__.__defaults__", defaults)
     train = {"steps": 30, "save_every": 3}
     first = sitting(tmp_path, 13, train=train)

@@ -4,7 +4,7 @@ from support.compiling import net
 from support.timed import fake_clock, spend, timed
 from support.trials import GPT, trial, verdict
 
-from optlab.worker.meters import bandwidth
+from optlab.worker.meters import throughput
 from optlab.worker.train import step_alone
 
 VALUES = 64 * 64
@@ -13,7 +13,7 @@ GALORE = {"name": "galore-adamw", "rank": 8, "target_modules": ["0"]}
 
 @pytest.fixture(autouse=True)
 def _small_copies(monkeypatch):
-    monkeypatch.setattr(bandwidth, "_CPU_BYTES", 2**16)
+    monkeypatch.setattr(throughput, "_CPU_BYTES", 2**16)
 
 
 def step(workload=None, train=None, **axes):
@@ -39,7 +39,7 @@ def test_only_steady_updates_are_timed(monkeypatch, accumulation):
 def test_a_copy_counts_its_reads_and_its_writes(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source: spend(2))
     with fake_clock():
-        assert bandwidth.copy_bytes_per_second(torch.device("cpu")) == pytest.approx(2**16)
+        assert throughput.copy_bytes_per_second(torch.device("cpu")) == pytest.approx(2**16)
 
 
 @pytest.mark.parametrize(
