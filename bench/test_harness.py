@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from optlab.config.suite import load_suite
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.launch.suite_run import run_suite
 from optlab.plan.cells import expand
 from optlab.schema.trial import Trial

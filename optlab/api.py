@@ -11,7 +11,7 @@ from optlab.analysis import load
 from optlab.config.suite import Source
 from optlab.errors import InputError
 from optlab.launch.devices import Devices
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.launch.options import LaunchOptions
 from optlab.launch.suite_run import run_suite
 from optlab.launch.torchrun import follow, is_follower

@@ -1,8 +1,8 @@
 """Reading, hashing and writing files, the same way everywhere."""
 
-import codecs
 import errno
 import hashlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,11 +11,8 @@ from pathlib import Path
 
 from optlab.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+NOT_TEXT = (
+    "is not UTF-8, UTF-16 or UTF-32 text. If it is compressed, unpack it; else save as UTF-8."
 )
 
 
@@ -24,16 +21,6 @@ def cache_folder() -> Path:
     import platformdirs
 
     return Path(os.environ.get("OPTLAB_CACHE") or platformdirs.user_cache_dir("optlab"))
-
-
-def encoding_of(head: bytes) -> str:
-    """The encoding of a text file, from its first bytes."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
 
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
@@ -46,10 +33,10 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
     if max_bytes is not None and len(raw) > max_bytes:
         raise InputError(f"{path}: is larger than the limit of {max_bytes:,} bytes")
     try:
-        text = raw.decode(encoding_of(raw[:4]))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise InputError(f"{path}:{line}: {NOT_TEXT}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

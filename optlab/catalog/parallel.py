@@ -88,7 +88,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="parallel",
         name="ddp",
         summary="DistributedDataParallel: a whole model on each rank, with gradients averaged",
-        target="optlab.worker.treatments.ddp:DDP",
+        target="optlab.worker.treatments.distributed:DDP",
         options=_RANKS
         | {
             "bucket_cap_mb": Option("float", help="MiB of gradients reduced at once", above=0),
@@ -102,7 +102,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="parallel",
         name="fsdp2",
         summary="FSDP2: weights, gradients and state sharded, and gathered one block at a time",
-        target="optlab.worker.treatments.fsdp:FSDP2",
+        target="optlab.worker.treatments.distributed:FSDP2",
         options=_RANKS
         | {"reshard_after_forward": Option("bool", True, "gather each block again in backward")},
         traits=(Trait.DISTRIBUTED, Trait.SHARDS_STATE, Trait.SHARDS_WEIGHTS, Trait.DTENSORS),

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
@@ -12,6 +13,11 @@ SuiteAndOverrides = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")]
+
+
+class Format(StrEnum):
+    TABLE = auto()
+    JSON = auto()
 
 
 def split_suite(words: list[str] | None) -> tuple[str, list[str]]:

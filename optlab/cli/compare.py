@@ -1,18 +1,13 @@
 """`optlab compare`."""
 
 import json
-from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from optlab.cli.arguments import Format
 from optlab.errors import InputError
-
-
-class Format(StrEnum):
-    TABLE = auto()
-    JSON = auto()
 
 
 def compare(

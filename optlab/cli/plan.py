@@ -1,18 +1,12 @@
 """`optlab plan`."""
 
 import json
-from enum import StrEnum, auto
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from optlab.cli.arguments import Device, SuiteAndOverrides, split_suite
-
-
-class Format(StrEnum):
-    TABLE = auto()
-    JSON = auto()
+from optlab.cli.arguments import Device, Format, SuiteAndOverrides, split_suite
 
 
 def plan(

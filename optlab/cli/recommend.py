@@ -10,13 +10,13 @@ import typer
 from optlab.errors import InputError, suggest
 
 
-class Format(StrEnum):
+class AdviceFormat(StrEnum):
     TABLE = auto()
     JSON = auto()
     PYTHON = auto()
 
 
-class Objective(StrEnum):
+class ObjectiveOption(StrEnum):
     TIME = auto()
     LOSS = auto()
     THROUGHPUT = auto()
@@ -33,14 +33,16 @@ def recommend(
         typer.Option(metavar="L", help="By default the best loss that fits, plus min_effect."),
     ] = None,
     objective: Annotated[
-        Objective, typer.Option(case_sensitive=False, help="`time` is time to the target loss.")
-    ] = Objective.TIME,
+        ObjectiveOption,
+        typer.Option(case_sensitive=False, help="`time` is time to the target loss."),
+    ] = ObjectiveOption.TIME,
     workload: Annotated[
         str | None, typer.Option(metavar="LABEL", help="One of several workloads.")
     ] = None,
     format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="`python` prints the winner's code alone.")
-    ] = Format.TABLE,
+        AdviceFormat,
+        typer.Option(case_sensitive=False, help="`python` prints the winner's code alone."),
+    ] = AdviceFormat.TABLE,
 ) -> None:
     """Name the best cell within a memory budget, its ties, and the code that sets it up."""
     from rich.console import Console
@@ -66,10 +68,10 @@ def recommend(
     aim = cast(ranking.Objective, objective.value)
     answers = [ranking.recommend(group, aim, budget, target) for group in groups]
 
-    if format is Format.JSON:
+    if format is AdviceFormat.JSON:
         first, *others = [*map(advice_as_data, answers)] or [{"winner": None, "ties": []}]
         typer.echo(json.dumps(first | {"other_groups": others}, indent=2))
-    elif format is Format.PYTHON:
+    elif format is AdviceFormat.PYTHON:
         if len(answers) > 1:
             warn(f"This is for {answers[0].group.title}. Choose another with --workload.")
         answers = answers[:1]

@@ -10,7 +10,7 @@ import typer
 from optlab.errors import InputError
 
 
-class Format(StrEnum):
+class ReportFormat(StrEnum):
     TABLE = auto()
     MARKDOWN = auto()
     HTML = auto()
@@ -21,13 +21,13 @@ class Format(StrEnum):
 
 
 _SUFFIXES = {
-    ".md": Format.MARKDOWN,
-    ".markdown": Format.MARKDOWN,
-    ".html": Format.HTML,
-    ".htm": Format.HTML,
-    ".csv": Format.CSV,
-    ".json": Format.JSON,
-    ".parquet": Format.PARQUET,
+    ".md": ReportFormat.MARKDOWN,
+    ".markdown": ReportFormat.MARKDOWN,
+    ".html": ReportFormat.HTML,
+    ".htm": ReportFormat.HTML,
+    ".csv": ReportFormat.CSV,
+    ".json": ReportFormat.JSON,
+    ".parquet": ReportFormat.PARQUET,
 }
 
 
@@ -37,7 +37,7 @@ def report(
         typer.Argument(metavar="DIR...", help="Result folders, or pytest-benchmark JSON files."),
     ],
     format: Annotated[
-        Format | None,
+        ReportFormat | None,
         typer.Option(case_sensitive=False, help="By default a table, or what -o's suffix says."),
     ] = None,
     trials: Annotated[bool, typer.Option("--trials", help="One row for each trial.")] = False,
@@ -59,17 +59,21 @@ def report(
     from optlab.report.terminal import print_table
 
     if format is None:
-        format = _SUFFIXES.get(output.suffix.lower(), Format.TABLE) if output else Format.TABLE
-    if output is None and format in (Format.PARQUET, Format.TENSORBOARD):
+        format = (
+            _SUFFIXES.get(output.suffix.lower(), ReportFormat.TABLE)
+            if output
+            else ReportFormat.TABLE
+        )
+    if output is None and format in (ReportFormat.PARQUET, ReportFormat.TENSORBOARD):
         raise InputError(f"--format {format} is not text. Name where to write it with -o.")
     if output and output.resolve() in [path.resolve() for path in paths if path.is_file()]:
         raise InputError(f"{output}: is one of the inputs, which the report would overwrite.")
     target = None if target_loss is None else read_amount(target_loss, "--target-loss", None)
-    whole_curves = trials or format is Format.TENSORBOARD
+    whole_curves = trials or format is ReportFormat.TENSORBOARD
     comparison = read_comparison(paths, warn, whole_curves=whole_curves, target_loss=target)
     if output:
         write(comparison, format, output, trials)
-    elif format is Format.TABLE:
+    elif format is ReportFormat.TABLE:
         print_table(comparison, Console(), trials)
     else:
         # As bytes, so that the output is UTF-8 whatever the locale.

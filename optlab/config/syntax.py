@@ -1,14 +1,17 @@
-"""From the text of YAML 1.2 or JSON to its nodes, or to the line and cause of its fault."""
+"""Parsing YAML 1.2 or JSON into nodes, within the size limits and without silent typos."""
 
+import re
+from itertools import groupby, pairwise
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent, Event
-from ruamel.yaml.nodes import Node, ScalarNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
+from optlab.catalog.option import comma_fault
 from optlab.config.limits import (
     MAX_CHARACTERS,
     MAX_DEPTH,
@@ -19,8 +22,16 @@ from optlab.config.limits import (
     TOO_LONG,
     TOO_MANY,
 )
-from optlab.config.slips import slip_in, slip_in_lines
 from optlab.errors import InputError
+
+_Typo = tuple[Node, str]
+"""The node, and the error message."""
+
+_WHOLE = re.compile(r"[-+]?\d+")
+_FRACTION = re.compile(r"\d+([eE][-+]?\d+)?")
+_ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u3000\ufeff]"
+_MISPLACED_SPACE = re.compile(f"^-?{_ODD_SPACE}|:{_ODD_SPACE}")
+_ODD_SPACE_CAUSE = "has a no-break or invisible space, as text from a web page does. Retype it."
 
 
 class _Composer(Composer):
@@ -46,8 +57,8 @@ class _Composer(Composer):
         if isinstance(event, AliasEvent):
             self._require(id(node) in self._sizes, TOO_DEEP, event)  # else it holds itself
             size = self._sizes[id(node)]
-        elif slip := slip_in(node, self.is_json):
-            raise ComposerError(None, None, slip[1], slip[0].start_mark)
+        elif typo := _typo_in(node, self.is_json):
+            raise ComposerError(None, None, typo[1], typo[0].start_mark)
         else:
             size = 1, len(node.value) if isinstance(node, ScalarNode) else 0
         self._values += size[0]
@@ -72,7 +83,9 @@ def compose(text: str, source: str, yaml: YAML) -> Node | None:
     try:
         return yaml.compose(text)
     except MarkedYAMLError as error:
-        line, cause = _explained(error, text)
+        line, *others = (mark.line for mark in (error.problem_mark, error.context_mark) if mark)
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        cause += "".join(f" (it starts on line {start + 1})" for start in others if start != line)
         raise InputError(f"{source}:{line + 1}: {cause}") from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -81,12 +94,61 @@ def compose(text: str, source: str, yaml: YAML) -> Node | None:
         raise InputError(f"{source}: is not YAML or JSON: {error}") from None
 
 
-def _explained(error: MarkedYAMLError, text: str) -> tuple[int, str]:
-    lines = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-    cause = ", ".join(filter(None, [error.context, error.problem]))
-    if isinstance(error, ComposerError):
-        return lines[0], cause
-    # A line that is no `key: value` runs on into later ones, where the parser first notices.
-    runs_on = "mapping values" in cause or "flow mapping" in cause
-    before = [lines[0] - 1, lines[0] - 2, 0] if runs_on else []
-    return slip_in_lines(text, [*lines, *before]) or (lines[0], cause)
+def _typo_in(node: Node, is_json: bool) -> _Typo | None:
+    """A typo that is valid YAML, and so would silently be read as something else."""
+    if isinstance(node, ScalarNode):
+        odd = not node.style and not node.value.isascii() and _MISPLACED_SPACE.search(node.value)
+        return (node, _ODD_SPACE_CAUSE) if odd else None
+    if isinstance(node, SequenceNode) and node.flow_style:
+        return _in_list(node.value, is_json)
+    if isinstance(node, MappingNode) and node.flow_style:
+        return _in_mapping(node, is_json)
+    return None
+
+
+def _in_mapping(node: MappingNode, is_json: bool) -> _Typo | None:
+    """In `{lr: 0,001}` the comma ends the value, and the rest becomes a key that has none."""
+    before = None
+    for name, value in node.value:
+        empty = _is_plain(value) and not value.value
+        if empty and is_json and getattr(name, "style", None) == '"':
+            return name, f"is not JSON: '{name.value}' has no value"
+        if empty and _is_plain(name):
+            if before and _could_be_one_number(before, name):
+                return name, comma_fault(f"{before.value},{name.value}")
+            if re.match(r"[\w-]+:.", name.value):
+                return name, f"'{name.value}' needs a space after the colon"
+            if name.value.endswith(")"):
+                return name, "has a list in round brackets. Write it in square ones."
+        before = value
+    return None
+
+
+def _in_list(items: list[Node], is_json: bool) -> _Typo | None:
+    """`[0,1,2]` is three numbers; `[0,9, 0,99]`, `[0,05]` and `[1,5e-3]` hold decimal commas."""
+    pairs = list(pairwise(items))
+    tight = [_touch(*pair) for pair in pairs]
+    # Whoever puts a space after some commas, and never two bare ones in a row, means them apart.
+    spaced = not all(tight) and all(len(list(run)) == 1 for bare, run in groupby(tight) if bare)
+    for left, right in pairs:
+        if _could_be_one_number(left, right):
+            exponent = not right.value.isdecimal() and not is_json
+            if spaced or exponent or re.match(r"0\d", right.value):
+                fault = comma_fault(f"{left.value},{right.value}")
+                return left, f"{fault}, or a space after it if these are two numbers"
+    return None
+
+
+def _could_be_one_number(left: Node, right: Node) -> bool:
+    if not (_is_plain(left) and _is_plain(right) and _touch(left, right)):
+        return False
+    return bool(_WHOLE.fullmatch(left.value) and _FRACTION.fullmatch(right.value))
+
+
+def _touch(left: Node, right: Node) -> bool:
+    """Whether a comma alone stands between them."""
+    return bool(right.start_mark.index == left.end_mark.index + 1)
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style

@@ -1,24 +1,20 @@
 """Reading text and JSON Lines piece by piece, so that a file need not fit in memory."""
 
+import codecs
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, TextIO
 
 from optlab.data import known
 from optlab.data.source import Source
 from optlab.errors import InputError
-from optlab.files import encoding_of
+from optlab.files import NOT_TEXT
 
 _PIECE_CHARACTERS = 1 << 22
-_REMEDY = 'Write one object on each line, like {"text": "..."}.'
-_ARRAY = f"must be an object, not an array. {_REMEDY} From an array: jq -c '.[]'"
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zX")
-"""The first bytes of gzip, zip, Zstandard and xz."""
+_REMEDY = """Write one object on each line, like {"text": "..."}. From an array: jq -c '.[]'"""
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ def pieces(source: Source) -> Iterator[str]:
     with _opened(source) as file:
         line = 1
         while piece := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
-            _require_text(piece, source, line)
+            _refuse_nul(piece, source, line)
             line += piece.count("\n")
             yield piece
 
@@ -71,28 +67,30 @@ def records(source: Source, keys: tuple[str, ...]) -> Iterator[tuple[int, list[s
             if not isinstance(record[key], str):
                 found = json.dumps(record[key])[:40]
                 raise InputError(f"{source.name}:{line}: '{key}' must be text, not {found}")
-            if not _encodes(record[key]):
-                raise InputError(f"{source.name}:{line}: '{key}' holds half of a surrogate pair")
+            try:
+                record[key].encode()
+            except UnicodeEncodeError as error:  # JSON can escape half of a surrogate pair
+                raise InputError(f"{source.name}:{line}: '{key}': {error.reason}") from None
             texts.append(record[key])
         yield line, texts
 
 
 def _objects(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     with _opened(source) as file:
-        for line, text in zip(count(1), file):
+        for line, text in enumerate(file, 1):
             text = text.removeprefix("\ufeff")  # files that were joined keep their marks
             if not text.strip():
                 continue
-            _require_text(text, source, line)
+            _refuse_nul(text, source, line)
             try:
                 record = _DECODER.decode(text)
             except _DuplicateKeyError as error:
                 raise InputError(f"{source.name}:{line}: '{error}' is set twice") from None
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{source.name}:{line}: {_json_fault(text, error)}") from None
+                cause = f"is not JSON ({getattr(error, 'msg', error)}). {_REMEDY}"
+                raise InputError(f"{source.name}:{line}: {cause}") from None
             if not isinstance(record, dict):
-                cause = _ARRAY if isinstance(record, list) else f"must be an object. {_REMEDY}"
-                raise InputError(f"{source.name}:{line}: {cause}")
+                raise InputError(f"{source.name}:{line}: must be an object. {_REMEDY}")
             yield line, record
 
 
@@ -110,53 +108,24 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_unique)
 
 
-def _json_fault(text: str, error: Exception) -> str:
-    text = text.strip()
-    if text.startswith("["):
-        return _ARRAY
-    if text.startswith(("```", "#", "//")):
-        cause = "it is a Markdown fence" if text[0] == "`" else "it is a comment"
-    elif re.search(r",\s*[]}]*$", text[-100:]):
-        cause = "a comma has nothing after it"
-    else:
-        cause = str(getattr(error, "msg", error))
-    return f"is not JSON ({cause}). {_REMEDY}"
-
-
 @contextmanager
 def _opened(source: Source) -> Iterator[TextIO]:
     path = source.paths[0]
     with path.open("rb") as raw:
-        head = raw.read(4)
-    if head.startswith(_PACKED):
-        raise InputError(f"{path}: is compressed. Unpack it first.")
-    encoding = encoding_of(head)
-    # Undecodable bytes become lone surrogates, whose place in the text then gives their line.
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+        encoding = json.detect_encoding(raw.read(4))
     try:
-        with path.open(encoding=encoding, errors=errors) as file:
+        with path.open(encoding=encoding) as file:
             yield file
     except UnicodeError:
-        raise InputError(f"{path}: is not valid {encoding} text. Save it as UTF-8.") from None
+        line = 1  # the error has only an offset into a buffer, so decode again line by line
+        with path.open("rb") as raw, suppress(UnicodeError):
+            for text in codecs.iterdecode(raw, encoding):
+                line += text.count("\n")
+        raise InputError(f"{source.name}:{line}: {NOT_TEXT}") from None
 
 
-def _encodes(text: str) -> bool:
-    return _first_surrogate(text) is None
-
-
-def _first_surrogate(text: str) -> int | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def _require_text(text: str, source: Source, first_line: int) -> None:
-    place = _first_surrogate(text)
-    cause = "is not UTF-8 or UTF-16 text. Save it as UTF-8."
-    if place is None and "\0" in text:
-        place, cause = text.index("\0"), f"{cause} It has a NUL character."
-    if place is not None:
+def _refuse_nul(text: str, source: Source, first_line: int) -> None:
+    """Binary files can be valid UTF-8."""
+    if (place := text.find("\0")) >= 0:
         line = first_line + text.count("\n", 0, place)
-        raise InputError(f"{source.name}:{line}: {cause}")
+        raise InputError(f"{source.name}:{line}: {NOT_TEXT} It has a NUL character.")

@@ -1,10 +1,112 @@
-"""The data sets that have a name."""
+"""The built-in data sets: found locally or downloaded once, and checked against their hashes."""
 
+import gzip
+import hashlib
 import importlib.util
+import os
+import sys
+import zlib
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
-from optlab.data.download import Published
+from optlab.data.cache import remembered_digest, unwritable
 from optlab.errors import InputError
+from optlab.files import cache_folder, read_text, replacing
+
+_TIMEOUT_SECONDS = 30
+_LARGEST_BYTES = 256 << 20
+"""Far above any published file, so that an answer without end cannot fill the disk."""
+
+
+@dataclass(frozen=True)
+class Published:
+    """One file of a data set."""
+
+    name: str
+    url: str
+    sha256: str
+    """Of the unpacked bytes of a .gz file, since distributions compress theirs anew; else of the
+    text, so that a copy with other line ends is the same file."""
+    subfolder: str = ""
+    system_folders: tuple[str, ...] = ()
+
+    def find(self) -> Path:
+        """The checked file: from OPTLAB_DATA, the system's folders, the cache, or its address."""
+        if given := os.environ.get("OPTLAB_DATA"):
+            folder = Path(os.path.expanduser(given)).absolute()
+            for path in (folder / self.subfolder / self.name, folder / self.name):
+                if path.is_file():
+                    if not self._matches(path):
+                        raise InputError(
+                            f"{path}: is not the published file: its hash differs. "
+                            f"Replace it with {self.url}, or give your own data by its path."
+                        )
+                    return path
+        kept = cache_folder() / "downloads" / self.subfolder / self.name
+        for path in (*(Path(folder, self.name) for folder in self.system_folders), kept):
+            if path.is_file() and self._matches(path):
+                return path
+        self._download(kept)
+        return kept
+
+    def _matches(self, path: Path) -> bool:
+        digest = _unpacked_digest if self.name.endswith(".gz") else _text_digest
+        try:
+            return remembered_digest(path, digest) == self.sha256
+        except (InputError, OSError, EOFError, zlib.error):
+            return False
+
+    def _download(self, path: Path) -> None:
+        print(f"Downloading {self.url}", file=sys.stderr)
+        try:
+            with replacing(path) as temporary:
+                with temporary.open("wb") as file, closing(self._blocks()) as blocks:
+                    file.writelines(blocks)
+                if not self._matches(temporary):
+                    raise self._failure("it arrived incomplete or altered: its hash differs")
+        except OSError as error:
+            raise unwritable(error) from None
+
+    def _blocks(self) -> Generator[bytes, None, None]:
+        """Apart from the writing, so that a full disk is not taken for a lost connection."""
+        from http.client import HTTPException
+        from urllib.error import HTTPError
+        from urllib.request import urlopen
+
+        received = 0
+        try:
+            with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response:
+                while block := response.read(1 << 16):
+                    if (received := received + len(block)) > _LARGEST_BYTES:
+                        raise self._failure("the answer is far larger than the published file")
+                    yield block
+        except HTTPError as error:
+            error.close()
+            raise self._failure(f"the server answered {error.code} {error.reason}") from None
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            raise self._failure(f"{cause}. This machine may be offline") from None
+
+    def _failure(self, cause: str) -> InputError:
+        return InputError(
+            f"cannot download {self.url}: {cause}. Fetch it another way, save it as "
+            f"{self.name}, and set OPTLAB_DATA to its folder."
+        )
+
+
+def _unpacked_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with gzip.open(path) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _text_digest(path: Path) -> str:
+    return hashlib.sha256(read_text(path).encode()).hexdigest()
+
 
 SHAKESPEARE = Published(
     "tinyshakespeare.txt",

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.launch.attempt import ranks_of
-from optlab.launch.lanes import Lane, on_each
-from optlab.launch.local import LocalLauncher
+from optlab.launch.local import Lane, LocalLauncher, on_each
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial

@@ -1,8 +1,9 @@
-"""The user's files that are no longer those that a cell's id was made from."""
+"""Detect files and libraries that changed since planning."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+from optlab.catalog.host import Host
 from optlab.config.user_code import find_user_code
 from optlab.data.cache import remembered_digest
 from optlab.data.hub import Snapshot
@@ -42,3 +43,16 @@ def _digest(choice: Choice, name: str, path: Path) -> str:
         return remembered_digest(path)
     folder = Snapshot(str(path), path)
     return folder.model_digest(choice.options["pretrained"]) if name == "model" else folder.digest
+
+
+def drift(cell: Cell, host: Host) -> str | None:
+    """Why a result from this host, now, would not be that of the cell that its id names."""
+    changes = [
+        f"{name} went from {version} to {host.packages.get(name, 'absent')}"
+        for name, version in cell.versions.items()
+        if host.packages.get(name) != version
+    ]
+    changes += edits(cell)
+    if not changes:
+        return None
+    return f"while its job was queued, {'; '.join(changes)}. Run the suite again."

@@ -1,16 +1,35 @@
-"""Giving every trial a stored result, by running only those that are missing."""
+"""The launcher interface: run the trials that have no stored result, and report progress."""
 
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from optlab.catalog.host import Host
 from optlab.data.inputs import have_changed
-from optlab.launch.listener import Listener
 from optlab.launch.shards import Place, place_of
 from optlab.plan.rules import judge
 from optlab.schema.result import Provenance, Result
 from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
+
+
+class Listener:
+    """This base shows warnings alone."""
+
+    def planned(self, missing: list[Trial], stored: int) -> None:
+        """A round of trials begins; `stored` more of its trials already have results."""
+
+    def started(self, trial: Trial) -> None:
+        pass
+
+    def progressed(self, trial: Trial, step: int, loss: float | None) -> None:
+        pass
+
+    def finished(self, result: Result) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
 
 
 def stamp(result: Result | None) -> str | None:

@@ -10,8 +10,7 @@ from pathlib import Path
 from optlab.catalog.host import Host
 from optlab.config.suite import Source, Suite, load_suite
 from optlab.launch.devices import DevicesLauncher, open_lanes
-from optlab.launch.launcher import Launcher
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.options import LaunchOptions
 from optlab.launch.provenance import provenance_of

@@ -1,7 +1,11 @@
 """The report as one HTML file, which needs no network."""
 
+import hashlib
 import json
+import re
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
@@ -16,9 +20,9 @@ from optlab.analysis.group import Group
 from optlab.analysis.recommend import Objective, Recommendation, recommend
 from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
+from optlab.files import cache_folder, write_text
 from optlab.report import charts, summary
 from optlab.report.advice import code_for
-from optlab.report.bundle import vega_script
 from optlab.report.chart_data import cell_records, ranked, tuning_records
 from optlab.report.columns import Column, columns_for, interval, other_figures
 from optlab.report.text import visible
@@ -159,3 +163,25 @@ def _seed(sample: Any) -> str:
 
 def _pairs(facts: dict[str, str]) -> str:
     return " · ".join(f"{key}: {value}" for key, value in facts.items())
+
+
+def vega_script() -> str:
+    """Bundling takes seconds, so the script is kept in the cache, under a line with its hash."""
+    path = cache_folder() / f"vega-{version('vl-convert-python')}.js"
+    with suppress(OSError, UnicodeDecodeError):
+        stamp, _, script = path.read_bytes().decode().partition("\n")
+        if stamp == _stamp(script):
+            return script
+
+    import vl_convert
+
+    # Its stub wrongly requires `snippet`; without one, the bundle defines `vegaEmbed`.
+    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
+    script = re.sub(r"<(?=/script|!--)", r"\\x3c", bundle, flags=re.IGNORECASE)
+    with suppress(OSError):
+        write_text(path, f"{_stamp(script)}\n{script}")
+    return script
+
+
+def _stamp(script: str) -> str:
+    return f"// {hashlib.sha256(script.encode()).hexdigest()}"

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
 from optlab.analysis.units import as_loss, as_seconds, counted
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.report.text import visible
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial

@@ -1,25 +1,35 @@
 """A folder of results: `runs/` says what was asked for, and `trials/` holds what came of it."""
 
+import errno
+import inspect
 import os
 import re
 import unicodedata
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from optlab.errors import InputError
-from optlab.files import is_full_disk, replacing, write_text
+from optlab.files import cache_folder, is_full_disk, replacing, write_text
 from optlab.schema.result import Result, RunRecord
 from optlab.schema.trial import Trial, digest
-from optlab.store import unsaved
-from optlab.store.claims import claim
 from optlab.store.formats import DamagedFileError, File, read_stored
 
 Warn = Callable[[str], None]
 
 _MOST_ROOM_BYTES = 1 << 26
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+# Without flock, newer filelocks would use a marker file, which outlives a killed run's node.
+_LOCK_OPTIONS: dict[str, Any] = (
+    {"fallback_to_soft": False}
+    if "fallback_to_soft" in inspect.signature(FileLock.__init__).parameters
+    else {}
+)
 
 
 def slug(text: str) -> str:
@@ -41,7 +51,7 @@ class ResultFolder:
         probe = trials / f".{uuid.uuid4().hex}.probe"
         self.write(probe, "")
         probe.unlink()
-        for kept in unsaved.waiting(trials):
+        for kept in _unsaved(trials):
             path = trials / kept.name
             with self._writing(), suppress(FileNotFoundError):  # another run has taken it
                 if not path.exists() or path.stat().st_mtime < kept.stat().st_mtime:
@@ -49,9 +59,30 @@ class ResultFolder:
                         temporary.write_bytes(kept.read_bytes())
                 kept.unlink()
 
-    def claim(self, name: str, warn: Warn, *, wait: bool = False) -> AbstractContextManager[bool]:
-        """Whether this run holds a trial's id, or another name, for the length of the block."""
-        return claim(self.path, name, warn, wait=wait)
+    @contextmanager
+    def claim(self, name: str, warn: Warn, *, wait: bool = False) -> Iterator[bool]:
+        """Whether this caller holds `name`, which it then does until the block ends.
+
+        The claim is the kernel's lock on a file and not the file itself, so it ends with a process
+        that is killed, and does not travel with a copy of the folder.
+        """
+        lock = FileLock(self.path / ".claims" / f"{name}.lock", **_LOCK_OPTIONS)
+        held = True
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            held = False
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise InputError(f"{lock.lock_file}: cannot be locked: {error.strerror}") from None
+            warn(
+                f"{self.path}: its file system has no locks, so runs that share it may "
+                "repeat trials."
+            )
+        try:
+            yield held
+        finally:
+            lock.release()
 
     def result_path(self, trial: Trial) -> Path:
         return self.path / "trials" / f"{trial.id}.json"
@@ -86,7 +117,7 @@ class ResultFolder:
                     file.truncate()
         except OSError as error:
             message = self._unwritable(error)
-            if result.status == "ok" and (kept := unsaved.keep(path, text)):
+            if result.status == "ok" and (kept := _keep_unsaved(path, text)):
                 message += f" The last result waits in {kept} for the next run in this folder."
             raise InputError(message) from None
 
@@ -148,3 +179,23 @@ class ResultFolder:
             f"{self.path}: results cannot be written there: {error.strerror}. "
             f"Finished trials are kept; {remedy} or choose another folder with --out."
         )
+
+
+def _keep_unsaved(path: Path, text: str) -> Path | None:
+    """Where the text that was meant for `path` now is, if the cache took it."""
+    kept = _unsaved_folder(path.parent) / path.name
+    try:
+        write_text(kept, text)
+    except OSError:
+        return None
+    return kept
+
+
+def _unsaved(folder: Path) -> Iterator[Path]:
+    """The files that were meant for a folder, under the names that they would have there."""
+    place = _unsaved_folder(folder)
+    return place.glob("[!.]*.json") if os.path.isdir(place) else iter(())
+
+
+def _unsaved_folder(folder: Path) -> Path:
+    return cache_folder() / "unsaved" / digest(os.path.realpath(folder))

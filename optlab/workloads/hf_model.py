@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from optlab.data.hub import Snapshot, first_line
 from optlab.errors import InputError, UnavailableError, suggest
-from optlab.workloads.attention import with_kernel
+from optlab.workloads.transformer import with_kernel
 
 
 def load_config(found: Snapshot, changes: Mapping[str, Any], *, trust_remote_code: bool) -> Any:

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optlab.data import corpus
-from optlab.workloads.attention import attend, split_heads
 from optlab.workloads.text import next_token_workload
-from optlab.workloads.transformer import initialize
+from optlab.workloads.transformer import attend, initialize, split_heads
 from optlab.workloads.workload import Workload
 
 _EPS = 1e-6

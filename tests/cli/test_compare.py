@@ -4,7 +4,7 @@ import pytest
 from support.command import optlab
 from support.results import cell, result, rows, write
 
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.launch.suite_run import run_suite
 
 

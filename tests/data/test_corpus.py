@@ -21,7 +21,9 @@ def write_lines(path, records):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"]
+)
 def test_every_variant_of_a_text_gives_the_same_tokens(tmp_path, monkeypatch, encoding, newline):
     monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 50)
     path = tmp_path / "a.txt"
@@ -113,20 +115,21 @@ PAIR = b'{"prompt": "a", "completion": "b"}\n'
         ("a.txt", b"short" * 20, r"a\.txt: its last 10% has 10 tokens, and one sample needs 33"),
         ("a.txt", b"one\r\ntwo\r\ncaf\xe9\n", r"a\.txt:3: is not UTF-8"),
         ("a.txt", b"one\nPK\x03\x00\x00", r"a\.txt:2: is not UTF-8"),
-        ("a.txt", "text".encode("utf-16")[:-1], r"a\.txt: is not valid utf-16"),
+        ("a.txt", "text".encode("utf-16")[:-1], r"a\.txt:1: is not UTF-8, UTF-16"),
+        ("a.txt", b"line\n" * 9000 + b"\xe9\n", r"a\.txt:9001: is not UTF-8"),
         ("a.jsonl", b"\n\n", r"a\.jsonl: is empty"),
         ("a.jsonl", GOOD + b'\n{"text": "cut', r"a\.jsonl:3: is not JSON"),
         ("a.jsonl", GOOD + b"[1]", r"a\.jsonl:2: must be an object"),
         ("a.jsonl", GOOD + b'{"text": null}', r"a\.jsonl:2: 'text' must be text, not null"),
         ("a.jsonl", GOOD + b'{"txt": "a"}', r"a\.jsonl:2: has no 'text', only \['txt'\]"),
-        ("a.jsonl", GOOD + rb'{"text": "\ud83d"}', r"a\.jsonl:2: 'text' holds half"),
+        ("a.jsonl", GOOD + rb'{"text": "\ud83d"}', r"a\.jsonl:2: 'text': surrogates not allowed"),
         ("a.jsonl", b'{"body": "a"}', r"a\.jsonl:1: has neither.*\['body'\]. Set field"),
         ("a.jsonl", PAIR, r"a\.jsonl: its first 90% holds no pair"),
         ("a.jsonl", PAIR + PAIR.replace(b'"a"', b'""'), r"a\.jsonl:2: 'prompt' is empty"),
         ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}', r"a\.jsonl:2: 'text' is set twice"),
-        ("a.jsonl", GOOD + b'{"text": "a"},', r"a\.jsonl:2: .*a comma has nothing after it"),
-        ("a.json", b"[\n" + GOOD + b"]", r"a\.json:1: must be an object, not an array"),
-        ("a.txt.gz", gzip.compress(b"text"), r"a\.txt\.gz: is compressed"),
+        ("a.jsonl", GOOD + b'{"text": "a"},', r"a\.jsonl:2: is not JSON \(Extra data"),
+        ("a.json", b"[\n" + GOOD + b"]", r"a\.json:1: is not JSON .*From an array: jq"),
+        ("a.txt.gz", gzip.compress(b"text"), r"a\.txt\.gz:1: .* is compressed"),
         ("a.bin", b"", r"a\.bin: is empty"),
         ("a.bin", b"odd", r"a\.bin: its 3 bytes are no whole number of uint16"),
         ("a.bin", IDS.astype("<u4").tobytes(), r"a\.bin: read as uint16.*Set token_dtype"),

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from optlab.data import download
-from optlab.data.download import Published
+from optlab.data import known
+from optlab.data.known import Published
 from optlab.errors import InputError
 
 TEXT = b"To be, or not to be:\nthat is the question.\n" * 20
@@ -72,7 +72,7 @@ def test_a_bad_download_leaves_nothing(server, cache, path, cause):
 
 
 def test_an_answer_without_end_is_cut_off(server, cache, monkeypatch):
-    monkeypatch.setattr(download, "_LARGEST_BYTES", 100)
+    monkeypatch.setattr(known, "_LARGEST_BYTES", 100)
     with pytest.raises(InputError, match="far larger"):
         published(server).find()
     assert not [file for file in cache.rglob("*") if file.is_file()]

@@ -10,8 +10,8 @@ import optlab
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
 from optlab.launch.devices import DevicesLauncher, lay_out
-from optlab.launch.lanes import Lane
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
+from optlab.launch.local import Lane
 from optlab.launch.options import LaunchOptions
 from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of

@@ -13,7 +13,7 @@ from support.spreading import until
 import optlab
 from optlab.config.suite import load_suite
 from optlab.launch import local
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.shapes import take_shapes
 from optlab.launch.workers import Workers

@@ -12,8 +12,7 @@ import torch
 from support.toys import toy
 from support.trials import cell
 
-from optlab.launch.attempt import attempt
-from optlab.launch.merging import merge_ranks
+from optlab.launch.attempt import attempt, merge_ranks
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial

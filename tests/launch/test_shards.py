@@ -8,8 +8,7 @@ from support.spreading import Gate, losses, results
 import optlab
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
-from optlab.launch.launcher import Launcher
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.shards import Shard
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.schema.result import Provenance, Result

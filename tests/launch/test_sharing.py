@@ -7,7 +7,7 @@ from support.spreading import Gate, losses, results, until
 
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of

@@ -10,8 +10,7 @@ from support.trials import host, trial
 import optlab
 from optlab.config.suite import load_suite
 from optlab.errors import InputError
-from optlab.launch.launcher import Launcher
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.suite_run import complete_suite
 from optlab.schema.result import Provenance, Result
 from optlab.store import ResultFolder

@@ -3,11 +3,13 @@
 from contextlib import contextmanager
 
 import pytest
+import vl_convert
 from support import results
 from support.programs import require_program
 from support.results import AWKWARD_LABELS, cell, read, repeats
 
 from optlab.report.formats import write
+from optlab.report.html import vega_script
 from optlab.report.text import visible
 
 DRAWN = "html[data-theme]:not([data-drawing])"
@@ -112,3 +114,13 @@ def test_tuning_gives_the_label_the_edge_warning_and_the_lr_chart(browser, tmp_p
         assert {"inside", "edge", "1e-4", "1e-1"} <= set(chart_text(page, "lr"))
         assert "edge of its range for edge," in page.text_content(".warning")
         assert "Untuned, unlike the others: left alone." in page.text_content(".notes")
+
+
+def test_the_script_is_bundled_once_and_again_if_the_cache_is_damaged(tmp_path, monkeypatch):
+    bundles = iter(["first('</script>')", "second()"])
+    monkeypatch.setattr(vl_convert, "javascript_bundle", lambda: next(bundles))
+    monkeypatch.setenv("OPTLAB_CACHE", str(tmp_path))
+    assert vega_script() == vega_script() == r"first('\x3c/script>')"
+    [kept] = tmp_path.iterdir()
+    kept.write_bytes(kept.read_bytes()[:-3])
+    assert vega_script() == "second()"

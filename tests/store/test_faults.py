@@ -13,7 +13,7 @@ from support.command import optlab
 
 from optlab.api import write_report
 from optlab.errors import InputError
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Listener
 from optlab.store import ResultFolder
 
 KEPT = Path(__file__).parents[1] / "fixtures" / "format-1" / "results"

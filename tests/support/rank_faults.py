@@ -12,9 +12,8 @@ import torch.distributed as dist
 from support import toys
 
 from optlab.worker.train import loop
-from optlab.worker.treatments import deepspeed, fsdp
-from optlab.worker.treatments.ddp import DDP
-from optlab.worker.treatments.distributed import Distributed
+from optlab.worker.treatments import deepspeed, distributed
+from optlab.worker.treatments.distributed import DDP, Distributed
 from optlab.worker.treatments.precision import Precision
 
 
@@ -23,16 +22,16 @@ def never_averaging():
 
 
 def never_sharding():
-    return mock.patch.object(fsdp, "fully_shard")
+    return mock.patch.object(distributed, "fully_shard")
 
 
 def sharding_the_root_alone():
-    real = fsdp.fully_shard
+    real = distributed.fully_shard
 
     def shard(module, **options):
         return None if "reshard_after_forward" in options else real(module, **options)
 
-    return mock.patch.object(fsdp, "fully_shard", shard)
+    return mock.patch.object(distributed, "fully_shard", shard)
 
 
 def local_sums():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.trials import host
 
-from optlab.launch.merging import merge_ranks
+from optlab.launch.attempt import merge_ranks
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial

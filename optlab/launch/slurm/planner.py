@@ -19,8 +19,7 @@ from importlib import metadata
 from optlab import __version__
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.launch.launcher import Launcher
-from optlab.launch.listener import Listener
+from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.slurm.cluster import Cluster, JobState
 from optlab.launch.slurm.launcher import RoundQueued, SlurmLauncher, explain_wait, polls
 from optlab.launch.slurm.ledger import Ledger, open_ledger

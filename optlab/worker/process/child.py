@@ -1,21 +1,29 @@
-"""The life of one job's process."""
+"""A job's process: its entry point, and process-tree cleanup so that no descendant outlives it."""
 
+import ctypes
 import faulthandler
 import json
 import os
 import signal
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from optlab.errors import InputError
 from optlab.targets import load_target
-from optlab.worker.process.tree import die_with
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SWEEPS = 5
+_SECONDS_TO_DIE = 1.0
 
 
 @dataclass(frozen=True)
@@ -70,3 +78,33 @@ def work(
     send(answer)
     while True:
         signal.pause()  # the supervisor ends this process, after it has found its descendants
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process when its parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it has ended already
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Keep as this process's children the daemons of a job, and what a crashed job leaves."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(but: Collection[int | None]) -> list[psutil.Process]:
+    found = [each for each in psutil.Process().children(recursive=True) if each.pid not in but]
+    for each in found:
+        with suppress(psutil.Error):
+            each.kill()
+    return found
+
+
+def reap_descendants(but: Collection[int | None]) -> None:
+    """Kill several times over, since one may fork as it is found. One that is stuck is left."""
+    for _ in range(_SWEEPS):
+        if not (found := kill_descendants(but)):
+            return
+        psutil.wait_procs(found, _SECONDS_TO_DIE)

@@ -15,9 +15,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from optlab.worker.process.child import STOP_SIGNALS
+from optlab.worker.process.child import STOP_SIGNALS, adopt_orphans
 from optlab.worker.process.supervisor import Supervisor
-from optlab.worker.process.tree import adopt_orphans
 
 _FOR_ALL = ("torch", "optlab.worker.process.jobs")
 _FOR_TRIALS = (

@@ -13,8 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from optlab.worker.process.child import STOP_SIGNALS, work
-from optlab.worker.process.tree import kill_descendants, reap_descendants
+from optlab.worker.process.child import STOP_SIGNALS, kill_descendants, reap_descendants, work
 
 _LOG_BYTES = 8192
 _STOP_SECONDS = 60.0

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -65,7 +64,8 @@ class EngineUpdater(Updater):
         with ExitStack() as stack:
             if not stage and (fp16["enabled"] or config["bf16"]["enabled"]):
                 # Stage 0 makes its state by a step on zero gradients, which decays the weights.
-                stack.enter_context(mock.patch.object(optimizer, "step"))
+                stack.callback(setattr, optimizer, "step", optimizer.step)
+                optimizer.step = lambda closure=None: None  # type: ignore[method-assign,assignment]
             try:
                 self.engine = deepspeed.initialize(
                     model=run.objective, optimizer=optimizer, config=copy.deepcopy(config)

@@ -1,14 +1,27 @@
-"""What every way of training on several ranks has in common."""
+"""Data parallelism: what all its forms share, DDP and FSDP2."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from optlab.catalog.traits import Trait
+from optlab.errors import InvalidError
+from optlab.nn import find_blocks
+from optlab.optim.dtensors import local
 from optlab.schema.result import Evidence
+from optlab.worker.meters.storage import total_bytes
+from optlab.worker.train.dry_run import first_batch, preserving_state
 from optlab.worker.train.footprint import checksums
 from optlab.worker.train.updater import number
-from optlab.worker.treatments.base import Treatment
+from optlab.worker.treatments.base import Context, Treatment
 
 
 class Distributed(Treatment):
@@ -60,3 +73,107 @@ class Distributed(Treatment):
         observed = f"{min(shares):.0%} to {max(shares):.0%} on each"
         holds = ranks.size == 1 or 0 < sum(shares) < (ranks.size + 1) / 2
         return self.saw(f"{what} sharded over {ranks.size} ranks", observed, holds)
+
+
+class DDP(Distributed):
+    def apply(self) -> None:
+        super().apply()
+        options = {key: value for key, value in self.options.items() if key != "ranks"}
+        self.wrapper = self.run.forward = DistributedDataParallel(self.run.objective, **options)
+        self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """DDP lays its buckets out again in the second pass, which would count as activations."""
+        run = self.run
+        trainable = {name: p for name, p in run.model.named_parameters() if p.requires_grad}
+        with preserving_state(run), run.eagerly():
+            batch = first_batch(run)
+            for _ in range(2):
+                with run.entering("forward_context"):
+                    loss = self.wrapper(batch)
+                loss.backward()
+                unused = [name for name, param in trainable.items() if param.grad is None]
+                if unused and not self.options.get("find_unused_parameters"):
+                    raise InvalidError(
+                        f"{self.choice.label}: {unused[0]} gets no gradient, and DDP would wait "
+                        "for it. Set find_unused_parameters: true."
+                    )
+                dense = [p.grad for p in trainable.values() if p.grad is not None]
+                self._bucket_bytes = total_bytes(each for each in dense if not each.is_sparse)
+                run.model.zero_grad(set_to_none=True)
+
+    def buffer_bytes(self) -> int:
+        return self._bucket_bytes
+
+    def micro_batch_context(self, last: bool) -> Context:
+        return None if last else self.wrapper.no_sync()
+
+    def evidence(self) -> list[Evidence]:
+        return [*super().evidence(), self.agreement_evidence()]
+
+
+class FSDP2(Distributed):
+    def apply(self) -> None:
+        super().apply()
+        run = self.run
+        for param in run.model.parameters():
+            dist.broadcast(param.detach(), 0)  # FSDP2 trusts each rank's own copy
+        mesh = init_device_mesh(run.device.type, (run.ranks.size,))
+        self.blocks = list(run.workload.blocks or find_blocks(run.model))
+        if not self.blocks:
+            run.recorder.notes.append("The model has no repeated blocks, and is gathered whole.")
+        self.adapters = _adapters(run.model)
+        units = dict.fromkeys([*self.adapters, *self.blocks])
+        reshard = self.options["reshard_after_forward"]
+        try:
+            for module in units:
+                fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+            fully_shard(run.objective, mesh=mesh)
+        except (ValueError, NotImplementedError) as error:
+            raise InvalidError(f"{self.choice.label}: {error}") from error
+        run.recorder.details["fsdp2"] = [
+            n for n, each in run.model.named_modules() if each in units
+        ]
+
+    def evaluation_context(self) -> Context:
+        return self._resharding()
+
+    @contextmanager
+    def _resharding(self) -> Iterator[None]:
+        """What stays gathered for a backward pass would stay so for good, and go stale."""
+        yield
+        for module in self.run.objective.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def evidence(self) -> list[Evidence]:
+        updater = self.run.updater
+        groups = [group for each in updater.optimizers() for group in each.param_groups]
+        stepped = [param for group in groups for param in group["params"]]
+        units = [*self.blocks, *self.adapters]
+        apart = sum(isinstance(module, FSDPModule) for module in units)
+        return [
+            *super().evidence(),
+            self.share_evidence("weights", *_values(self.run.model.parameters())),
+            self.share_evidence("the optimizer's tensors", *_values(stepped)),
+            self.saw(
+                "each block and adapter gathered by itself",
+                f"{apart} of {len(units)}",
+                apart == len(units),
+            ),
+        ]
+
+
+def _values(params: Iterable[Tensor]) -> tuple[int, int]:
+    """How many values this rank holds, and how many there are."""
+    params = list(params)
+    return sum(local(p).numel() for p in params), sum(p.numel() for p in params)
+
+
+def _adapters(model: nn.Module) -> list[nn.Module]:
+    """LoRA's layers. Apart, they may have their own dtype, and frozen weights get no gradient."""
+    return [
+        module
+        for name, module in model.named_modules()
+        if ".lora_" in name and isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d)
+    ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optlab.catalog.precision.master import SCALER_OPTIONS
+from optlab.catalog.precision import SCALER_OPTIONS
 from optlab.catalog.traits import Trait
 from optlab.optim.half_precision import HALF
 from optlab.optim.loss_scaler import DynamicLossScaler
