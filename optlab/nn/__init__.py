@@ -4,13 +4,13 @@ bitsandbytes, peft, torchao and Transformer Engine are imported by the call that
 """
 
 from optlab.nn.bitlinear import BitLinear
-from optlab.nn.blocks import find_blocks, find_head
 from optlab.nn.checkpointing import checkpoint_blocks
 from optlab.nn.fp8 import convert_fp8, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
 from optlab.nn.lora import add_lora, lora_state_dict
 from optlab.nn.qat import QATLinear, fake_quantize, set_qat_step
 from optlab.nn.replace import convert_embedding, convert_linear, replace_embedding, replace_linear
+from optlab.nn.roles import find_blocks, find_head, find_heads, find_roles
 from optlab.nn.surgery import Replacement
 
 __all__ = [
@@ -26,6 +26,8 @@ __all__ = [
     "fake_quantize",
     "find_blocks",
     "find_head",
+    "find_heads",
+    "find_roles",
     "fp8_autocast",
     "lora_state_dict",
     "prepare_kbit",

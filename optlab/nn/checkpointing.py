@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from optlab.nn.blocks import find_blocks
 from optlab.nn.fp8 import is_te_module
 from optlab.nn.patterns import checked_patterns, matches
+from optlab.nn.roles import find_blocks
 
 Forward = Callable[..., Any]
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from optlab.nn import surgery
-from optlab.nn.blocks import find_head
 from optlab.nn.fp8 import is_te_module
 from optlab.nn.kbit import is_quantized
 from optlab.nn.patterns import Patterns, checked_patterns, matches
+from optlab.nn.roles import find_heads, is_inside
 from optlab.nn.surgery import Replacement
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -97,11 +97,14 @@ def _choose(
     model: nn.Module, targets: Patterns, saved: list[str]
 ) -> tuple[list[list[str]], dict[str, str]]:
     """All the names of each layer to adapt, and the reasons for the candidates left out."""
-    head = None
+    heads = find_heads(model) if targets is None else []
+
+    def in_head(names: list[str]) -> bool:
+        return any(is_inside(name, head) for name in names for head in heads)
+
     if targets is None:
-        head = find_head(model)
         candidates = surgery.aliases(model, _is_dense)
-        if all(head in names for names in candidates):
+        if all(map(in_head, candidates)):
             candidates += surgery.aliases(model, lambda module: isinstance(module, _CONVOLUTIONS))
     else:
         patterns = checked_patterns(model, "targets", targets)
@@ -114,7 +117,7 @@ def _choose(
     def reason_to_skip(names: list[str]) -> str | None:
         if any(matches(name, saved) for name in names):
             return "it is trained in full"
-        if head in names:
+        if in_head(names):
             return "it is the head; name it in targets or modules_to_save to train it"
         if getattr(model.get_submodule(names[0]), "groups", 1) != 1:
             return "it is a grouped convolution"

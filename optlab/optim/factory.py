@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optlab.nn.roles import find_head
 from optlab.optim.groups import ParamGroup, Params, split_by_decay
+from optlab.optim.muon import muon_groups
 from optlab.targets import load_target
 
 if TYPE_CHECKING:
@@ -28,7 +31,9 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
     given = set(options)
     entry, options = _resolve(name, options)
     if isinstance(model_or_params, nn.Module):
-        return construct(entry, group_model(entry, model_or_params, options), options)
+        groups = group_model(entry, model_or_params, options)
+        _warn_of_unknown_head(entry, model_or_params)
+        return construct(entry, groups, options)
     if needing_model := given.intersection(entry.grouping_options):
         raise ValueError(
             f"{min(needing_model)} needs the model, not its parameters. Pass the model, or pass "
@@ -41,13 +46,31 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
     items: list[Any] = list(model_or_params)
     if items and not isinstance(items[0], dict):
         items = split_by_decay(item[1] if isinstance(item, tuple) else item for item in items)
+        _warn_of_unknown_head(entry, None)
     return construct(entry, items, options)
 
 
 def param_groups(name: str, model: nn.Module, **options: Any) -> list[ParamGroup]:
     """The groups that `create` would make of a model, for a wrapper such as MasterWeights."""
     entry, options = _resolve(name, options)
-    return group_model(entry, model, options)
+    groups = group_model(entry, model, options)
+    _warn_of_unknown_head(entry, model)
+    return groups
+
+
+def _warn_of_unknown_head(entry: OptimizerTechnique, model: nn.Module | None) -> None:
+    if load_target(entry.grouping) is not muon_groups:
+        return
+    if model is None:
+        text = (
+            "cannot tell embeddings and the output layer from hidden matrices without the model, "
+            "so Muon updates them too. Pass the model."
+        )
+    elif find_head(model) is None:
+        text = "recognised no output layer, so Muon may update it too. Name that module head."
+    else:
+        return
+    warnings.warn(f"{entry.name} {text}", stacklevel=3)
 
 
 def group_model(

@@ -11,6 +11,7 @@ from optlab.optim.dtensors import is_sharded, local
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.regrouping import regroup
 from optlab.optim.wrapper import (
     LinkedGroup,
     MakeOptimizer,
@@ -161,6 +162,15 @@ class MasterWeights(HalfPrecision):
             named = {"param_names": [names.get(param, "") for param in params]} if names else {}
             linked.append(LinkedGroup({"params": params, **named}, [(self._inner, index)]))
         return linked
+
+    def _relink(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
+        regroup(self._inner, layout, options)
+        masters = {master.params[0]: master for master in self._masters}
+        self._masters = [masters[param] for param in self._params() if param in masters]
+        self.param_groups = [
+            LinkedGroup(group, [(self._inner, index)])
+            for index, group in enumerate(self.param_groups)
+        ]
 
     def _as_given(self, copies: list[ParamGroup]) -> list[Any]:
         return copies if self._grouped else copies[0]["params"]

@@ -1,47 +1,30 @@
 """torch's Muon for hidden matrices and its AdamW for everything else, as one optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import AdamW, Muon, Optimizer
 
+from optlab.nn.roles import find_roles
 from optlab.optim.groups import ParamGroup, Params, split_by_decay
-
-_HEADS = ("head", "lm_head", "classifier", "score")
-_HEADS_IF_LAST = ("fc", "output")
+from optlab.optim.regrouping import accept_earlier_groups, record_earlier_groups
 
 
 def muon_groups(model: nn.Module, **_options: Any) -> list[ParamGroup]:
     """Muon takes the matrices, except embeddings and the output layer, as its authors advise."""
-    outer = {id(p) for module in _outer_layers(model) for p in module.parameters(recurse=False)}
-    groups = []
-    for group in split_by_decay(model.parameters(), model):
-        decays = "weight_decay" not in group  # the other group holds the biases and norms
-        for use_muon in (True, False):
-            params = [
-                param
-                for param in group["params"]
-                if use_muon == (decays and param.ndim == 2 and id(param) not in outer)
-            ]
-            if params:
-                groups.append(group | {"params": params, "use_muon": use_muon})
+    hidden = {id(param) for param in find_roles(model)["matrices"] if param.ndim == 2}
+    groups = [
+        group | {"params": params, "use_muon": use_muon}
+        for use_muon in (True, False)
+        for group in split_by_decay(model.parameters(), model)
+        if (params := [param for param in group["params"] if use_muon == (id(param) in hidden)])
+    ]
     if not any(group["use_muon"] for group in groups):
         raise ValueError("Muon needs a hidden 2-D weight, and this model has none. Use adamw.")
-    return sorted(groups, key=lambda group: not group["use_muon"])
-
-
-def _outer_layers(model: nn.Module) -> Iterator[nn.Module]:
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    linears = [module for module in model.modules() if hasattr(module, "out_features")]
-    for name, module in model.named_modules():
-        own_name = name.rpartition(".")[2]
-        # Hidden layers have these names too.
-        last = own_name in _HEADS_IF_LAST and len(linears) > 1 and module is linears[-1]
-        embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        if embedding or own_name in _HEADS or last or module is declared:
-            yield module
+    record_earlier_groups(model, groups)
+    return groups
 
 
 class MuonWithAdamW(Optimizer):
@@ -80,6 +63,7 @@ class MuonWithAdamW(Optimizer):
         self._adamw = AdamW(placeholder, adamw_lr or lr, betas, eps, weight_decay)
         super().__init__(params, {})  # type: ignore[arg-type]
         self.defaults = {"lr": lr, "weight_decay": weight_decay}
+        self.register_load_state_dict_pre_hook(accept_earlier_groups)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         params = param_group["params"]

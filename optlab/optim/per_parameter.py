@@ -66,6 +66,13 @@ class PerParameter(Wrapper):
         self._optimizers.update(built)
         return [LinkedGroup(group, [(built[p], 0) for p in group["params"]]) for group in groups]
 
+    def _relink(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
+        self._optimizers = {param: self._optimizers[param] for param in self._params()}
+        self.param_groups = [
+            LinkedGroup(group, [(self._optimizers[param], 0) for param in group["params"]])
+            for group in self.param_groups
+        ]
+
     def _states(self) -> dict[Tensor, Any]:
         states = {
             param: optimizer.state.get(optimizer.param_groups[0]["params"][0])

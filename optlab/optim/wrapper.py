@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
+from optlab.optim.regrouping import adopt_saved_groups
 from optlab.optim.state import load_state_exactly
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -84,6 +85,10 @@ class Wrapper(Optimizer):
 
     def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
         """Hand new groups to inner optimizers, and return the groups that stand for theirs."""
+        raise NotImplementedError
+
+    def _relink(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
+        """Make the inner optimizers follow, after `regroup` has replaced this one's groups."""
         raise NotImplementedError
 
     def _states(self) -> dict[Tensor, Any]:
@@ -201,6 +206,7 @@ class Wrapper(Optimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
+        adopt_saved_groups(self, state_dict)
         self._check_header(state_dict.pop("wrapper", None))
         overrides = dict(overrides or {})
         known = {key for group in self.param_groups for key in options_of(group)}

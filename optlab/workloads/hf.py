@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from optlab.data import corpus, hub
 from optlab.errors import InputError
-from optlab.nn.blocks import find_blocks
+from optlab.nn.roles import find_blocks
 from optlab.workloads.batches import Batch, collate
 from optlab.workloads.hf_model import load_config, load_model
 from optlab.workloads.text import (

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.errors import InputError, InvalidError
-from optlab.nn.blocks import find_blocks, find_head
+from optlab.nn import find_blocks, find_head
 from optlab.workloads.reference import build
 
 NAMES = ["gpt", "llama", "vit", "resnet", "mlp"]

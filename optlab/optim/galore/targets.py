@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from optlab.nn.roles import written_name
+
 Pattern = str | re.Pattern[str]
 Targets = Pattern | Iterable[Pattern]
 
 _ATTENTION = re.compile(r"attn|attention|^mha$", re.IGNORECASE)
 _MLP = re.compile(r"mlp|ffn|feed_?forward|^ff$", re.IGNORECASE)
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-# torch.compile and checkpointing put these into names, and users do not write them.
-_WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module"}
 
 
 @dataclass(frozen=True)
@@ -115,16 +115,12 @@ def _named(model: nn.Module, layers: list[_Layer], targets: Targets) -> list[_La
             found = _block_linears(model, layers) + _hidden_linears(layers)
         else:
             pattern = _whole_parts(target)
-            found = [layer for layer in layers if pattern.search(_written(layer.name))]
+            found = [layer for layer in layers if pattern.search(written_name(layer.name))]
         matches.append((target, found))
     chosen = [layer for _, found in matches for layer in found]
     if chosen and (idle := [target for target, found in matches if not found]):
         warnings.warn(f"target_modules has entries that match nothing: {idle}", stacklevel=4)
     return chosen
-
-
-def _written(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
 def _whole_parts(target: object) -> re.Pattern[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from optlab.data.inputs import have_changed
+from optlab.optim.regrouping import adopt_saved_groups
 from optlab.worker.process.outcome import StoppedError, is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.build import build
@@ -134,6 +135,7 @@ class ResumableTraining(Training):
                 return
             progress = Progress(**state["progress"])
             try:
+                self._adopt_saved_groups(state)
                 restore(self.run, state)
             except Exception as error:
                 if is_out_of_memory(error):
@@ -155,6 +157,15 @@ class ResumableTraining(Training):
         self.open_batches()
         restore_generators(self.run.device, state)
         self._start.review()
+
+    def _adopt_saved_groups(self, state: State) -> None:
+        updater = self.run.updater
+        if adopt_saved_groups(updater.optimizer, state["updater"]["optimizer"]):
+            self.scheduler = updater.make_scheduler()
+            self.recorder.notes.append(
+                "It resumed a checkpoint from an optlab that chose other layers for Muon, and "
+                "kept that choice."
+            )
 
     def _hardware(self) -> str:
         return replace(self.run.context.host, threads=torch.get_num_threads()).hardware

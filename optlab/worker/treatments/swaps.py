@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from optlab.errors import InvalidError, UnavailableError
-from optlab.nn import Replacement, find_head
+from optlab.nn import Replacement, find_heads
 from optlab.worker.treatments.base import Treatment
 
 _BY_CHOICE = ("excluded", "not included", "it is the head", "it is trained in full")
@@ -27,8 +27,8 @@ def selection(treatment: Treatment) -> dict[str, Any]:
     options = treatment.options
     include, exclude = options.pop("include", None), list(options.pop("exclude", ()))
     wanted = options.pop("head", False) or include is not None
-    if not wanted and (head := find_head(treatment.run.model)):
-        exclude.append(f"^{head}")
+    if not wanted and (heads := find_heads(treatment.run.model)):
+        exclude += [f"^{head}" for head in heads]
     elif not wanted and not exclude:
         note_no_head(treatment)
     return {"include": include, "exclude": exclude}
