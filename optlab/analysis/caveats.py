@@ -6,10 +6,14 @@ from collections.abc import Iterator
 
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import Group
-from optlab.analysis.units import counted, listing
+from optlab.analysis.target import compile_seconds
+from optlab.analysis.units import as_seconds, counted, listing
 
 _LARGE_GAP = 10
 """In multiples of min_effect."""
+_SAME_DATA = 0.01
+"""The share by which rounding to whole steps may change the data without a warning."""
+_BUDGET_TOLERANCE = 0.15
 
 
 def warnings_on(group: Group) -> Iterator[str]:
@@ -26,6 +30,7 @@ def warnings_on(group: Group) -> Iterator[str]:
     if edited := _edited_inputs(group):
         yield f"{listing(edited)} changed between these trials. Run their suites again."
     yield from _unequal_data(group)
+    yield from _missed_budget(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
     if at_edge:
         yield (
@@ -47,15 +52,43 @@ def _edited_inputs(group: Group) -> list[str]:
 
 
 def _unequal_data(group: Group) -> Iterator[str]:
+    cells = {e: e.cell for e in group.ok if e.cell and e.losses and e.samples[0].samples_per_step}
+    same_steps = len({cell.train.steps for cell in cells.values()}) == 1
     labels = defaultdict(list)
+    for entry, cell in cells.items():
+        per_step = entry.samples[0].samples_per_step or 0
+        labels[per_step * (1 if same_steps else cell.train.steps)].append(entry.label)
+    if not labels or max(labels) <= min(labels) * (1 + _SAME_DATA):
+        return
+    first = next(iter(cells.values()))
+    if first.train.seconds:  # which lets the faster cell see more data, and the report says so
+        return
+    sizes = "; ".join(f"{size:,.0f} for {listing(labels[size])}" for size in sorted(labels))
+    warning = (
+        f"{'Samples per step' if same_steps else 'Samples trained on'} differ ({sizes}), so a gap "
+        "in loss may come from the amount of data alone."
+    )
+    if len({cell.ranks for cell in cells.values()}) > 1:
+        warning += " train.batch_size is for each rank."
+    if first.train.budget == "steps" and "steps" not in first.varied:
+        warning += " For equal data, set train.samples in place of train.steps."
+    yield warning
+
+
+def _missed_budget(group: Group) -> Iterator[str]:
+    missed = []
     for entry in group.ok:
-        if entry.losses and (size := entry.samples[0].samples_per_step):
-            labels[size].append(entry.label)
-    if len(labels) > 1:
-        sizes = "; ".join(f"{size} for {listing(labels[size])}" for size in sorted(labels))
+        if entry.cell and (budget := entry.cell.train.seconds) and entry.row["train_seconds"]:
+            spent = entry.row["train_seconds"]
+            spent += compile_seconds(entry) if entry.cell.train.count_compile else 0
+            if abs(spent / budget - 1) > _BUDGET_TOLERANCE:
+                missed.append(f"{entry.label} ({as_seconds(spent)} of {as_seconds(budget)})")
+    if missed:
         yield (
-            f"Samples per step differ ({sizes}), so a gap in loss may come from the amount of "
-            "data alone. train.batch_size is for each rank."
+            f"The time was not equal: {listing(missed)} missed the budget by more than "
+            f"{_BUDGET_TOLERANCE:.0%}, as the speed changed after calibration or the budget is "
+            "only a few steps. Run the suite into a new folder on a quiet machine, or give it "
+            "more time."
         )
 
 

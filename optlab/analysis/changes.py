@@ -1,10 +1,9 @@
 """What differs between two runs of a cell, apart from their results."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from optlab.analysis.entry import Entry
-from optlab.schema.settings import NOT_DECIDING
+from optlab.analysis.settings import settings_of
 
 
 def environment(entry: Entry) -> dict[str, str]:
@@ -23,34 +22,15 @@ def environment(entry: Entry) -> dict[str, str]:
     return {key: value for key, value in (facts | dict(sorted(versions.items()))).items() if value}
 
 
-def settings(entry: Entry) -> dict[str, str]:
-    """A cell's settings under dotted names. Data and users' code appear as their hashes."""
-    if entry.cell is None:
-        return {}
-    cell = entry.cell
-    found = dict(
-        _flat("train", cell.train.model_dump(exclude=set(NOT_DECIDING), exclude_none=True))
-    )
-    for choice in (cell.workload, cell.measure, *cell.choices.values()):
-        hashes = {key: f"hash {digest[-8:]}" for key, digest in choice.digests.items()}
-        found |= _flat(choice.axis, choice.options | hashes)
-    return found
-
-
-def _flat(name: str, value: Any) -> Iterable[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _flat(f"{name}.{key}", inner)
-    else:
-        yield name, str(value)
-
-
 def changes(pairs: Iterable[tuple[Entry, Entry]]) -> list[dict[str, str | None]]:
     """Each distinct difference in environment or settings, as what, old and new."""
     found: dict[tuple[str, str | None, str | None], None] = {}
     for old, new in pairs:
         if old.samples and new.samples:
-            before, after = environment(old) | settings(old), environment(new) | settings(new)
+            before, after = (
+                environment(each) | (settings_of(each.cell) if each.cell else {})
+                for each in (old, new)
+            )
             for key in before | after:
                 if before.get(key) != after.get(key):
                     found[key, before.get(key), after.get(key)] = None

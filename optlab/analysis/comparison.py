@@ -12,6 +12,7 @@ from optlab.analysis.entry import Entry, Row
 from optlab.analysis.folders import read_folder, split_by_hardware
 from optlab.analysis.group import Group, build_group
 from optlab.analysis.rows import KEYS, TRIAL_KEYS, trial_row
+from optlab.analysis.settings import budget_of
 from optlab.errors import InputError
 from optlab.store.folder import Warn
 
@@ -96,15 +97,14 @@ def _squared(rows: list[Row]) -> list[Row]:
     return [blank | row for row in rows]
 
 
-def _traits(entry: Entry) -> dict[str, str]:
-    choices = entry.cell.choices if entry.cell else {}
-    return {axis: choice.label for axis, choice in choices.items()}
+def _axis_labels(entry: Entry) -> dict[str, str]:
+    return entry.cell.labels if entry.cell else {}
 
 
 def _settings(entry: Entry) -> dict[str, str]:
     if entry.cell is None:
         return {}
-    settings = entry.cell.train.identity() | entry.cell.workload.options
+    settings = entry.cell.train.as_asked() | entry.cell.workload.options
     return {key: f"{key} {value}" for key, value in settings.items()}
 
 
@@ -132,7 +132,7 @@ def _tell_apart(cells: list[Entry]) -> None:
     labels = _distinct(
         [entry.label for entry in cells],
         cells,
-        _traits,
+        _axis_labels,
         lambda entry: {"hardware": entry.hardware} if entry.hardware else {},
         lambda entry: {"source": Path(entry.source).name},
     )
@@ -143,7 +143,7 @@ def _tell_apart(cells: list[Entry]) -> None:
 def _titles(firsts: list[Entry]) -> list[str]:
     def title(entry: Entry) -> str:
         workload, measure, device = (entry.names[key] for key in ("workload", "measure", "device"))
-        parts = [workload, measure, entry.cell and f"{entry.cell.train.steps:,} steps", device]
+        parts = [workload, measure, entry.cell and budget_of(entry.cell), device]
         return ", ".join(dict.fromkeys(part for part in parts if part))
 
     return _distinct([title(entry) for entry in firsts], firsts, _settings)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optlab.analysis.sample import Curve, Sample
+from optlab.analysis.settings import hidden_results_note
 from optlab.schema.result import Tuning
 from optlab.schema.settings import MinEffect
 from optlab.schema.trial import Cell
@@ -52,6 +53,8 @@ class Entry:
     missing_seeds: int = 0
     min_effect: MinEffect = field(default_factory=MinEffect)
     tuning: Tuning | None = None
+    replaces: list[Cell] = field(default_factory=list)
+    """Earlier forms of the cell, whose results are in the folder and not in the report."""
     row: Row = field(default_factory=dict)
 
     @property
@@ -82,7 +85,10 @@ class Entry:
 
     @property
     def notes(self) -> list[str]:
-        return list(_merged(note for sample in self.samples for note in sample.notes))
+        notes = list(_merged(note for sample in self.samples for note in sample.notes))
+        if self.cell and self.replaces:
+            notes.append(hidden_results_note(self.cell, self.replaces))
+        return notes
 
     @property
     def losses(self) -> dict[int | None, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from optlab.analysis.entry import Entry
+from optlab.analysis.entry import REFUSED, Entry
 from optlab.analysis.sample import Sample, summarize
 from optlab.catalog import AXES
 from optlab.catalog.host import Host
@@ -22,14 +22,14 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     entries: dict[str, Entry] = {}
     asked_seeds: dict[str, list[int]] = {}
     slots: set[tuple[str, ...]] = set()
-    superseded: set[str] = set()
+    superseded: dict[str, Cell] = {}
     for run in runs:
         tunings = {id_: t for t in run.tunings for id_ in t.cells}
         for cell in run.cells:
             if cell.id in entries:
                 continue
             if cell.slot in slots:
-                superseded.add(cell.id)
+                superseded.setdefault(cell.id, cell)
                 continue
             entries[cell.id] = _entry(cell, path, run)
             entries[cell.id].tuning = tunings.get(cell.id)
@@ -37,14 +37,18 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
         slots.update(cell.slot for cell in run.cells)
 
     strays: dict[str, Entry] = {}
+    hidden: dict[tuple[str, ...], dict[str, Cell]] = defaultdict(dict)
     hosts: dict[str, Host] = {}
     for result in folder.results(warn):
         cell, purpose = result.trial.cell, result.trial.purpose
-        if purpose == "tune":
+        if result.trial.is_preliminary:
             continue
         entry = entries.get(cell.id) or strays.get(cell.id)
         if entry is None:
-            if cell.slot in slots or cell.id in superseded:
+            cell = superseded.get(cell.id, cell)
+            if cell.slot in slots:
+                if result.status not in REFUSED:
+                    hidden[cell.slot][cell.id] = cell
                 continue
             entry = strays[cell.id] = _entry(cell, path, None)
         kept = entry.samples if purpose == "measure" else entry.controls
@@ -53,13 +57,18 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     for id_, seeds in asked_seeds.items():
         entries[id_].missing_seeds = len(set(seeds) - {s.seed for s in entries[id_].samples})
     found = [*entries.values(), *_latest_of_each_slot(list(strays.values()))]
+    for entry in strays.values():
+        if entry.samples and entry.cell and entry not in found:
+            hidden[entry.slot][entry.id] = entry.cell
+    for entry in found:
+        entry.replaces = list(hidden.get(entry.slot, {}).values())
     if not found:
         raise InputError(f"{path}: holds no results. {_hint(path)}")
     return (runs[0].name if runs else path.resolve().name), found
 
 
 def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
-    axes = {axis: cell.choices[axis].name if axis in cell.choices else None for axis in AXES}
+    axes = {axis: cell.choices[axis].name for axis in AXES}
     entry = Entry(
         label=cell.label,
         id=cell.id,

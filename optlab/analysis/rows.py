@@ -8,14 +8,14 @@ from typing import Any
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.intervals import variance_of
 from optlab.analysis.sample import MEMORY_KEYS, Sample
-from optlab.catalog import AXES
+from optlab.catalog import AXES, SETTING_AXES
 
 PHASES = ("data", "forward", "backward", "optimizer")
 TARGET_KEYS = ("target_loss", "steps_to_target", "samples_to_target", "seconds_to_target")
 KEYS = (
-    *("label", "workload", *AXES, "status", "reason", "seeds", "lr", "tuned"),
+    *("label", "workload", *AXES, *SETTING_AXES, "status", "reason", "seeds", "lr", "tuned"),
     *("val_loss", "val_loss_std", "loss_vs_baseline", "loss_gap", "loss_gap_low", "loss_gap_high"),
-    *("step_seconds", "samples_per_second", "tokens_per_second", "emulated"),
+    *("step_seconds", "train_seconds", "samples_per_second", "tokens_per_second", "emulated"),
     *("speed_vs_baseline", "speedup", "speedup_low", "speedup_high"),
     *(f"{phase}_share" for phase in PHASES),
     *TARGET_KEYS,
@@ -36,7 +36,7 @@ def cell_row(entry: Entry) -> Row:
         row |= _footprint(entry.samples)
         row |= _figures([sample for sample in entry.samples if sample.status == entry.status])
     if entry.ok:
-        row |= _outcome(entry.samples)
+        row |= _outcome(entry, entry.samples)
         spread = variance_of([list(entry.losses.values())])
         row["val_loss_std"] = math.sqrt(spread.variance) if spread.degrees else None
     return row
@@ -49,19 +49,20 @@ def trial_row(entry: Entry, sample: Sample) -> Row:
     curve = sample.curves.get("train_loss")
     losses = [] if curve is None else curve.values.tolist()
     row |= {"seed": sample.seed, "losses": [None if math.isnan(x) else x for x in losses]}
-    return row | _footprint([sample]) | _figures([sample]) | _outcome([sample])
+    return row | _footprint([sample]) | _figures([sample]) | _outcome(entry, [sample])
 
 
 def _naming(entry: Entry) -> Row:
     return (
         dict.fromkeys(KEYS)
         | entry.names
+        | (entry.cell.train.axis_values() if entry.cell else {})
         | {"label": entry.label, "hardware": entry.hardware, "group": entry.group}
         | {"cell": entry.id, "tuned": entry.tuning is not None}
     )
 
 
-def _outcome(samples: Sequence[Sample]) -> Row:
+def _outcome(entry: Entry, samples: Sequence[Sample]) -> Row:
     # The intervals are of log times. Another mean could show a longer step as the faster one.
     seconds = _mean((s.step_seconds for s in samples), geometric_mean)
 
@@ -72,6 +73,7 @@ def _outcome(samples: Sequence[Sample]) -> Row:
     return {
         "val_loss": _mean(s.val_loss for s in samples),
         "step_seconds": seconds,
+        "train_seconds": seconds * entry.cell.train.steps if seconds and entry.cell else None,
         "samples_per_second": per_second(s.samples_per_step for s in samples),
         "tokens_per_second": per_second(s.tokens_per_step for s in samples),
     } | {f"{phase}_share": _mean(s.shares.get(phase) for s in samples) for phase in PHASES}

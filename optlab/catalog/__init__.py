@@ -3,51 +3,18 @@
 from collections.abc import Iterable, Mapping
 from functools import cache
 
-from optlab.catalog import (
-    adapter,
-    checkpointing,
-    compilers,
-    layers,
-    measures,
-    optimizers,
-    parallel,
-    plugins,
-    precision,
-    update,
-    workloads,
-)
+from optlab.catalog import compilers, measures, plugins, precision, workloads
+from optlab.catalog.axes import AXES, SETTING_AXES
 from optlab.catalog.option import canonical
 from optlab.catalog.technique import OptimizerTechnique, Technique
 from optlab.errors import InputError, suggest
 
-AXES = (
-    "optimizer",
-    "precision",
-    "compile",
-    "layers",
-    "adapter",
-    "checkpointing",
-    "update",
-    "parallel",
-)
 KINDS = (*AXES, "workload", "measure")
-
-_FAMILIES = (
-    optimizers,
-    precision,
-    compilers,
-    layers,
-    adapter,
-    checkpointing,
-    update,
-    parallel,
-    workloads,
-    measures,
-)
 
 
 def _built_in() -> Iterable[Technique]:
-    return (entry for family in _FAMILIES for entry in family.ENTRIES)
+    on_axes = (entry for axis in AXES.values() for entry in axis.entries)
+    return (*on_axes, *workloads.ENTRIES, *measures.ENTRIES)
 
 
 @cache
@@ -89,4 +56,13 @@ def custom(axis: str, name: str, target: str | None) -> Technique:
     raise InputError(f"unknown {axis} '{name}'. {suggest(name, techniques(axis))}")
 
 
-__all__ = ["AXES", "KINDS", "OptimizerTechnique", "Technique", "default", "find", "techniques"]
+__all__ = [
+    "AXES",
+    "KINDS",
+    "SETTING_AXES",
+    "OptimizerTechnique",
+    "Technique",
+    "default",
+    "find",
+    "techniques",
+]

@@ -2,7 +2,7 @@
 
 from optlab.catalog.host import cuda
 from optlab.catalog.option import Option
-from optlab.catalog.technique import Technique, unchanged
+from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
 _OPTIONS = {
@@ -18,7 +18,6 @@ ENTRIES: tuple[Technique, ...] = (
         summary="Keep each block's inputs only, and run it again in the backward pass",
         target="optlab.worker.treatments.checkpointing:Recompute",
         options=_OPTIONS,
-        arithmetic=unchanged,
         traits=(Trait.RECOMPUTES,),
     ),
     Technique(
@@ -27,7 +26,6 @@ ENTRIES: tuple[Technique, ...] = (
         summary="The same, with those inputs in pinned host memory",
         target="optlab.worker.treatments.checkpointing:Offload",
         options=_OPTIONS,
-        arithmetic=unchanged,
         fixed={"offload": True},
         traits=(Trait.RECOMPUTES,),
         needs=(cuda(otherwise="On a CPU nothing moves, and recompute would run in its place."),),

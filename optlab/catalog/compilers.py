@@ -5,7 +5,7 @@ from typing import Any
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.option import Option, Options
 from optlab.catalog.recipe import Code, Recipe, compiled
-from optlab.catalog.technique import Technique, unchanged
+from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
 COMPILE_OPTIONS = {
@@ -93,7 +93,6 @@ def backend(name: str, summary: str = "A backend registered with dynamo", **more
         "fixed": {"backend": name},
         "traits": (Trait.COMPILED,),
         "needs": _LIBRARIES.get(name, ()),
-        "arithmetic": unchanged,
     }
     return Technique(axis="compile", name=name, summary=summary, **(fields | more))
 

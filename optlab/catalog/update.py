@@ -1,6 +1,6 @@
 """The update axis."""
 
-from optlab.catalog.technique import Technique, unchanged
+from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
 ENTRIES: tuple[Technique, ...] = (
@@ -13,7 +13,6 @@ ENTRIES: tuple[Technique, ...] = (
         summary="Update each parameter as its gradient arrives, then free the gradient",
         target="optlab.worker.treatments.in_backward:InBackwardTreatment",
         traits=(Trait.RELEASES_GRADIENTS,),
-        arithmetic=unchanged,
         aliases=("per-layer", "layerwise"),
     ),
 )

@@ -11,7 +11,7 @@ from optlab.catalog import Technique
 from optlab.catalog.option import Kind, Options, canonical
 from optlab.config.document import Document, Key
 from optlab.config.loose import read_loose
-from optlab.config.names import NEVER_OFF, technique_named
+from optlab.config.names import can_be_off, technique_named
 from optlab.config.user_code import UserCode, find_user_code
 from optlab.data.paths import existing, path_from
 from optlab.errors import InputError, suggest
@@ -19,7 +19,7 @@ from optlab.files import file_digest
 from optlab.schema.trial import Choice
 from optlab.targets import load_target
 
-_TAKE_TARGETS = ("optimizer", "workload", "compile")
+_TAKE_TARGETS = ("workload", *(axis.name for axis in catalog.AXES.values() if axis.takes_target))
 
 
 def unknown_key(name: str, known: Sequence[str]) -> str:
@@ -113,7 +113,7 @@ class ChoiceReader:
         if isinstance(item, dict):
             return dict(item)
         if item is None:
-            if axis in NEVER_OFF:
+            if not can_be_off(axis):
                 raise self.document.error(key, "needs a value")
             return {"name": catalog.default(axis).name}
         if isinstance(item, list):

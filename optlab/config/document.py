@@ -33,6 +33,9 @@ class Document:
         known = (key[:length] for length in range(len(key), -1, -1))
         return next((self.places[each] for each in known if each in self.places), self.source)
 
+    def is_overridden(self, key: Key) -> bool:
+        return key in self.places and self.places[key].startswith("override '")
+
     def error(self, key: Key, cause: str) -> InputError:
         """An error that names the place, the key and the cause."""
         if len(cause) > _LONGEST_CAUSE:  # it quotes a huge value

@@ -9,6 +9,7 @@ from optlab.config.choices import listed
 from optlab.config.document import Document, Key
 from optlab.config.loose import read_loose
 from optlab.config.names import technique_named
+from optlab.config.training import SettingValues, matching_labels
 from optlab.errors import InputError, suggest
 from optlab.schema.trial import Choice
 
@@ -16,27 +17,38 @@ Exclusion = dict[str, list[Any]]
 """For some axes, the values that it matches, each as `{"label": ...}`."""
 
 
-def read_exclusions(document: Document, axes: Mapping[str, list[Choice]]) -> list[Exclusion]:
+def read_exclusions(
+    document: Document, axes: Mapping[str, list[Choice]], settings: Mapping[str, SettingValues]
+) -> list[Exclusion]:
     exclusions = []
     for key, item in listed(document.value.get("exclude") or [], ("exclude",)):
         if not isinstance(item, dict) or not item:
             raise document.error(key, "must name values by axis, such as {optimizer: prodigy}")
         exclusion: Exclusion = {}
         for axis, wanted in item.items():
-            if axis not in axes:
-                raise document.error((*key, axis), f"unknown axis. {suggest(axis, axes)}")
-            exclusion[axis] = [
-                {"label": choice.label}
-                for value_key, value in listed(wanted, (*key, axis))
-                for choice in _matching(document, value_key, value, axes[axis])
-            ]
+            if axis not in axes and axis not in settings:
+                hint = suggest(axis, [*axes, *settings])
+                raise document.error(
+                    (*key, axis),
+                    f"is no axis of this suite. {hint}"
+                    if axis in catalog.SETTING_AXES
+                    else f"unknown axis. {hint}",
+                )
+            exclusion[axis] = []
+            for place, value in listed(wanted, (*key, axis)):
+                if axis in settings:
+                    labels = matching_labels(document, place, axis, value, settings[axis])
+                else:
+                    labels = [each.label for each in _matching(document, place, value, axes[axis])]
+                exclusion[axis] += [{"label": label} for label in labels]
         exclusions.append(exclusion)
     return exclusions
 
 
-def is_excluded(exclusions: list[Exclusion], choices: Mapping[str, Choice]) -> bool:
+def is_excluded(exclusions: list[Exclusion], labels: Mapping[str, str]) -> bool:
+    """`labels` has a cell's label on each axis, and its workload's."""
     return any(
-        all({"label": choices[axis].label} in values for axis, values in exclusion.items())
+        all({"label": labels[axis]} in values for axis, values in exclusion.items())
         for exclusion in exclusions
     )
 

@@ -3,22 +3,23 @@
 from typing import Any
 
 from optlab import catalog
-from optlab.catalog import Technique
+from optlab.catalog import AXES, Technique
 from optlab.catalog.option import as_switch
 from optlab.errors import InputError
 
-NEVER_OFF = ("workload", "optimizer", "precision")
-_WHEN_ON = {"compile": "inductor", "checkpointing": "recompute", "adapter": "lora"}
-"""What other trainers' switches of these names turn on."""
+
+def can_be_off(kind: str) -> bool:
+    """Whether `off` or an empty value means the default of an axis, workload or measure."""
+    return AXES[kind].can_be_off if kind in AXES else kind == "measure"
 
 
 def technique_named(axis: str, word: Any) -> Technique:
     """Raises InputError with the cause alone."""
     switch = False if word is None else as_switch(word)
-    if switch is False and axis not in NEVER_OFF:
+    if switch is False and can_be_off(axis):
         return catalog.default(axis)
-    if switch and axis in _WHEN_ON:
-        return catalog.find(axis, _WHEN_ON[axis])
+    if switch and axis in AXES and (when_on := AXES[axis].when_on):
+        return catalog.find(axis, when_on)
     name = str(word)
     if "," in name:
         raise InputError(f"'{name}' is several values. Write them in brackets: [{name}]")

@@ -10,6 +10,7 @@ from optlab.catalog.option import as_switch
 from optlab.config.document import Document, Key, parse_document
 from optlab.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE
 from optlab.errors import InputError
+from optlab.schema.settings import BUDGETS
 
 
 def apply_override(document: Document, override: str) -> None:
@@ -24,6 +25,18 @@ def apply_override(document: Document, override: str) -> None:
         # Either word reaches the axes of a suite that uses the other.
         names[0] = next((key for key in ("matrix", "vary") if key in document.value), names[0])
     _Override(document, _parsed(text, place), place).assign(document.value, (), names)
+    _keep_one_budget(document.value, names)
+
+
+def _keep_one_budget(suite: dict[str, Any], names: list[str]) -> None:
+    """A budget that an override sets replaces the suite's own, whatever its unit."""
+    train = suite.get("train")
+    if not isinstance(train, dict) or names[0] not in ("train", "matrix", "vary"):
+        return
+    if len(names) == 2 and names[1] in BUDGETS and isinstance(section := suite[names[0]], dict):
+        others = {*BUDGETS, *["count_compile"] * (names[1] != "seconds")} - {names[1]}
+        if section[names[1]] is not None:
+            suite["train"] = {key: value for key, value in train.items() if key not in others}
 
 
 def _parsed(text: str, place: str) -> Document:

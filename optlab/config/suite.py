@@ -4,32 +4,31 @@ import glob
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from optlab import catalog
-from optlab.catalog import AXES
+from optlab.catalog import AXES, SETTING_AXES
 from optlab.catalog.option import as_switch, read_int
 from optlab.config.choices import ChoiceReader, listed, unknown_key
-from optlab.config.document import Document, Key, parse_document, read_document
+from optlab.config.document import Document, parse_document, read_document
 from optlab.config.exclusions import Exclusion, read_exclusions
 from optlab.config.limits import MAX_CELLS, MAX_TRIALS
 from optlab.config.overrides import apply_override
+from optlab.config.records import Settings, read_record
+from optlab.config.training import SettingValues, check_measure, read_training
 from optlab.config.tunables import checked_tune
 from optlab.data.paths import existing
 from optlab.errors import InputError, suggest
-from optlab.files import file_digest
 from optlab.schema.settings import MinEffect, Train, Tune
 from optlab.schema.trial import Choice
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
-Settings = TypeVar("Settings", bound=BaseModel)
 
 KEYS = (
     "name",
@@ -60,6 +59,8 @@ class Suite:
     mode: Literal["matrix", "vary"]
     axes: dict[str, list[Choice]]
     """Every axis, with its default where the suite leaves it out."""
+    settings: dict[str, SettingValues]
+    """The training settings that the suite lists as axes."""
     exclude: list[Exclusion]
     tune: Tune | None
     min_effect: MinEffect
@@ -71,14 +72,20 @@ class Suite:
             target = {"target": choice.target} if choice.target else {}
             return {"name": choice.name, **target, "label": choice.label, **choice.options}
 
+        axes = {axis: list(map(written, values)) for axis, values in self.axes.items()}
+        settings = {
+            axis: [to_jsonable_python(value) for value in values.values()]
+            for axis, values in self.settings.items()
+        }
+        derived = {"steps"} if self.train.budget != "steps" else set()
         return {
             "name": self.name,
             "description": self.description,
             "workload": [written(choice) for choice in self.workloads],
             "measure": written(self.measure),
-            "train": self.train.model_dump(mode="json"),
+            "train": self.train.model_dump(mode="json", exclude=derived),
             "seeds": self.seeds,
-            self.mode: {axis: list(map(written, values)) for axis, values in self.axes.items()},
+            self.mode: axes | settings,
             "exclude": self.exclude,
             "tune": self.tune and self.tune.model_dump(mode="json"),
             "min_effect": self.min_effect.model_dump(),
@@ -108,11 +115,11 @@ def load_suite(
     _check_keys(document, given)
 
     reader = ChoiceReader(document, folder, lambda: backends(workloads, train.timeout))
-    train = _with_initial_weights(_settings(Train, document, "train"), document, folder)
     mode: Literal["matrix", "vary"] = "vary" if given.get("vary") is not None else "matrix"
     matrix = _axes_given(document, mode)
     seeds = _seeds(document)
     _check_size(document, mode, matrix, len(seeds))
+    train, settings = read_training(document, mode, folder)
     workloads: list[Choice] = reader.read_axis("workload", given["workload"], ("workload",))
     axes = {
         axis: reader.read_axis(axis, matrix.get(axis, catalog.default(axis).name), (mode, axis))
@@ -121,6 +128,7 @@ def load_suite(
     measure, *more = reader.read_axis("measure", given.get("measure"), ("measure",))
     if more:
         raise document.error(("measure",), "a suite has one measure")
+    check_measure(document, mode, measure, train, settings)
     tune = None
     if given.get("tune") not in (None, 0) and as_switch(given["tune"]) is not False:
         tune = _settings(Tune, document, "tune")
@@ -136,7 +144,8 @@ def load_suite(
         seeds=seeds,
         mode=mode,
         axes=axes,
-        exclude=read_exclusions(document, axes | {"workload": workloads}),
+        settings=settings,
+        exclude=read_exclusions(document, axes | {"workload": workloads}, settings),
         tune=tune,
         min_effect=_settings(MinEffect, document, "min_effect"),
     )
@@ -181,9 +190,13 @@ def _axes_given(document: Document, mode: str) -> dict[str, Any]:
     matrix = document.value.get(mode) or {}
     if not isinstance(matrix, dict):
         raise document.error((mode,), "must map axes to values, such as `optimizer: [adamw, sgd]`")
+    known = (*AXES, *SETTING_AXES)
     for axis in matrix:
-        if axis not in AXES:
-            raise document.error((mode, axis), f"unknown axis. {suggest(axis, AXES)}")
+        if axis in Train.model_fields and axis not in known:
+            cause = f"cannot be an axis; set train.{axis}. These can: {', '.join(SETTING_AXES)}."
+            raise document.error((mode, axis), cause)
+        if axis not in known:
+            raise document.error((mode, axis), f"unknown axis. {suggest(axis, known)}")
     return matrix
 
 
@@ -198,17 +211,6 @@ def _check_size(document: Document, mode: str, matrix: dict[str, Any], seeds: in
     if cells * seeds > MAX_TRIALS:
         cause = f"makes {cells * seeds:,} trials, and the limit is {MAX_TRIALS:,}. Split the suite."
         raise document.error(("seeds",), cause)
-
-
-def _with_initial_weights(train: Train, document: Document, folder: Path) -> Train:
-    if train.init_from is None:
-        return train.model_copy(update={"init_digest": None, "init_strict": True})
-    found = existing(folder, train.init_from)
-    if found is None or not found.is_file():
-        cause = f"there is no file {folder / train.init_from}. Paths start at the suite's folder."
-        raise document.error(("train", "init_from"), cause)
-    path = Path(os.path.abspath(found))
-    return train.model_copy(update={"init_from": str(path), "init_digest": file_digest(path)})
 
 
 def _seeds(document: Document) -> list[int]:
@@ -233,26 +235,4 @@ def _seeds(document: Document) -> list[int]:
 def _settings(kind: type[Settings], document: Document, name: str) -> Settings:
     value = document.value.get(name)
     switched_on = kind is Tune and as_switch(value)
-    try:
-        return kind.model_validate({} if value is None or switched_on else value)
-    except ValidationError as error:
-        fault = error.errors()[0]
-    key: Key = (name, *fault["loc"])
-    context = fault.get("ctx", {})
-    if fault["type"] == "extra_forbidden":
-        for part in fault["loc"][:-1]:
-            inner: Any = kind.model_fields[str(part)].annotation
-            kind = next((x for x in (inner, *get_args(inner)) if hasattr(x, "model_fields")), kind)
-        cause = unknown_key(str(key[-1]), list(kind.model_fields))
-    elif fault["type"] == "literal_error":
-        known = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        cause = f"unknown value '{fault['input']}'. {suggest(str(fault['input']), known)}"
-    elif fault["type"] == "value_error":
-        cause = str(context["error"])
-    elif fault["type"] == "model_type":
-        cause = f"must be a mapping, not {fault['input']!r}"
-        if re.match(r"\w+\s*[:=]", str(fault["input"])):
-            cause += ". Write key: value, with a space after the colon."
-    else:
-        cause = f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
-    raise document.error(key, cause)
+    return read_record(kind, None if switched_on else value, document, (name,))

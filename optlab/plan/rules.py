@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.rules import RULES, Conflict
 from optlab.catalog.traits import Trait
-from optlab.schema.trial import Cell, Choice
+from optlab.schema.trial import Cell, Choice, default_choice
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,8 @@ def _choices(cell: Cell) -> tuple[Choice, ...]:
 def _unused(cell: Cell) -> Iterator[str]:
     """Choices that the measure would ignore, so that their rows would only repeat another."""
     for axis, cause in cell.measure.technique.unused_axes.items():
-        choice, default = cell.choices[axis], catalog.default(axis)
-        if (choice.name, choice.options, choice.target) != (
-            default.name,
-            default.with_defaults({}),
-            None,
-        ):
+        choice = cell.choices[axis]
+        if not choice.is_default or choice.options != default_choice(axis).options:
             yield (
                 f"{choice.label} cannot be compared: {_holder(cell.measure)} {cause}. "
                 f"Leave the {axis} axis out, or use measure: train."
@@ -62,6 +57,14 @@ def _conflicts(cell: Cell) -> Iterator[str]:
         holders[Trait.CLIPS] = "gradient clipping"
     if Trait.TRAINS in holders and cell.train.accumulation > 1:
         holders[Trait.ACCUMULATES] = "train.accumulation"
+    schedule = cell.varied.get("schedule")
+    decays = cell.train.schedule.name != "constant"
+    if schedule and not schedule.first and decays and Trait.SCHEDULE_FREE in holders:
+        yield (
+            f"{holders[Trait.SCHEDULE_FREE]} takes only the warm-up from a schedule, so "
+            f"{schedule.label} would not be applied. Exclude this cell, or vary the warm-up of a "
+            "constant schedule."
+        )
     for rule in RULES:
         if rule.a not in holders:
             continue

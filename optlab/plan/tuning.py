@@ -1,10 +1,11 @@
 """Which cells share a tuning, and the trials that each tuning asks for."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from optlab import catalog
+from optlab.catalog import AXES
 from optlab.catalog.host import Host
 from optlab.catalog.technique import unchanged
 from optlab.catalog.traits import Trait
@@ -145,7 +146,8 @@ def studies_of(cells: list[Cell], tune: Tune, seeds: list[int], host: Host) -> l
         seed += 1
     sharing: dict[tuple[str, ...], list[Cell]] = {}
     for cell in cells:
-        sharing.setdefault((cell.group, *map(_arithmetic, cell.choices.values())), []).append(cell)
+        key = (cell.group, _settings(cell), *map(_arithmetic, cell.choices.values()))
+        sharing.setdefault(key, []).append(cell)
     studies = []
     for alike in sharing.values():
         if runnable := [cell for cell in alike if judge(cell, host).status == "runnable"]:
@@ -172,14 +174,18 @@ def tuned_cells(cells: list[Cell], studies: list[Study]) -> tuple[list[Cell], li
     return list(final.values()), tunings
 
 
-def _is_default(choice: Choice) -> bool:
-    return choice.name == catalog.default(choice.axis).name and not choice.target
+def _settings(cell: Cell) -> str:
+    """Equal for cells of one group that the same options suit, however they split a batch."""
+    train = cell.train
+    # At equal time no two cells need have the same steps, so those within a factor of 2 share.
+    steps = round(math.log2(train.steps)) if train.seconds else train.steps
+    return digest([train.batch_size * train.accumulation, train.clip, repr(train.schedule), steps])
 
 
 def _arithmetic(choice: Choice) -> str:
     if choice.technique.arithmetic:
         return choice.technique.arithmetic(choice.options)
-    if _is_default(choice) and not choice.options:
+    if not AXES[choice.axis].changes_arithmetic or (choice.is_default and not choice.options):
         return unchanged(choice.options)
     return digest([choice.name, choice.options | choice.digests])
 
@@ -188,7 +194,7 @@ def _cost(cell: Cell) -> tuple[bool, int]:
     """A compiler starts afresh in every trial, and each other technique adds some work."""
     choices = cell.choices.values()
     compiles = any(Trait.COMPILED in choice.traits for choice in choices)
-    return compiles, sum(not _is_default(choice) for choice in choices)
+    return compiles, sum(not choice.is_default for choice in choices)
 
 
 def _with_options(cell: Cell, options: dict[str, Any]) -> Cell:

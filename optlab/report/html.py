@@ -13,11 +13,12 @@ import jinja2
 from markupsafe import Markup
 
 from optlab import __version__
-from optlab.analysis.changes import environment, settings
+from optlab.analysis.changes import environment
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import Group
 from optlab.analysis.recommend import Objective, Recommendation, recommend
+from optlab.analysis.settings import settings_of
 from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
 from optlab.files import cache_folder, write_text
@@ -139,7 +140,7 @@ def _line(
         "seeds": [_seed(sample) for sample in entry.samples],
         "facts": {
             "Figures": _pairs(_figures(entry)),
-            "Settings": _pairs(settings(entry)),
+            "Settings": _pairs(settings_of(entry.cell) if entry.cell else {}),
             "Environment": _pairs(environment(entry)),
         },
     }

@@ -10,7 +10,7 @@ from optlab.catalog.host import Host
 from optlab.schema.settings import MinEffect
 from optlab.schema.trial import Cell, Trial
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal[
     "ok", "diverged", "oom", "timeout", "crashed", "inactive", "invalid", "unavailable"

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from optlab.catalog import SETTING_AXES
 from optlab.catalog.option import as_switch, read_bool, read_float, read_int
 
 MAX_TUNING_TRIALS = 10_000
@@ -25,6 +26,7 @@ def _when_off(meaning: Any) -> BeforeValidator:
 Whole = Annotated[int, BeforeValidator(read_int), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(read_int), Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(read_float), Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[float, BeforeValidator(read_float), Field(ge=0, le=1)]
 Flag = Annotated[bool, BeforeValidator(read_bool)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -60,11 +62,25 @@ NOT_DECIDING = (
     "init_from",
 )
 """The keys of `train` that change no result."""
+BUDGETS = ("steps", "samples", "epochs", "seconds")
+"""The keys of `train` that say how long to train. A suite sets one at most."""
+_RESOLVED_TO_STEPS = (*BUDGETS[1:], "count_compile")
 
 
 class Train(Record):
     steps: Count = 200
-    """Optimizer updates. One that fp16 overflow skips still counts."""
+    """Optimizer updates. One that fp16 overflow skips still counts.
+
+    Under another budget, each cell is given its number of steps before it runs.
+    """
+    samples: Count | None = None
+    """A budget of training samples, over all micro-batches and ranks."""
+    epochs: Positive | None = None
+    """A budget of passes over the training data."""
+    seconds: Positive | None = None
+    """A budget of training time, which leaves out start-up and evaluation."""
+    count_compile: Flag = False
+    """Whether compile time is taken from `seconds`."""
     batch_size: Count = 16
     """Samples per micro-batch and rank."""
     accumulation: Count = 1
@@ -84,7 +100,7 @@ class Train(Record):
     """Data loader processes."""
     threads: Count | None = None
     """torch's CPU threads; its own choice unless set."""
-    timeout: Annotated[Annotated[Amount, Field(gt=0)] | None, _when_off(None)] = None
+    timeout: Annotated[Positive | None, _when_off(None)] = None
     """Seconds that one trial may take."""
     save_every: Annotated[Whole, _when_off(0)] = 0
     """Steps between checkpoints, which a later run resumes from; 0 for none."""
@@ -101,9 +117,23 @@ class Train(Record):
     init_digest: str | None = None
     """The hash of `init_from`, which stands for it in ids. Loading a suite sets it."""
 
+    @property
+    def budget(self) -> str:
+        """The key that says how long to train."""
+        return next((key for key in BUDGETS[1:] if getattr(self, key)), "steps")
+
+    def axis_values(self) -> dict[str, Any]:
+        """The settings that can be axes, as rows give them."""
+        return {key: getattr(self, key) for key in SETTING_AXES} | {"schedule": self.schedule.name}
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide a result. Without defaults, so that new keys change no id."""
-        return self.model_dump(exclude=set(NOT_DECIDING), exclude_defaults=True)
+        return self.model_dump(exclude={*NOT_DECIDING, *_RESOLVED_TO_STEPS}, exclude_defaults=True)
+
+    def as_asked(self) -> dict[str, Any]:
+        """`identity` with the suite's budget in place of the steps that follow from it."""
+        left_out = {*NOT_DECIDING, *(["steps"] if self.budget != "steps" else [])}
+        return self.model_dump(exclude=left_out, exclude_defaults=True)
 
 
 class Tune(Record):

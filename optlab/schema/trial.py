@@ -2,14 +2,30 @@
 
 import hashlib
 import json
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
+from pydantic import field_validator
+
 from optlab import catalog
-from optlab.catalog import Technique
+from optlab.catalog import AXES, Technique
 from optlab.catalog.host import Need
 from optlab.catalog.traits import Trait
 from optlab.schema.settings import Record, Train
+
+_IN_EVERY_ID = frozenset(
+    (
+        "optimizer",
+        "precision",
+        "compile",
+        "layers",
+        "adapter",
+        "checkpointing",
+        "update",
+        "parallel",
+    )
+)
+"""The axes of format 1. A later axis enters an id only when it is not at its default."""
 
 
 def digest(value: Any) -> str:
@@ -50,35 +66,82 @@ class Choice(Record):
     def id(self) -> str:
         return digest([self.name, self.options | self.digests, self.twin])
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it is its axis's default technique, with any options."""
+        return self.axis in AXES and self.name == AXES[self.axis].default.name and not self.target
+
     def with_options(self, **options: Any) -> "Choice":
         """The same choice with some options changed. (`model_copy` would keep the cached id.)"""
         fields = {name: getattr(self, name) for name in Choice.model_fields}
         return Choice.model_validate(fields | {"options": self.options | options})
 
 
+@cache
+def default_choice(axis: str) -> Choice:
+    entry = AXES[axis].default
+    return Choice(axis=axis, name=entry.name, label=entry.name, options=entry.with_defaults({}))
+
+
+class Setting(Record):
+    """A value of a training setting that a suite lists as an axis."""
+
+    label: str
+    first: bool
+    """It is the baseline's value."""
+
+
 class Cell(Record):
-    """One technique from each axis, on one workload."""
+    """One value from each axis, on one workload."""
 
     label: str
     workload: Choice
     choices: dict[str, Choice]
+    """By axis. One that a stored cell lacks reads as its default."""
     measure: Choice
     train: Train
+    varied: dict[str, Setting] = {}  # noqa: RUF012
+    """The keys of `train` that are axes of its suite."""
     device: str
     """The type of device: cpu, cuda and so on."""
     versions: dict[str, str] = {}  # noqa: RUF012
     """Of torch, optlab and the libraries that its techniques need."""
 
+    @field_validator("choices")
+    @classmethod
+    def _on_every_axis(cls, choices: dict[str, Choice]) -> dict[str, Choice]:
+        return {axis: default_choice(axis) for axis in AXES} | choices
+
     @cached_property
     def group(self) -> str:
-        """Cells with the same group do the same work, so they can be compared."""
-        return digest([self.workload.id, self.measure.id, self.train.identity(), self.device])
+        """Cells with the same group differ only along axes, so they are compared in one table."""
+        return self._work(self.train.as_asked() | dict.fromkeys(self.varied, "varied"))
 
     @cached_property
     def id(self) -> str:
         """A hash of all that decides the cell's results. Labels and paths are no part of it."""
-        choices = {axis: choice.id for axis, choice in self.choices.items()}
-        return digest([self.group, choices, self.versions])
+        choices = {
+            axis: choice.id
+            for axis, choice in self.choices.items()
+            if axis in _IN_EVERY_ID or axis not in AXES or choice.id != default_choice(axis).id
+        }
+        return digest([self._work(self.train.identity()), choices, self.versions])
+
+    def _work(self, settings: dict[str, Any]) -> str:
+        return digest([self.workload.id, self.measure.id, settings, self.device])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Its label on each axis."""
+        return {axis: value.label for axis, value in (self.choices | self.varied).items()}
+
+    @property
+    def ranks(self) -> int:
+        return int(self.choices["parallel"].options.get("ranks", 1))
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.train.batch_size * self.train.accumulation * self.ranks
 
     @property
     def own_code(self) -> Choice | None:
@@ -93,8 +156,11 @@ class Cell(Record):
     @property
     def slot(self) -> tuple[str, ...]:
         """What a user would call "the same cell" after changing its settings, code or libraries."""
-        labels = (choice.label for choice in self.choices.values())
+        labels = (f"{axis}: {label}" for axis, label in self.labels.items())
         return (self.workload.label, self.measure.name, self.device, *labels)
+
+    def with_train(self, **settings: Any) -> "Cell":
+        return self.replace(train=self.train.model_copy(update=settings))
 
     def replace(self, **changes: Any) -> "Cell":
         """The same cell with some fields changed. (`model_copy` would keep the cached id.)"""
@@ -106,9 +172,18 @@ class Trial(Record):
 
     cell: Cell
     seed: int
-    purpose: Literal["measure", "tune", "control"] = "measure"
-    """Only `measure` trials make rows. A `control` repeats one, to show the machine's noise."""
+    purpose: Literal["measure", "tune", "control", "calibrate", "count"] = "measure"
+    """Only `measure` trials make rows. A `control` repeats one, to show the machine's noise.
+
+    `calibrate` times steps for `train.seconds`, and `count` counts the samples of an epoch.
+    """
 
     @cached_property
     def id(self) -> str:
-        return digest([self.cell.id, self.seed, self.purpose])
+        timed_for = [self.cell.train.seconds] if self.purpose == "calibrate" else []
+        return digest([self.cell.id, self.seed, self.purpose, *timed_for])
+
+    @property
+    def is_preliminary(self) -> bool:
+        """Whether its result decides what the suite's own trials will be."""
+        return self.purpose not in ("measure", "control")

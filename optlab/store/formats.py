@@ -13,7 +13,9 @@ from optlab.schema.result import FORMAT
 
 File = TypeVar("File", bound=BaseModel)
 
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: lambda stored: stored,  # format 2 only adds keys, each with a default
+}
 """For each earlier format, the function that turns one of its files into the next format."""
 
 

@@ -14,16 +14,20 @@ import torch
 
 from optlab.errors import InputError, InvalidError, UnavailableError
 from optlab.files import is_full_disk
-from optlab.schema.result import Result, Status
+from optlab.schema.result import Evidence, Result, Status
 from optlab.targets import ScriptError, cut_short, load_target
 from optlab.worker.process.recorder import TrialContext
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 _ALWAYS_RECORDED = ("torch", "torch-optlab", "numpy", "triton")
 _LOADER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|Terminated|Hangup)")
+_PRELIMINARY = {
+    "calibrate": "optlab.worker.train.calibration:time_steps",
+    "count": "optlab.worker.train.calibration:count_samples",
+}
 _LIBRARIES = (
     Path(torch.__file__).parents[1],
-    Path(__file__).parents[1],
+    Path(__file__).parents[2],
     Path(sysconfig.get_path("stdlib")),
 )
 
@@ -40,7 +44,7 @@ def run_trial(context: TrialContext) -> Result:
     try:
         for choice in (trial.cell.workload, *trial.cell.choices.values()):
             sys.path[:0] = [folder for folder in choice.search_path if folder not in sys.path]
-        load_target(measure.technique.target)(context)
+        load_target(_PRELIMINARY.get(trial.purpose, measure.technique.target))(context)
     except StoppedError as stop:
         status, reason, stopped = "crashed", f"interrupted {stop}", True
     except (Exception, SystemExit) as error:
@@ -50,6 +54,7 @@ def run_trial(context: TrialContext) -> Result:
         if status == "crashed":
             traceback.print_exc()
     else:
+        context.recorder.evidence += _never_applied(context)
         if failed := [each for each in context.recorder.evidence if not each.holds]:
             status = "inactive"
             reason = " ".join(
@@ -74,6 +79,20 @@ def run_trial(context: TrialContext) -> Result:
         wall_seconds=time.perf_counter() - started,
         **context.recorder.fields(),
     )
+
+
+def _never_applied(context: TrialContext) -> list[Evidence]:
+    """A value that no treatment was applied for would pass the default's result off as its own."""
+    return [
+        Evidence(
+            technique=choice.name,
+            claim="it to be applied",
+            observed=f"no treatment for the axis {axis}",
+            holds=False,
+        )
+        for axis, choice in context.trial.cell.choices.items()
+        if not choice.is_default and axis not in context.applied
+    ]
 
 
 def seed_everything(seed: int) -> None:

@@ -54,6 +54,8 @@ class TrialContext:
     recorder: Recorder = field(default_factory=Recorder)
     inputs: InputWatch = field(default_factory=InputWatch)
     ranks: Ranks = field(default_factory=Ranks)
+    applied: set[str] = field(default_factory=set)
+    """The axes whose treatments have been applied."""
     folder: Path | None = None
     """The results folder, where there is one."""
     scratch: Path | None = None

@@ -2,6 +2,8 @@
 
 import torch
 
+from optlab.catalog import Technique
+from optlab.catalog.axes import Stage, build_order
 from optlab.errors import InvalidError
 from optlab.schema.trial import Choice
 from optlab.targets import load_target
@@ -12,17 +14,14 @@ from optlab.worker.train.dry_run import dry_run
 from optlab.worker.train.run import Run
 from optlab.workloads.workload import Workload
 
-SHAPING = ("precision", "layers", "adapter", "checkpointing")
-"""The axes that change the model itself."""
-
 
 def build(context: TrialContext) -> Run:
     """Seeded initialisation, cast, layers, adapters, checkpointing, compile, optimizer."""
     run = start(context)
-    apply(run, *SHAPING)
+    apply(run, *build_order(last=Stage.FORWARD))
     dry_run(run)
     with context.inputs.importing(run.cell.search_path):
-        apply(run, "compile", "update", "parallel", "optimizer")
+        apply(run, *build_order(first=Stage.COMPILE))
         run.updater = run.make_updater(run)
     for treatment in run.treatments.values():
         treatment.ready()
@@ -57,6 +56,8 @@ def apply(run: Run, *axes: str) -> None:
         choice = run.cell.choices[axis]
         run.treatments[axis] = load_target(choice.technique.target)(run, choice)
         run.treatments[axis].apply()
+        if choice.technique.target != Technique.target:  # the base treatment does nothing
+            run.context.applied.add(axis)
         if axis == "adapter" and run.initial_weights is not None:
             load_weights(run, run.initial_weights)
             run.initial_weights = None

@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.schema.result import Memory
@@ -20,7 +21,7 @@ from optlab.worker.meters.storage import total_bytes, weights_of
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.batches import Batch, training_batches
-from optlab.worker.train.build import SHAPING, apply, start
+from optlab.worker.train.build import apply, start
 from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.run import Run
@@ -33,10 +34,10 @@ def measure_inference(context: TrialContext) -> None:
     run = start(context)
     run.objective.function = run.workload.predict or run.workload.loss
     reference = _reference_output(run)
-    apply(run, *SHAPING)
+    apply(run, *build_order(last=Stage.FORWARD))
     dry_run(run)
     run.eager_output = run.eager_output.cpu()
-    apply(run, "compile")
+    apply(run, *build_order(Stage.COMPILE, Stage.COMPILE))
     release_cached_memory(run.device)
     _time_calls(run)
 
