@@ -1,6 +1,6 @@
 """The roles of a model's parts: its repeated blocks, its head and its embeddings.
 
-Muon, GaLore, LoRA, FP8, the layer swaps and parameter groups all ask here.
+Muon, LoRA, FP8, the layer swaps and parameter groups all ask here.
 """
 
 from collections import Counter

@@ -52,6 +52,11 @@ def _earlier_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     return [group for group in (muon, decayed, undecayed) if group]
 
 
+def accept_earlier_groups(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """`adopt_saved_groups` as a pre-hook of `load_state_dict`."""
+    adopt_saved_groups(optimizer, state_dict)
+
+
 def adopt_saved_groups(optimizer: Optimizer, state_dict: dict[str, Any]) -> bool:
     """Go back to the earlier groups if the state was saved from them. Returns whether it was."""
     groups, saved = optimizer.param_groups, state_dict.get("param_groups", [])
