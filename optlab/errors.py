@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 ABANDONED = 113
-"""The exit status of a rank that left because another had failed."""
+"""The exit status of a rank that stopped because another rank failed."""
 
 
 class InputError(ValueError):
@@ -20,7 +20,7 @@ class UnavailableError(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelled word to the nearest known one, or lists them."""
+    """A "Did you mean" hint for a misspelled word, or else the list of valid choices."""
     names = list(known)
     close = difflib.get_close_matches(word.lower(), names, n=1)
     if close:

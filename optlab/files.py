@@ -17,7 +17,7 @@ NOT_TEXT = (
 
 
 def cache_folder() -> Path:
-    """Where downloads, tokenized data and other things that can be made again are kept."""
+    """The cache folder, for downloads, tokenized data and other files that can be rebuilt."""
     import platformdirs
 
     return Path(os.environ.get("OPTLAB_CACHE") or platformdirs.user_cache_dir("optlab"))
@@ -50,10 +50,10 @@ def file_digest(path: Path) -> str:
 
 
 def is_full_disk(error: BaseException | None) -> bool:
-    """Whether an error, or one that led to it, comes of a full disk or quota."""
+    """Whether an error, or any error in its chain, was caused by a full disk or quota."""
     full, seen = (errno.ENOSPC, errno.EDQUOT), set()
     while error is not None and id(error) not in seen:
-        # Compilers and libraries in other languages pass on the words alone.
+        # Compilers and native libraries pass on only the message, without the errno.
         if any(os.strerror(number) in str(error) for number in full):
             return True
         seen.add(id(error))
@@ -63,7 +63,7 @@ def is_full_disk(error: BaseException | None) -> bool:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which then takes `path`'s place whole, or not at all."""
+    """Yield a temporary path to write, and atomically rename it to `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

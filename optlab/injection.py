@@ -1,4 +1,4 @@
-"""Other optimizers and layers for code that you cannot, or would rather not, edit.
+"""Monkey-patch torch's optimizers and layers, for code that you cannot or would rather not edit.
 
 The constructors are patched, and not the names: `from torch.optim import AdamW` may have run long
 before, and `torch.nn.Linear` stays the class that it was for `isinstance`, subclasses and pickle.
@@ -34,7 +34,7 @@ _lock = threading.Lock()
 def inject(
     optimizers: str | None = None, linear: str | None = None, embedding: str | None = None
 ) -> Iterator[None]:
-    """While this is open, code that builds torch's optimizers or layers gets another kind.
+    """Inside this context, code that builds torch's optimizers or layers gets another kind.
 
     What was built stays as it is afterwards. Subclasses are left alone. A nested context inherits
     the arguments that it leaves out, and `"plain"` switches one off. All threads are affected.
@@ -98,7 +98,7 @@ def _build_optimizer(cls: Any, original: Constructor, call: inspect.BoundArgumen
     if family != "plain" and type(optimizer) is cls:
         if initialize_as_substitute(optimizer, family, call):
             return
-    # AdamW's constructor calls Adam's: speak for the nearest of the two alone.
+    # AdamW's constructor calls Adam's, so warn only for the nearest base class.
     elif family != "plain" and cls is next(b for b in type(optimizer).__mro__ if b in _OPTIMIZERS):
         warnings.warn(
             f"optlab.inject: {type(optimizer).__name__} is a subclass of {cls.__name__} with "
@@ -121,7 +121,7 @@ def _build_linear(cls: Any, original: Constructor, call: inspect.BoundArguments)
         layer.__class__ = NF4Linear
         layer.forward = partial(_pack_and_forward, layer)
     else:
-        _become(layer, convert_linear, kind)
+        _convert_in_place(layer, convert_linear, kind)
 
 
 def _pack_and_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,9 +134,9 @@ def _pack_and_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
             stacklevel=1,
         )
     else:
-        # The packed weight must serve in training, even if an evaluation comes first.
+        # The packed weight must be usable in training, even if an evaluation comes first.
         with torch.inference_mode(False):
-            _become(layer, convert_linear, "nf4")
+            _convert_in_place(layer, convert_linear, "nf4")
     return layer.forward(*args, **kwargs)
 
 
@@ -144,7 +144,7 @@ def _build_embedding(cls: Any, original: Constructor, call: inspect.BoundArgumen
     original(*call.args, **call.kwargs)
     layer, kind = call.args[0], _kind("embedding")
     if type(layer) is cls and kind != "plain":
-        _become(layer, convert_embedding, kind)
+        _convert_in_place(layer, convert_embedding, kind)
 
 
 def _build_encoder_layer(cls: Any, original: Constructor, call: inspect.BoundArguments) -> None:
@@ -153,13 +153,15 @@ def _build_encoder_layer(cls: Any, original: Constructor, call: inspect.BoundArg
         surgery.disable_fast_paths(call.args[0], ["linear1", "linear2"])
 
 
-def _become(layer: nn.Module, convert: Callable[[nn.Module, str], nn.Module], kind: str) -> None:
-    """Turn a layer into its replacement in place, as if it had been copied from that."""
+def _convert_in_place(
+    layer: nn.Module, convert: Callable[[nn.Module, str], nn.Module], kind: str
+) -> None:
+    """Turn a layer into its replacement in place, by taking over its class and state."""
     new = convert(layer, kind)
     cls, state = type(new), {**vars(layer), **vars(new)}
     if getattr(new.weight, "module", None) is new:
         new.weight.module = layer  # type: ignore[union-attr]
-    # Gone first, so that what it releases on its way out is not what the layer registers.
+    # Delete it first, or its finalizer would unregister what the layer registers next.
     del new
     layer.__class__ = cls
     layer.__setstate__(state)

@@ -14,21 +14,21 @@ _GUARD = 'Put that call under `if __name__ == "__main__":`.'
 _importing: ContextVar[bool] = ContextVar("importing", default=False)
 
 cut_short: list[Path] = []
-"""The scripts that were imported only as far as their call of `optlab.run`."""
+"""Scripts whose import was stopped at their call of `optlab.run`."""
 
 
 class ScriptError(Exception):
     pass
 
 
-class _RunsASuite(BaseException):
+class _StopImport(BaseException):
     """Not an Exception, which the script might catch."""
 
 
 def end_import() -> None:
-    """A script that runs a suite and is its target would start the suite again in every trial."""
+    """Stop importing a target script at its `optlab.run` call, which would recurse."""
     if _importing.get():
-        raise _RunsASuite
+        raise _StopImport
 
 
 def load_target(target: str) -> Any:
@@ -37,7 +37,7 @@ def load_target(target: str) -> Any:
     try:
         is_file = where.endswith(".py")
         module = _load_file(Path(where)) if is_file else importlib.import_module(where)
-    except _RunsASuite:
+    except _StopImport:
         raise ScriptError(f"importing {where} calls optlab.run. {_GUARD}") from None
     finally:
         _importing.reset(token)
@@ -64,7 +64,7 @@ def _load_file(path: Path) -> ModuleType:
         try:
             # Compiled from source: cached bytecode can miss an edit made within the same second.
             exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-        except _RunsASuite:
+        except _StopImport:
             cut_short.append(path)
         except BaseException:
             del sys.modules[name]

@@ -16,7 +16,7 @@ def convert(
         typer.Option(
             "--from",
             metavar="KIND",
-            help="deepspeed, hf, swift, fairseq or vall-e; told from the keys unless given.",
+            help="deepspeed, hf, swift, fairseq or vall-e; by default detected from the keys.",
         ),
     ] = None,
     output: Annotated[

@@ -34,11 +34,13 @@ def doctor(device: Device = "auto") -> None:
     for name, fact in facts.items():
         if fact:
             typer.echo(f"{name:<12}{fact}")
-    lacking = {
+    unavailable = {
         name: " ".join(unmet)
         for name, each in needs.items()
         if (unmet := [reason for need in each if (reason := need.unmet_reason(host))])
     }
-    typer.echo(f"\n{len(entries) - len(lacking)} of {len(entries)} catalog entries can run here.")
-    for name, reason in lacking.items():
+    typer.echo(
+        f"\n{len(entries) - len(unavailable)} of {len(entries)} catalog entries can run here."
+    )
+    for name, reason in unavailable.items():
         typer.echo(f"  {name} {reason}")

@@ -1,4 +1,4 @@
-"""Reading the values of one axis: names, options, users' code and labels."""
+"""Reading the values of one axis: names, options, user code and labels."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def unknown_key(name: str, known: Sequence[str]) -> str:
 
 
 def listed(value: Any, key: Key) -> list[tuple[Key, Any]]:
-    """The items of a list with their keys; a single value stands for a list of one."""
+    """The items of a list with their keys. A single value counts as a list of one."""
     if isinstance(value, list):
         return [((*key, index), item) for index, item in enumerate(value)]
     return [(key, value)]
@@ -38,7 +38,7 @@ class ChoiceReader:
     document: Document
     folder: Path
     backends: Callable[[], Sequence[str]]
-    """Dynamo's backends. Asking starts a worker, so it waits for a name that the catalog lacks."""
+    """Lists dynamo's backends. That starts a worker, so it is called only for unknown names."""
 
     def read_axis(self, axis: str, value: Any, key: Key) -> list[Choice]:
         items = listed(value, key)
@@ -73,7 +73,7 @@ class ChoiceReader:
             if axis not in _TAKE_TARGETS:
                 cause = f"only {', '.join(_TAKE_TARGETS)} take one; use an entry point"
                 raise self.document.error((*key, "target"), cause)
-            code = self._locating((*key, "target"), find_user_code, str(target), self.folder)
+            code = self._with_location((*key, "target"), find_user_code, str(target), self.folder)
             name = name or (code.module if axis == "workload" else code.name)
             entry = catalog.custom(axis, str(name), code.target)
         elif name is not None:
@@ -97,7 +97,9 @@ class ChoiceReader:
             raise self.document.error(key, fault)
         if entry.locate:
             place = (*key, "data") if "data" in given else key
-            options, found = self._locating(place, load_target(entry.locate), options, self.folder)
+            options, found = self._with_location(
+                place, load_target(entry.locate), options, self.folder
+            )
             digests |= found
         return Choice(
             axis=axis,
@@ -159,15 +161,18 @@ class ChoiceReader:
         except ValueError as error:
             raise self.document.error(key, str(error)) from None
         if option.kind == "path" and value is not None:
-            path = self._locating(key, path_from, self.folder, value).resolve()
-            digests[name] = self._locating(key, file_digest, path)
+            path = self._with_location(key, path_from, self.folder, value).resolve()
+            digests[name] = self._with_location(key, file_digest, path)
             return str(path)
         return read_loose(self.document, key, value) if option.kind == "mapping" else value
 
     def _users_option(
         self, name: str, kind: Kind | None, value: Any, key: Key, digests: dict[str, str]
     ) -> Any:
-        """`kind` is the type that their signature shows. The path of a file is made absolute."""
+        """An option of user code.
+
+        `kind` is its type in the signature. File paths become absolute.
+        """
         spelling = value if isinstance(value, str) else self.document.unquoted.get(key, ".")
         if kind != "str" or not isinstance(value, str):
             value = read_loose(self.document, key, value, trust_quotes=kind in (None, "str"))
@@ -176,11 +181,11 @@ class ChoiceReader:
         if isinstance(value, str) and ("." in value or "/" in value):
             path = existing(self.folder, value)
             if path and path.is_file():
-                digests[name] = value  # so the id is the same wherever the project lies
+                digests[name] = value  # so moving the project changes no id
                 return str(path.resolve())
         return value
 
-    def _locating(self, key: Key, function: Callable[..., Any], *args: Any) -> Any:
+    def _with_location(self, key: Key, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         except InputError as error:
@@ -197,10 +202,10 @@ def _differing(choices: list[Choice]) -> dict[str, set[str]]:
     return differing
 
 
-def _describe(choice: Choice, telling: set[str]) -> str:
+def _describe(choice: Choice, distinguishing: set[str]) -> str:
     """Its name, and the options that set it apart from others of that name."""
     words = [choice.name]
-    differing = [name for name in choice.options if name in telling]
+    differing = [name for name in choice.options if name in distinguishing]
     if "model" in differing and "revision" in differing:  # each model has its own commits
         differing.remove("revision")
     if "size" in differing:  # a size implies the options that it sets

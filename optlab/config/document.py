@@ -27,7 +27,7 @@ class Document:
     places: dict[Key, str] = field(default_factory=dict)
     """Where each key was written: `suite.yaml:12`, or the override that set it."""
     unquoted: dict[Key, str] = field(default_factory=dict)
-    """The spelling of each value that was written without quotes."""
+    """The source text of each unquoted scalar."""
 
     def place(self, key: Key) -> str:
         known = (key[:length] for length in range(len(key), -1, -1))
@@ -44,7 +44,7 @@ class Document:
         return InputError(f"{place}: {dotted}: {cause}" if key else f"{place}: {cause}")
 
     def text(self, key: Key, value: Any) -> str:
-        """A name or a label as it was written: `1.10` is not 1.1."""
+        """A name or label exactly as written, so that `1.10` does not become 1.1."""
         if isinstance(value, list | dict):
             raise self.error(key, f"must be text, not {value!r}. Put it in quotes.")
         return "" if value is None else self.unquoted.get(key, str(value))
@@ -83,7 +83,7 @@ class _Builder:
         return mapping
 
     def _entries(self, node: Node, depth: int) -> dict[str, tuple[Node, Node]]:
-        """A mapping's own entries over those that `<<` merges in."""
+        """A mapping's entries. Its own keys override those that `<<` merges in."""
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for name_node, value_node in node.value:
@@ -115,7 +115,7 @@ class _Builder:
 
     def _text(self, node: Node, key: Key) -> str:
         try:
-            # JSON spells a character outside the basic plane as two escapes.
+            # JSON escapes a character above U+FFFF as a surrogate pair, which this joins.
             return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
         except UnicodeError:
             raise self.document.error(key, f"cannot read {node.value[:40]!r}") from None

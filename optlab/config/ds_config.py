@@ -38,7 +38,7 @@ def _read(path: Path) -> Document:
 
 
 def locate(options: Options, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The options with those that `ds_config` sets, so that the planner and labels see them."""
+    """Add the options that `ds_config` sets, so that the planner and the labels see them."""
     options = dict(options)
     if path := options.get("ds_config"):
         for name, value in _implied(Path(path)).items():

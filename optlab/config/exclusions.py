@@ -14,7 +14,7 @@ from optlab.errors import InputError, suggest
 from optlab.schema.trial import Choice
 
 Exclusion = dict[str, list[Any]]
-"""For some axes, the values that it matches, each as `{"label": ...}`."""
+"""Maps axes to the values that the exclusion matches, each as `{"label": ...}`."""
 
 
 def read_exclusions(
@@ -54,7 +54,7 @@ def is_excluded(exclusions: list[Exclusion], labels: Mapping[str, str]) -> bool:
 
 
 def _matching(document: Document, key: Key, value: Any, choices: list[Choice]) -> list[Choice]:
-    """A word is a label or a name. A mapping is a name or label with options that must agree."""
+    """The choices that match a label, a name, or a mapping of a name or label and options."""
     axis = choices[0].axis
     if isinstance(value, dict):
         wanted = read_loose(document, key, value) if any(c.target for c in choices) else value

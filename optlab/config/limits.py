@@ -1,13 +1,13 @@
-"""How large a suite or a config may be. Past these, reading it would hang or fill the memory."""
+"""Size limits of suites and configs. Beyond them, parsing could hang or exhaust memory."""
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 32
 MAX_WRITTEN = 5_000
-"""Keys and values as they stand in the file."""
+"""Keys and values as written in the file."""
 MAX_VALUES = 100_000
 """Keys and values once aliases are expanded."""
 MAX_CHARACTERS = 1_000_000
-"""Once aliases, or a script's variables, are expanded."""
+"""Characters after expanding aliases, or a script's variables."""
 MAX_CELLS = 100_000
 MAX_TRIALS = 1_000_000
 """Cells times seeds."""

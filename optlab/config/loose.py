@@ -1,4 +1,4 @@
-"""Values that are passed on to other code, which has declared no type for them."""
+"""Reading untyped values that are passed on to other code."""
 
 import math
 import re
@@ -18,7 +18,7 @@ def read_loose(
     trust_quotes: bool = True,
     text_keys: re.Pattern[str] | None = None,
 ) -> Any:
-    """A value with `no` as False, which as text would count as true, and with no NaN in it.
+    """Convert `no` and `off` to False, since as strings they are truthy, and refuse NaN.
 
     Quoted text stays text, unless quotes are not trusted: then `"0.1"` is a number too, except
     under a key that `text_keys` matches.

@@ -1,4 +1,4 @@
-"""The technique that a word in a suite means."""
+"""Looking up a technique by the name or on/off switch written in a suite."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def can_be_off(kind: str) -> bool:
 
 
 def technique_named(axis: str, word: Any) -> Technique:
-    """Raises InputError with the cause alone."""
+    """Raises InputError without a file and line, which the caller adds."""
     switch = False if word is None else as_switch(word)
     if switch is False and can_be_off(axis):
         return catalog.default(axis)

@@ -69,7 +69,7 @@ class _Override:
         child = holder[slot] if isinstance(holder, list) else holder.get(slot)
         has_items = isinstance(child, list) or (isinstance(child, dict) and "0" in child)
         if rest[:1] == ["0"] and not has_items:
-            rest = rest[1:]  # a single value stands for a list of one
+            rest = rest[1:]  # a single value counts as a list of one
         if not rest:
             self._replace(holder, here, child)
             return

@@ -35,7 +35,7 @@ _ODD_SPACE_CAUSE = "has a no-break or invisible space, as text from a web page d
 
 
 class _Composer(Composer):
-    """Parsing is slow, so this stops at the first node past a limit. It expands no alias."""
+    """Stops at the first node past a limit, since parsing is slow. It expands no aliases."""
 
     def __init__(self, loader: YAML) -> None:
         super().__init__(loader)
@@ -55,7 +55,7 @@ class _Composer(Composer):
         node = super().compose_node(parent, index)
         self._level -= 1
         if isinstance(event, AliasEvent):
-            self._require(id(node) in self._sizes, TOO_DEEP, event)  # else it holds itself
+            self._require(id(node) in self._sizes, TOO_DEEP, event)  # else it is recursive
             size = self._sizes[id(node)]
         elif typo := _typo_in(node, self.is_json):
             raise ComposerError(None, None, typo[1], typo[0].start_mark)
@@ -75,7 +75,7 @@ class _Composer(Composer):
 
 
 def compose(text: str, source: str, yaml: YAML) -> Node | None:
-    """The root of the one document that the text holds."""
+    """The root node of the text's single YAML document."""
     yaml.Composer = _Composer  # type: ignore[assignment]
     if text.lstrip().startswith("{"):
         yaml.composer.is_json = True
@@ -85,6 +85,8 @@ def compose(text: str, source: str, yaml: YAML) -> Node | None:
     except MarkedYAMLError as error:
         line, *others = (mark.line for mark in (error.problem_mark, error.context_mark) if mark)
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "mapping values" in cause:  # YAML notices a line that is no `key: value` only later
+            cause += ". Check that this line and those above it are written as `key: value`."
         cause += "".join(f" (it starts on line {start + 1})" for start in others if start != line)
         raise InputError(f"{source}:{line + 1}: {cause}") from None
     except ReaderError as error:
@@ -127,8 +129,8 @@ def _in_mapping(node: MappingNode, is_json: bool) -> _Typo | None:
 def _in_list(items: list[Node], is_json: bool) -> _Typo | None:
     """`[0,1,2]` is three numbers; `[0,9, 0,99]`, `[0,05]` and `[1,5e-3]` hold decimal commas."""
     pairs = list(pairwise(items))
-    tight = [_touch(*pair) for pair in pairs]
-    # Whoever puts a space after some commas, and never two bare ones in a row, means them apart.
+    tight = [_adjacent(*pair) for pair in pairs]
+    # Mixing ", " and "," with never two bare commas in a row indicates decimal commas.
     spaced = not all(tight) and all(len(list(run)) == 1 for bare, run in groupby(tight) if bare)
     for left, right in pairs:
         if _could_be_one_number(left, right):
@@ -140,13 +142,13 @@ def _in_list(items: list[Node], is_json: bool) -> _Typo | None:
 
 
 def _could_be_one_number(left: Node, right: Node) -> bool:
-    if not (_is_plain(left) and _is_plain(right) and _touch(left, right)):
+    if not (_is_plain(left) and _is_plain(right) and _adjacent(left, right)):
         return False
     return bool(_WHOLE.fullmatch(left.value) and _FRACTION.fullmatch(right.value))
 
 
-def _touch(left: Node, right: Node) -> bool:
-    """Whether a comma alone stands between them."""
+def _adjacent(left: Node, right: Node) -> bool:
+    """Whether only a comma, with no space, separates the two nodes."""
     return bool(right.start_mark.index == left.end_mark.index + 1)
 
 

@@ -12,14 +12,14 @@ from optlab.errors import suggest
 from optlab.schema.settings import Tune
 from optlab.schema.trial import Choice
 
-_OPENING = 3
-"""Values with which the search of a number begins."""
-_ROOMY = 5
-"""Values with which it can also walk on from an edge, and refine."""
+_INITIAL_POINTS = 3
+"""The number of values that the search of a numeric option starts with."""
+_DEFAULT_POINTS = 5
+"""Enough values to also extend the range past an edge, and to refine."""
 
 
 def option_of(choice: Choice, name: str) -> Option | None:
-    """An optimizer's option. Users' own code has those that the suite gives it."""
+    """An optimizer's option by name. A user's optimizer has those that the suite sets."""
     if name in choice.technique.options:
         return choice.technique.options[name]
     if name == "lr" and choice.technique.open_options:
@@ -58,10 +58,10 @@ def checked_tune(
     }
     rates = len(options.get("lr") or ())
     if "trials" not in tune.model_fields_set:
-        trials = (rates or tune.trials) + _further_trials(optimizers, options, _ROOMY)
+        trials = (rates or tune.trials) + _further_trials(optimizers, options, _DEFAULT_POINTS)
         return tune.model_copy(update={"options": options, "trials": trials})
-    further = _further_trials(optimizers, options, _OPENING)
-    needed = further + (rates or _OPENING * (further > 0))
+    further = _further_trials(optimizers, options, _INITIAL_POINTS)
+    needed = further + (rates or _INITIAL_POINTS * (further > 0))
     if tune.trials < needed:
         cause = f"must be at least {needed} to try lr and tune.options, not {tune.trials}"
         raise document.error(("tune", "trials"), cause)
@@ -69,7 +69,10 @@ def checked_tune(
 
 
 def _further_trials(optimizers: list[Choice], options: dict[str, Any], per_number: int) -> int:
-    """For the optimizer that needs most. Each option's first value is tried along with lr."""
+    """Trials beyond the lr search, for the optimizer that needs the most.
+
+    Each option's first value is tried along with lr.
+    """
     return max(
         sum(
             len(values_of(choice, name, given) or range(per_number)) - 1
@@ -84,20 +87,20 @@ def _checked_values(
     document: Document, optimizers: Sequence[Choice], name: str, given: Any
 ) -> list[Any] | None:
     key: Key = ("tune", "options", name)
-    takers = [(choice, option) for choice in optimizers if (option := option_of(choice, name))]
-    if not takers:
+    accepting = [(choice, option) for choice in optimizers if (option := option_of(choice, name))]
+    if not accepting:
         known = {word: None for each in optimizers for word in each.technique.options}
         known |= {word: None for each in optimizers for word in each.options}
         own = any(choice.target for choice in optimizers)
         hint = " For your own, give the option a value in the suite first." * own
         cause = f"no optimizer of this suite takes it. {suggest(name, known)}{hint}"
         raise document.error(key, cause)
-    if any(option.kind == "any" for _, option in takers):
+    if any(option.kind == "any" for _, option in accepting):
         given = read_loose(document, key, given)
     items = None if given in (None, "auto") else listed(given, key)
     if items == []:
         raise document.error(key, "needs at least one value")
-    for choice, option in takers:
+    for choice, option in accepting:
         if items is None and values_of(choice, name, None) is None:
             if name != "lr" and not _has_scale(option, choice.options.get(name)):
                 cause = f"has no scale to search for {choice.label}. List its values: {name}: [...]"

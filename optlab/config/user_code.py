@@ -28,11 +28,11 @@ class UserCode:
     module: str
     search_path: tuple[str, ...]
     digest: str
-    """Of the file and every file of the user's own that it imports."""
+    """Hash of the file, and of every user file that it imports."""
     keywords: tuple[str, ...] | None
-    """The arguments that it takes, where its source shows them all."""
+    """Its argument names, or None if the source does not show them all."""
     kinds: dict[str, Kind]
-    """The type of each argument whose annotation or default shows a plain one."""
+    """The type of each argument that has a simple annotation or default."""
 
 
 def find_user_code(target: str, folder: Path) -> UserCode:
@@ -135,7 +135,7 @@ def _imports(path: Path, roots: list[Path]) -> Iterator[Path | None]:
 
 
 def _arguments(tree: ast.Module | None, attribute: str, path: Path) -> ast.arguments | None:
-    """Also checks that the file can define the attribute at all."""
+    """The attribute's signature, if the source shows it. Raises if the file cannot define it."""
     if tree is None:
         return None
     first = attribute.partition(".")[0]

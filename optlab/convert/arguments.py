@@ -9,7 +9,7 @@ from optlab.config.limits import MAX_CHARACTERS, MAX_WRITTEN, TOO_LONG, TOO_MANY
 from optlab.errors import InputError
 
 _JOINED = "\r"
-"""Stands for a backslash and a line end, which part words but do not end a command."""
+"""Placeholder for a line continuation, which separates words but does not end a command."""
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 _TOKEN = re.compile(
     rf"""(?P<end>[\n;|&()]|\d?[<>])|[^\S\n]+|\#[^\n\r]*"""
@@ -29,11 +29,11 @@ _LONGEST_VALUE = 10_000
 class Command:
     document: Document
     words: list[str]
-    """Those that are no option, such as the program's name."""
+    """The positional words, such as the program's name."""
     other_lines: list[int]
     """Where the script's other commands with options start."""
     repeats: list[str] = field(default_factory=list)
-    """A sentence for each option that is given again. As for argparse, the last one counts."""
+    """A note for each repeated option. As in argparse, the last value wins."""
 
 
 def looks_like_arguments(text: str) -> bool:

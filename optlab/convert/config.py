@@ -1,4 +1,4 @@
-"""Another tool's config, which remembers what became of each key."""
+"""Another tool's config, which tracks whether each key was converted."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -42,7 +42,7 @@ class Config:
     fates: dict[Key, str | None] = field(default_factory=dict)
     """None for a key that was carried over, or why it was not."""
     defaults: dict[str, Any] = field(default_factory=dict)
-    """The values that stand for keys which the document leaves open."""
+    """The defaults that were used for keys which the document does not set."""
 
     @property
     def value(self) -> Any:
@@ -69,7 +69,10 @@ class Config:
         return self.at(name)
 
     def peek(self, name: str) -> Any:
-        """A value, without carrying it over. None if it is unset, or is left to something else."""
+        """Read a value without marking it converted.
+
+        None if it is unset, "auto" or a shell variable.
+        """
         value = self.at(name).value
         if isinstance(value, list) and any(map(_is_variable, value)):
             return None
@@ -80,13 +83,13 @@ class Config:
         return self.peek(name) is not None
 
     def first(self, *names: str) -> str:
-        """Of the names that one setting has had, the one in use."""
+        """The first of a setting's alternative names that the document uses."""
         return next(
             filter(self.has, names), next((n for n in names if n in self.names()), names[0])
         )
 
     def take(self, name: str, option: Option, default: Any = None) -> Any:
-        """Carry a key over. `default` is the source tool's own."""
+        """Read a key and mark it converted. `default` is the source tool's default."""
         key, raw = (*self.path, name), self.at(name).value
         if not self.has(name):
             if any(map(_is_variable, raw if isinstance(raw, list) else [raw])):
@@ -103,25 +106,25 @@ class Config:
             raise self.error(name, str(error)) from None
 
     def take_word(self, name: str, known: Iterable[str], default: str | None = None) -> Any:
-        """Carry a name over, in the spelling of `known` whatever its own case and separators."""
+        """Like `take`, for a name that is matched to `known` ignoring case and separators."""
         if (written := self.take(name, TEXT, default)) is None:
             return None
         return next((x for x in known if canonical(x) == canonical(written)), written.lower())
 
     def take_loose(self, name: str) -> Any:
-        """Carry over a value whose type only the source tool knows."""
+        """Like `take`, for a value whose type only the source tool knows."""
         return read_loose(
             self.document, (*self.path, name), self.take(name, ANY), trust_quotes=False
         )
 
     def drop(self, why: str, *names: str) -> None:
-        """Record why keys are not carried over, for those that the document has."""
+        """Record why these keys are not converted. Absent keys are ignored."""
         present = self.value if isinstance(self.value, dict) else {}
         for name in filter(present.__contains__, names):
             self.fates[(*self.path, name)] = why
 
     def drop_rest(self, why: str) -> None:
-        """The same for every key of this section that nothing has read."""
+        """Like `drop`, for every key of this section that has not been read."""
         touched = {key[: len(self.path) + 1] for key in self.fates}
         self.drop(why, *(name for name in self.names() if (*self.path, name) not in touched))
 

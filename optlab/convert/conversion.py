@@ -1,4 +1,4 @@
-"""From a file to a suite: telling its kind, and writing the result."""
+"""Converting a file: detecting which tool it is for, and writing the suite."""
 
 import io
 import textwrap
@@ -39,7 +39,7 @@ class Conversion:
     left_out: list[LeftOut]
 
     def remarks(self) -> list[str]:
-        """Lines that are safe for a terminal and for comments. No left-out value is in them."""
+        """Notes that are safe to print and to write as comments. They quote no dropped value."""
         lines = [f"Converted from {self.source}, as a config for {KINDS[self.kind][0]}."]
         lines += [f"- {note}" for note in self.notes]
         lines.append("Not carried over:" if self.left_out else "Every key was carried over.")
@@ -47,7 +47,7 @@ class Conversion:
         return ["".join(x if x.isprintable() else ascii(x)[1:-1] for x in line) for line in lines]
 
     def text(self) -> str:
-        """The suite's file."""
+        """The text of the suite file."""
         comments = [
             textwrap.fill(
                 line,
@@ -69,7 +69,7 @@ class Conversion:
 
 
 def convert_file(path: Path, kind: str | None = None) -> Conversion:
-    """`kind` is a key of KINDS, and is told from the file's keys unless given."""
+    """`kind` is a key of KINDS, and by default is detected from the file's keys."""
     text, draft = read_text(path, MAX_BYTES), Draft(path.absolute().parent)
     command = None
     if path.suffix.lower() not in (".json", ".yaml", ".yml") and looks_like_arguments(text):

@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON."""
+"""Converting DeepSpeed's JSON config."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ _OPTIMIZERS = {name: name for name in ("adam", "adamw", "adagrad", "sgd", "muon"
 }
 _SHAPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _TRAINER = {"batch_size": 8, "lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8}
-"""What "auto" becomes, with no training arguments to say otherwise."""
+"""Trainer's defaults, which "auto" takes when no training arguments are given."""
 
 
 def convert(config: Config, draft: Draft) -> None:
@@ -45,7 +45,7 @@ def convert(config: Config, draft: Draft) -> None:
 
 
 def apply(config: Config, draft: Draft) -> None:
-    """Put the file over the draft, in which "auto" finds its values."""
+    """Apply the config to the draft. "auto" keeps the draft's values."""
     zero = config.peek("zero_optimization")
     if as_switch(zero) is not None:  # the oldest spelling of stage 1
         start_engine(draft, int(config.take("zero_optimization", FLAG)))

@@ -1,4 +1,4 @@
-"""The suite that a config is becoming."""
+"""The suite under construction while a config is converted."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from optlab.schema.settings import Train
 
 STAND_IN = {"name": "gpt", "size": "small"}
 STAND_IN_MODULES = ("blocks", "attn", "qkv", "mlp")
-"""Parts of the names of its modules that a config may mean too."""
+"""Module names of the stand-in model that a config may also refer to."""
 
 
 class Draft:
@@ -49,7 +49,7 @@ class Draft:
     def set_option(
         self, axis: str, option: str, config: Config, key: str, default: Any = None
     ) -> None:
-        """Carry a key into an option of the axis's technique, if that has such an option."""
+        """Convert a key into an option of the axis's technique, if it has that option."""
         chosen, name = self.axes.setdefault(axis, {"name": self.name_of(axis)}), self.name_of(axis)
         if "target" in chosen:
             name = chosen["target"]
@@ -65,7 +65,7 @@ class Draft:
         self.seed = config.take("seed", WHOLE)
 
     def set_ranks(self, config: Config, key: str) -> None:
-        """The engine's ranks, or plain data parallelism."""
+        """Set DeepSpeed's number of ranks, or else choose DDP."""
         ranks = config.take(key, COUNT) if str(config.peek(key)) not in ("gpu", "cpu") else None
         if ranks and self.name_of("parallel") != "single":
             self.axes["parallel"]["ranks"] = ranks
@@ -73,7 +73,10 @@ class Draft:
             self.attempt("parallel", {"name": "ddp", "ranks": ranks}, config, key)
 
     def choose_optimizer(self, name: str | None, config: Config, key: str) -> bool:
-        """False if optlab has no counterpart, so that AdamW stands in, and the list says so."""
+        """Returns False if optlab has no counterpart.
+
+        AdamW is then used, and the key is reported.
+        """
         if name is not None:
             self.choose("optimizer", name)
             if ":" not in name or not self.conflicts({"optimizer": self.axes["optimizer"]}):
@@ -87,7 +90,7 @@ class Draft:
         return False
 
     def attempt(self, axis: str, choice: dict[str, Any], config: Config, key: str) -> bool:
-        """Choose a technique, unless it cannot run beside what is already chosen."""
+        """Choose a technique, unless it conflicts with those already chosen."""
         if self.name_of(axis) != catalog.default(axis).name:
             fault = f"the suite takes one value of {axis}, and has {self.name_of(axis)}"
         else:
@@ -103,7 +106,7 @@ class Draft:
         return not fault
 
     def attempt_workload(self, options: dict[str, Any], config: Config, *keys: str) -> bool:
-        """Change the stand-in, unless its loader refuses."""
+        """Set options of the stand-in workload, unless they are invalid for it."""
         try:
             load_suite({"workload": self.workload | options})
         except InputError as error:
@@ -116,7 +119,7 @@ class Draft:
     def conflicts(self, axes: dict[str, dict[str, Any]]) -> list[str]:
         """Why no machine could run these techniques together."""
         try:
-            # The config's own model stays out, since loading that would reach for the hub.
+            # Leave out the config's own model, since loading it would contact the hub.
             suite = {"workload": STAND_IN, "train": self.train, "matrix": axes}
             loaded = load_suite(suite, backends=lambda *_: [axes["compile"]["name"]])
         except InputError as error:

@@ -21,11 +21,11 @@ KEYS = frozenset(
     | {"memory_efficient_fp16", "memory_efficient_bf16", "fp16_no_flatten_grads", "update_freq"}
     | {"clip_norm", "max_update", "max_tokens", "warmup_updates", "adam_betas"}
 )
-# fairseq's Adam decays the weights apart from the gradient, as AdamW does.
+# fairseq's Adam uses decoupled weight decay, like AdamW.
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "adagrad": "adagrad"}
 _SHAPES = {"fixed": "constant", "polynomial_decay": "linear", "cosine": "cosine"}
 _SPLIT_NUMBER = r"(?<![\w.+-])(0,\d+|\d+,0\d+|\d+,\d+[eE][-+]?\d+)(?![\d.])"
-"""A comma that is a decimal one, since no list of rates, betas or counts looks like this."""
+"""Matches decimal commas. No list of rates, betas or counts looks like this."""
 _SWITCHES = ("fp16", "bf16", "amp", "memory_efficient_fp16", "fp16_no_flatten_grads")
 
 
@@ -38,8 +38,8 @@ class _Options:
 
     def __call__(self, *names: str) -> tuple[Config, str]:
         found = [(each, name) for name in names for each in self.sections if name in each.names()]
-        settled = [(each, name) for each, name in found if each.has(name)]
-        return (settled or found or [(self.sections[0], names[0])])[0]
+        with_value = [(each, name) for each, name in found if each.has(name)]
+        return (with_value or found or [(self.sections[0], names[0])])[0]
 
     def take(self, name: str, option: Option, default: Any = None) -> Any:
         return self(name)[0].take(name, option, default)

@@ -76,7 +76,10 @@ def convert_optimizer(config: Config, draft: Draft, defaults: dict[str, Any]) ->
 
 
 def step_per_parameter(config: Config, draft: Draft) -> None:
-    """Last, since it rules out much else, and the updates are the same without it."""
+    """Choose in-backward updates.
+
+    Called last, since they conflict with much and change no result.
+    """
     choice = {"name": "in-backward"}
     if "galore" not in draft.name_of("optimizer"):
         return

@@ -36,7 +36,7 @@ def convert(config: Config, draft: Draft) -> None:
         draft.set_train(setting, section, key, option, default)
     convert_workload(config, draft)
     _loading(trainer, draft)
-    # The section had the first name while it switched that one library.
+    # Older versions named this section `bitsandbytes`.
     switches = config.section(config.first("bitsandbytes", "optimizations"))
     if config.has("bitsandbytes") and config.has("optimizations"):
         switches, older = config.section("optimizations"), switches
@@ -93,7 +93,7 @@ def _engine(trainer: Config, draft: Draft) -> None:
 
 
 def _library(switches: Config) -> str | None:
-    """The library that replaces torch's classes. bitsandbytes goes before D-Adaptation."""
+    """The library that replaces torch's classes. bitsandbytes takes priority over D-Adaptation."""
     bitsandbytes = switches.take(switches.first("bitsandbytes", "enabled"), FLAG)
     dadaptation = switches.take("dadaptation", FLAG)
     if bitsandbytes and dadaptation:
@@ -168,7 +168,7 @@ def _schedule(hyper: Config, draft: Draft) -> None:
 
 
 def _layers(switches: Config, library: str | None, draft: Draft) -> None:
-    """The suite has one value of `layers`, so linears go before embeddings."""
+    """A suite has one value of `layers`, so linears take priority over embeddings."""
     bitnet = switches.take("bitnet", FLAG)
     swaps = library == "bitsandbytes"
     linear = switches.take("linear", FLAG, bool(swaps or bitnet))

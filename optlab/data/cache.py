@@ -1,4 +1,4 @@
-"""Things that are worked out once and kept: prepared data, and the digests of large files."""
+"""The disk cache of prepared data and of large files' hashes."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from optlab.files import cache_folder, file_digest, replacing, write_text
 _VERSION = 1
 """Part of every key, so a release that prepares data differently never reads older entries."""
 _LARGE_BYTES = 1 << 21
-_SETTLED_SECONDS = 2
+_MIN_AGE_SECONDS = 2
 
 Facts = dict[str, Any]
 
@@ -26,17 +26,17 @@ def key_of(value: Any) -> str:
 
 
 def prepared(key: Any, write: Callable[[Path], Facts]) -> tuple[Path, Facts]:
-    """The file that `write` fills and the facts that it returns, made once for each key.
+    """The cached file for a key and its metadata. On a miss, `write` creates both.
 
-    Processes that ask at the same time wait for the first. A damaged entry is made again.
+    Concurrent processes wait for the first one. A corrupt entry is rebuilt.
     """
     path = cache_folder() / "prepared" / f"{key_of([_VERSION, key])}.bin"
-    if (facts := _facts_of(path)) is not None:
+    if (facts := _read_metadata(path)) is not None:
         return path, facts
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if (facts := _facts_of(path)) is None:
+            if (facts := _read_metadata(path)) is None:
                 with replacing(path) as temporary:
                     temporary.touch()
                     facts = write(temporary)
@@ -54,7 +54,7 @@ def unwritable(error: OSError) -> InputError:
     )
 
 
-def _facts_of(path: Path) -> Facts | None:
+def _read_metadata(path: Path) -> Facts | None:
     try:
         entry = json.loads(path.with_suffix(".json").read_bytes())
         return dict(entry["facts"]) if path.stat().st_size == entry["bytes"] else None
@@ -63,13 +63,13 @@ def _facts_of(path: Path) -> Facts | None:
 
 
 def remembered_digest(path: Path, digest: Callable[[Path], str] = file_digest) -> str:
-    """A file's digest. That of a large file is kept for as long as its size and times stay."""
+    """A file's hash. For a large file it is cached by size and modification time."""
     try:
         status = path.stat()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     # A file written just now can change again within the same tick of the file system's clock.
-    if status.st_size < _LARGE_BYTES or time.time() - status.st_mtime < _SETTLED_SECONDS:
+    if status.st_size < _LARGE_BYTES or time.time() - status.st_mtime < _MIN_AGE_SECONDS:
         return digest(path)
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     note = cache_folder() / "digests" / key_of([str(path.resolve()), digest.__name__, stamp])

@@ -1,4 +1,4 @@
-"""Text as tokens, split into a part to train on and a part to validate on."""
+"""Tokenized text, split into training and validation sets."""
 
 import inspect
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Part:
     origin: str
     """Where they come from, for messages."""
     lengths: Stored | None = None
-    """For pairs, a row for each: the tokens of its prompt and of its completion."""
+    """For prompt/completion pairs, the two lengths of each pair."""
 
     def split(self) -> tuple["Part", "Part"]:
         """The first 90% of the tokens or pairs, and the rest."""
@@ -46,7 +46,7 @@ class Corpus:
     """One more than the largest id that the tokenizer gives, or that the files hold."""
 
     def require(self, window: int) -> None:
-        """Refuse a corpus in which either part lacks one pair, or one window of tokens."""
+        """Raise unless both splits have at least one pair, or one window of tokens."""
         for part in (self.val, self.train):
             if part.lengths is not None and len(part.lengths) == 0:
                 raise InputError(f"{part.origin} holds no pair. Give at least two, or val_data.")
@@ -87,14 +87,14 @@ def load(
     else:
         if isinstance(tokenizer, str) and tokenizer not in tokenizers.BUILT_IN:
             tokenizer = hub.tokenizer(tokenizer)
-        job = _Job(sources, fields, kind == "pairs", tokenizer, trust_remote_code)
+        job = _Tokenization(sources, fields, kind == "pairs", tokenizer, trust_remote_code)
         parts, vocab = job.parts()
     train, val = parts if val_data else Part(parts[0].tokens, data, parts[0].lengths).split()
     return Corpus(train, val, vocab)
 
 
 def split_options(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A workload's options as those that `load` takes, and the rest."""
+    """Split a workload's options into those that `load` takes, and the rest."""
     ours = inspect.signature(load).parameters
     rest = {key: value for key, value in options.items() if key not in ours}
     return {key: value for key, value in options.items() if key in ours}, rest
@@ -119,8 +119,10 @@ def kind_of(sources: list[Source], fields: Fields) -> str:
 
 
 @dataclass(frozen=True)
-class _Job:
-    """Tokenizing some sources into one file: for each, its tokens and then its pairs' lengths."""
+class _Tokenization:
+    """Tokenizes sources into one cache file, which holds each one's tokens and then its pair
+    lengths.
+    """
 
     sources: list[Source]
     fields: Fields
@@ -178,7 +180,7 @@ class _Job:
         return sum(lengths), len(lengths) // 2
 
     def _encoded(self, source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[np.ndarray]:
-        """Runs of tokens in order; for pairs, each prompt and then its completion."""
+        """Chunks of tokens in order. For pairs, each prompt is followed by its completion."""
         if source.format == "text":
             yield from map(tokenizer.encode, documents.pieces(source))
             return

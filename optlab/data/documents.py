@@ -27,7 +27,7 @@ class Fields:
 
 
 def pieces(source: Source) -> Iterator[str]:
-    """A text without its byte-order mark and with Unix line ends, cut at the ends of lines."""
+    """The text in chunks of whole lines, without a byte-order mark and with Unix line ends."""
     if not source.paths:
         yield known.python_manual()
         return
@@ -45,7 +45,7 @@ def holds_pairs(source: Source, fields: Fields) -> bool:
         return False
     for line, record in _objects(source):
         if fields.prompt in record and fields.completion in record:
-            # Whoever names a text field wants that one.
+            # An explicitly named text field takes priority.
             return fields.text == Fields.text
         if fields.text in record:
             return False
@@ -58,7 +58,7 @@ def holds_pairs(source: Source, fields: Fields) -> bool:
 
 
 def records(source: Source, keys: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
-    """The line and the texts under these keys, of each record."""
+    """Each record's line number, and its values for these keys."""
     for line, record in _objects(source):
         texts = []
         for key in keys:
@@ -78,7 +78,7 @@ def records(source: Source, keys: tuple[str, ...]) -> Iterator[tuple[int, list[s
 def _objects(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     with _opened(source) as file:
         for line, text in enumerate(file, 1):
-            text = text.removeprefix("\ufeff")  # files that were joined keep their marks
+            text = text.removeprefix("\ufeff")  # concatenated files keep their byte-order marks
             if not text.strip():
                 continue
             _refuse_nul(text, source, line)

@@ -33,7 +33,7 @@ class Snapshot:
 
     @property
     def digest(self) -> str:
-        """Of all but the weights."""
+        """A hash of the config and tokenizer files, without the weights."""
         return self.commit or self._digest(_SMALL_FILES)
 
     def model_digest(self, pretrained: bool) -> str:
@@ -61,10 +61,13 @@ class Snapshot:
 def model(
     name: str, revision: str | None = None, *, folder: Path = Path(), refresh: bool = False
 ) -> Snapshot:
-    """Asks the hub only with `refresh`, or when the cache lacks the model, as does `tokenizer`."""
+    """Find a model.
+
+    Like `tokenizer`, it contacts the hub only with `refresh` or on a cache miss.
+    """
     found = _find(name, revision, folder, refresh)
     if not found.files(("config.json",)):
-        raise InputError(f"{found.name}: has no config.json, so it is no Hugging Face model")
+        raise InputError(f"{found.name}: has no config.json, so it is not a Hugging Face model")
     return found
 
 
@@ -73,7 +76,7 @@ def tokenizer(name: str, *, folder: Path = Path(), refresh: bool = False) -> Sna
 
 
 def with_tokenizer(found: Snapshot) -> Snapshot:
-    # Without these files, transformers builds a tokenizer with no vocabulary and says nothing.
+    # Without these files, transformers silently builds a tokenizer with no vocabulary.
     if not found.files((*_VOCABULARIES, "tokenizer_config.json")):
         raise InputError(
             f"{found.name}: holds no tokenizer. Set tokenizer to char, byte, or the name or "
@@ -87,7 +90,7 @@ def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snaps
     if path.is_dir():
         return Snapshot(str(path), path)
     if path.exists() or name.startswith((".", "~")) or Path(name).is_absolute():
-        raise InputError(f"{path}: is no folder. Name a folder that save_pretrained wrote.")
+        raise InputError(f"{path}: is not a folder. Name a folder that save_pretrained wrote.")
     from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -114,8 +117,8 @@ def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snaps
         if constants.HF_HUB_OFFLINE:
             cause = "offline mode is on, and the Hugging Face cache lacks it. Unset HF_HUB_OFFLINE"
         else:
-            cause = f"the Hugging Face hub did not give it: {first_line(error)}. Check the name"
-        raise InputError(f"'{name}': {path} is no folder; {cause}, or name a folder.") from None
+            cause = f"the Hugging Face hub request failed: {first_line(error)}. Check the name"
+        raise InputError(f"'{name}': {path} is not a folder; {cause}, or name a folder.") from None
 
 
 def first_line(error: Exception) -> str:

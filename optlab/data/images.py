@@ -1,4 +1,4 @@
-"""Labelled images in one layout, split into a part to train on and a part to validate on."""
+"""Labelled images in NCHW layout, split into training and validation sets."""
 
 import math
 from collections.abc import Iterator
@@ -36,13 +36,13 @@ class ImageSet:
     """Channels, height and width."""
     classes: int
     mean: list[float]
-    """Of each channel over the training images, as is `std`."""
+    """Per channel over the training images, like `std`."""
     std: list[float]
 
     def model_shape(
         self, channels: int | None, resolution: int | None, patch: int = 1
     ) -> tuple[int, int, int]:
-        """What the model sees: the images' own shape, unless another is asked for."""
+        """The model's input shape: the images' own, unless `channels` or `resolution` is set."""
         own, height, width = self.shape
         if channels not in (None, own) and own != 1:
             raise InputError(f"channels is {channels}, but the images have {own}. Set it to {own}.")
@@ -77,13 +77,16 @@ def load(data: str, val_data: str | None = None) -> ImageSet:
 
 
 def _held_out(count: int) -> np.ndarray:
-    """A fixed, scattered fifth. Files are often sorted by class, so their tail would not do."""
+    """A fixed random fifth for validation.
+
+    Files are often sorted by class, so the tail is biased.
+    """
     # RandomState's stream, unlike Generator's, is the same in every release of NumPy.
     return np.random.RandomState(0).permutation(count) < max(count // 5, 1)
 
 
 @dataclass(frozen=True)
-class _Split:
+class _RawSplit:
     """Images and labels as a file has them."""
 
     origin: str
@@ -112,7 +115,7 @@ class _Split:
         return "u1" if self.images.dtype == np.uint8 else "<f4"
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of images with channels first, each with the index of its first."""
+        """Chunks of channels-first images, each with its start index."""
         shape = self.shape()
         rows = max(_BLOCK_VALUES // math.prod(shape), 1)
         for start in range(0, len(self.images), rows):
@@ -147,14 +150,17 @@ class _Split:
 def _write(sources: list[Source], path: Path) -> Facts:
     with ExitStack() as stack:
         found = [
-            [_Split(source.name, *pair) for pair in stack.enter_context(image_files.opened(source))]
+            [
+                _RawSplit(source.name, *pair)
+                for pair in stack.enter_context(image_files.opened(source))
+            ]
             for source in sources
         ]
         splits = found[0] if len(found) == 1 else [found[0][0], found[1][-1]]
         return _convert(splits, path)
 
 
-def _convert(splits: list[_Split], path: Path) -> Facts:
+def _convert(splits: list[_RawSplit], path: Path) -> Facts:
     train, val = splits[0], splits[-1]
     shape = train.shape()
     if val.shape() != shape:

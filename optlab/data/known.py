@@ -17,7 +17,7 @@ from optlab.files import cache_folder, read_text, replacing
 
 _TIMEOUT_SECONDS = 30
 _LARGEST_BYTES = 256 << 20
-"""Far above any published file, so that an answer without end cannot fill the disk."""
+"""Far above any real file's size, so that an endless response cannot fill the disk."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,15 @@ class Published:
     name: str
     url: str
     sha256: str
-    """Of the unpacked bytes of a .gz file, since distributions compress theirs anew; else of the
-    text, so that a copy with other line ends is the same file."""
+    """For a .gz file, the hash of the decompressed bytes, since distributions recompress them.
+
+    Otherwise the hash of the text with Unix line ends.
+    """
     subfolder: str = ""
     system_folders: tuple[str, ...] = ()
 
     def find(self) -> Path:
-        """The checked file: from OPTLAB_DATA, the system's folders, the cache, or its address."""
+        """The verified file: from OPTLAB_DATA, a system folder, the cache, or a download."""
         if given := os.environ.get("OPTLAB_DATA"):
             folder = Path(os.path.expanduser(given)).absolute()
             for path in (folder / self.subfolder / self.name, folder / self.name):
@@ -70,7 +72,10 @@ class Published:
             raise unwritable(error) from None
 
     def _blocks(self) -> Generator[bytes, None, None]:
-        """Apart from the writing, so that a full disk is not taken for a lost connection."""
+        """Download in blocks.
+
+        Separate from writing, so a full disk is not reported as a network error.
+        """
         from http.client import HTTPException
         from urllib.error import HTTPError
         from urllib.request import urlopen
@@ -80,7 +85,7 @@ class Published:
             with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as response:
                 while block := response.read(1 << 16):
                     if (received := received + len(block)) > _LARGEST_BYTES:
-                        raise self._failure("the answer is far larger than the published file")
+                        raise self._failure("the response is far larger than the published file")
                     yield block
         except HTTPError as error:
             error.close()
@@ -142,7 +147,7 @@ FASHION_MNIST = (
 
 
 def python_manual() -> str:
-    """The reference manual that every Python holds. It differs between versions."""
+    """The reference manual that ships with Python. It differs between versions."""
     try:
         from pydoc_data.topics import topics
     except ImportError:

@@ -25,7 +25,7 @@ Located = tuple[dict[str, Any], dict[str, str]]
 
 
 def text(options: Options, folder: Path) -> Located:
-    """For gpt and llama."""
+    """Locate the inputs of gpt and llama."""
     located, digests, sources = _find_data(options, folder, TEXT_NAMES)
     _find_tokenizer(located, digests, folder)
     if (tokens := _check_text(located, sources)) is not None:
@@ -35,7 +35,7 @@ def text(options: Options, folder: Path) -> Located:
 
 
 def images(options: Options, folder: Path) -> Located:
-    """For mlp, vit and resnet."""
+    """Locate the inputs of mlp, vit and resnet."""
     located, digests, sources = _find_data(options, folder, IMAGE_NAMES)
     if _readable(sources):
         found = image_sets.load(located["data"], located.get("val_data"))
@@ -91,7 +91,10 @@ def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Pa
 
 
 def _check_text(located: Options, sources: list[Source]) -> corpus.Corpus | None:
-    """The corpus, unless making it needs torch; then its files are only read through, once."""
+    """Load the corpus.
+
+    If tokenizing would import torch, only validate the files and return None.
+    """
     if not _readable(sources):
         return None
     given, _ = corpus.split_options(located)
@@ -135,5 +138,5 @@ def _readable(sources: list[Source]) -> bool:
 
 
 def _installed(module: str) -> bool:
-    """Without an optional package the catalog makes the cell unavailable, and the suite goes on."""
+    """A missing optional package is no error here: the catalog marks the cell unavailable."""
     return importlib.util.find_spec(module) is not None

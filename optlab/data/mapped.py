@@ -1,4 +1,4 @@
-"""Arrays that live in files."""
+"""Arrays that are stored in files."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -13,9 +13,9 @@ MAP_FROM_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Stored:
-    """An array at some place in a file, read on first use and memory-mapped when large.
+    """An array at an offset in a file, read on first use and memory-mapped when large.
 
-    Pickling sends the place and not the values, so loader processes share the file's pages.
+    Pickling sends the location and not the values, so loader processes share the file's pages.
     """
 
     path: Path

@@ -10,8 +10,8 @@ from optlab.errors import InputError
 def path_from(folder: Path, value: str) -> Path:
     """An absolute path. Links stay unresolved, since a link's name tells the format.
 
-    A suite travels between systems, so where nothing has the name as written, it is tried with
-    Windows's backslashes as slashes, and with accents composed or, as on macOS, decomposed.
+    Suites move between systems. If the name does not exist as written, this tries it with
+    backslashes as slashes, and in both Unicode normal forms (macOS uses NFD).
     """
     slashed = value.replace("\\", "/")
     spellings = (value, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))
@@ -29,7 +29,7 @@ def path_from(folder: Path, value: str) -> Path:
 
 
 def existing(folder: Path, value: str) -> Path | None:
-    """The same for text that need not be a path at all."""
+    """Like `path_from`, but None unless the file exists. `value` need not be a path."""
     try:
         path = path_from(folder, value)
     except InputError:

@@ -1,4 +1,4 @@
-"""What the options `data` and `val_data` name."""
+"""Resolving the options `data` and `val_data` to files."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ _FORMATS = {
 
 @dataclass(frozen=True)
 class Source:
-    """Data that has been found."""
+    """A resolved data set."""
 
     name: str
     """A known name, or an absolute path."""
@@ -50,7 +50,7 @@ class Source:
 
 
 def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
-    """The data set that one of `names` means, or else the file at a path from `folder`."""
+    """The built-in data set of that name, or else the file at that path from `folder`."""
     for spelling, name in names.items():
         if canonical(spelling) == canonical(value):
             return _named(name)
@@ -59,7 +59,9 @@ def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
         raise InputError(f"{path}: is a folder. Name one file.")
     if not path.is_file():
         hint = "" if Path(value).suffix else f" {suggest(value, dict.fromkeys(names.values()))}"
-        raise InputError(f"'{value}' is no data set for this model, and {path} is no file.{hint}")
+        raise InputError(
+            f"'{value}' is not a built-in data set for this model, nor is {path} a file.{hint}"
+        )
     form = _FORMATS.get(path.suffix.lower(), "text")
     return Source(str(path), form, (path,), remembered_digest(path))
 
@@ -99,7 +101,7 @@ def open_hdf5(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_rows(origin: Path | str, array: Any, start: int, count: int) -> Any:
-    """Rows of an array or an HDF5 dataset, whose damage shows only when they are read."""
+    """Rows of an array or an HDF5 dataset. Corruption in HDF5 shows only on reading."""
     try:
         return array[start : start + count]
     except (OSError, MemoryError) as error:

@@ -46,7 +46,7 @@ def _bin(path: Path, dtype: str) -> Stored:
     count, left = divmod(size - offset, np.dtype(code).itemsize)
     if left:
         raise InputError(
-            f"{path}: its {size:,} bytes are no whole number of {np.dtype(code).name} tokens. "
+            f"{path}: its {size:,} bytes are not a whole number of {np.dtype(code).name} tokens. "
             "Set token_dtype to the type that it was written with."
         )
     stream = Stored(path, code, (count,), offset)
@@ -94,7 +94,7 @@ def _require_ids(path: Path, array: Any) -> None:
 
 
 def _blocks(path: Path, array: Any) -> Iterator[np.ndarray]:
-    """The values in order, checked."""
+    """The token ids in chunks, with their range checked."""
     if array.size == 0:
         raise InputError(f"{path}: is empty")
     row = math.prod(array.shape[1:])
@@ -105,6 +105,6 @@ def _blocks(path: Path, array: Any) -> Iterator[np.ndarray]:
             place = int(np.argmax((block < 0) | (block.astype(np.int64) >= _MOST_TOKENS)))
             hint = " Check token_dtype." if path.suffix.lower() == ".bin" else ""
             raise InputError(
-                f"{path}: token {start * row + place:,} is {block[place]}, which is no id.{hint}"
+                f"{path}: token {start * row + place:,} is {block[place]}, out of range.{hint}"
             )
         yield block

@@ -17,7 +17,7 @@ class Tokenizer(Protocol):
     """The token that follows each record."""
 
     def encode(self, text: str, *, prompt: bool = False) -> np.ndarray:
-        """A prompt gets the marks that a pretrained model expects around its input."""
+        """With `prompt`, add the special tokens that a pretrained model expects."""
 
 
 class Characters:

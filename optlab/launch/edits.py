@@ -12,7 +12,10 @@ from optlab.schema.trial import Cell, Choice
 
 
 def edits(cell: Cell) -> list[str]:
-    """A clause for each. Only local files are read: a hub's model is pinned to its commit."""
+    """A phrase for each file edited since planning.
+
+    Hub models are pinned to a commit and skipped.
+    """
     changes = []
     for choice in (cell.workload, *cell.choices.values()):
         try:
@@ -29,7 +32,7 @@ def _edited(choice: Choice) -> Iterator[str]:
         code = find_user_code(choice.target, folders[-1] if folders else Path.cwd())
         if code.digest != choice.digests["target"]:
             yield choice.target
-    # The files in the user's own options are no part of the id. Each result records theirs.
+    # Files named by user options are not part of the id. Each result records their hashes.
     for name in choice.technique.options:
         path = Path(str(choice.options.get(name)))
         if name in choice.digests and path.is_absolute():
@@ -46,7 +49,7 @@ def _digest(choice: Choice, name: str, path: Path) -> str:
 
 
 def drift(cell: Cell, host: Host) -> str | None:
-    """Why a result from this host, now, would not be that of the cell that its id names."""
+    """What changed in a cell's libraries or files while its Slurm job was queued, or None."""
     changes = [
         f"{name} went from {version} to {host.packages.get(name, 'absent')}"
         for name, version in cell.versions.items()

@@ -26,7 +26,7 @@ class Lane:
 
 
 def on_each(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answer]:
-    """Work on all the lanes at once. An interrupt, or an error in one, stops them all."""
+    """Run `work` on every lane in parallel. An interrupt or an error in one stops them all."""
     futures: dict[Lane, Future[Answer]] = {}
 
     def stop() -> None:
@@ -60,9 +60,9 @@ class LocalLauncher(Launcher):
         return on_each(lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))[0]
 
     def drain(self, waiting: deque[Trial], workers: Workers, device: str) -> list[Result]:
-        """Run trials until none is waiting. One that another run holds goes to the back."""
+        """Run trials until the queue is empty. A trial locked by another run is requeued."""
         results = []
-        met: set[str] = set()
+        requeued: set[str] = set()
         while not workers.stopped:
             try:
                 trial = waiting.popleft()  # other threads may take from the same queue
@@ -77,9 +77,9 @@ class LocalLauncher(Launcher):
                 results.append(result)
                 continue
             waiting.append(trial)
-            if trial.id in met:
+            if trial.id in requeued:
                 time.sleep(_POLL_SECONDS)
-            met.add(trial.id)
+            requeued.add(trial.id)
         return results
 
     def _run(self, trial: Trial, workers: Workers, device: str) -> Result:

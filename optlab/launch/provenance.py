@@ -1,4 +1,4 @@
-"""Which code a run came from."""
+"""The optlab version and git commit that a run came from."""
 
 import subprocess
 from pathlib import Path
@@ -8,7 +8,7 @@ from optlab.schema.result import Provenance
 
 
 def provenance_of(folder: Path) -> Provenance:
-    """Dirty means that a tracked file has changed, so that new results do not make it so."""
+    """Only tracked files count as dirty, so that new results do not."""
     commit = _git(folder, "rev-parse", "HEAD")
     changes = _git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
     dirty = None if changes is None else bool(changes)

@@ -1,4 +1,4 @@
-"""One part of a suite's trials, for a scheduler that optlab does not drive."""
+"""Splitting a suite's trials into shards, for schedulers other than Slurm."""
 
 import re
 from dataclasses import dataclass
@@ -31,10 +31,10 @@ class Shard:
         return cls(int(match[1]), int(match[2]))
 
     def places(self, trials: list[Trial]) -> frozenset[Place]:
-        """This shard's part of all the suite's trials.
+        """This shard's share of the suite's trials.
 
-        Trials come seed by seed and a shard takes a stretch of them, so that cells meet on one
-        machine. Dealing them out in turn could give each cell a machine of its own.
+        Trials are ordered by seed and a shard takes a contiguous range, so that cells are compared
+        on the same machine. Round-robin could put each cell on a different one.
         """
         return frozenset(
             place_of(trial)

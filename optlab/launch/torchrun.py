@@ -1,4 +1,4 @@
-"""Running under torchrun: rank 0 runs the suite, and the others take their part in its trials."""
+"""Running under torchrun: rank 0 runs the suite, and the other ranks join its trials."""
 
 import dataclasses
 import os
@@ -37,7 +37,7 @@ def open_workers(spread: LaunchOptions) -> Workers:
 
 
 def follow() -> None:
-    """Take this process's rank in each trial that rank 0 announces, until it has no more."""
+    """Join each trial that rank 0 announces, until it signals the end."""
     # torchrun ends a run with SIGTERM, and a trial may then want to save.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), _Member() as member:
@@ -74,16 +74,16 @@ class _Member(Workers):
             for answer in ended["ranks"]
             if answer.get("exit_code") != ABANDONED
         ]
-        news: dict[str, Any] = {f"answer/{self.round}/{self.rank}": ended} if self.rank else {}
+        updates: dict[str, Any] = {f"answer/{self.round}/{self.rank}": ended} if self.rank else {}
         if not ended["ranks"] or any(x.get("failed") or "exit_code" in x for x in ended["ranks"]):
-            news[f"failed/{self.round}"] = True
-        if news:
-            self.put(news)
+            updates[f"failed/{self.round}"] = True
+        if updates:
+            self.put(updates)
         return ended
 
 
 class Leader(_Member):
-    """Rank 0's workers. Of a job's several ranks, each process of torchrun's starts one."""
+    """Rank 0's workers. In a distributed job, each torchrun process starts one rank."""
 
     def run(
         self,
@@ -117,7 +117,7 @@ class Leader(_Member):
         return ended
 
     def host(self, device: str) -> Host:
-        """With a device for each process, though some are on other machines."""
+        """The host, counting a device for each torchrun process, even on other machines."""
         host = super().host(device)
         if host.device == "cpu" or host.device_count < int(os.environ["LOCAL_WORLD_SIZE"]):
             return host

@@ -69,14 +69,14 @@ class Workers:
         ranks: int = 1,
         progress: Callable[[dict[str, Any]], None] = lambda progress: None,
     ) -> dict[str, Any]:
-        """Call `target(job)` in each rank, and return the supervisor's account of how it ended."""
+        """Call `target(job)` in each rank, and return the supervisor's report of how it ended."""
         command = {"target": target, "payload": payload, "timeout": timeout, "ranks": ranks}
         try:
             with self._sending:
                 if self.stopped:
                     raise KeyboardInterrupt
                 if self._process is not None and self._process.poll() is not None:
-                    self.close()  # it was killed between jobs, which is no fault of this one
+                    self.close()  # it was killed between jobs, so restart it
                 self.start()
                 self._send(command)
             try:
@@ -100,7 +100,7 @@ class Workers:
     def call(
         self, target: str, payload: dict[str, Any], timeout: float | None = None
     ) -> dict[str, Any]:
-        """The answer of a job that is expected to work."""
+        """Run a job that is expected to succeed, and return its result."""
         ended = self.run(target, payload, timeout=timeout)
         if ended["stopped"] == "timeout":
             raise InputError(f"A worker gave no answer within train.timeout, {timeout:g} s.")
@@ -126,7 +126,7 @@ class Workers:
         ]
 
     def interrupt(self) -> None:
-        """Ask the running job to stop; asked twice, it is killed. Any thread may call this."""
+        """Ask the running job to stop. A second call kills it. Thread-safe."""
         with self._sending:
             if self._process is not None:
                 self._send({"stop": True})
@@ -155,7 +155,7 @@ class Workers:
         self._output.close()
 
     def start(self) -> None:
-        """Let the server import torch while the caller does other work."""
+        """Start the server early, so that it imports torch while the caller does other work."""
         if self._process is not None:
             return
         if os.name != "posix":

@@ -104,7 +104,7 @@ class StableEmbedding(_FullState, bnb.nn.StableEmbedding):
     norm: nn.Module
 
     def forward(self, input: Tensor) -> Tensor:
-        # The library's feeds fp32 to the norm, which fails once the model is cast to half.
+        # The library's forward feeds fp32 to the norm, which fails in a half-precision model.
         return self.norm(nn.Embedding.forward(self, input))
 
 
@@ -156,7 +156,7 @@ def embedding(layer: Any, *, stable: bool) -> nn.Module:
 
 
 def _release_input(node: Any) -> None:
-    """The library pins each input to its graph node, where checkpointing cannot free it.
+    """Drop the input that the library keeps on its graph node, where checkpointing cannot free it.
 
     Only the weight's gradient reads it, and a frozen layer has none.
     """

@@ -167,10 +167,10 @@ def _contexts(block: nn.Module) -> tuple[Any, Any]:
         # Statistics and counters are vectors and scalars. Masks and tables are too large to copy.
         if buffer is not None and buffer.ndim <= 1 and module.training
     ]
-    return nullcontext(), _BuffersAsBefore(before)
+    return nullcontext(), _RestoredBuffers(before)
 
 
-class _BuffersAsBefore:
+class _RestoredBuffers:
     """A class, not a generator, since a retained graph enters it once for each backward pass."""
 
     def __init__(self, before: list[tuple[nn.Module, str, Tensor]]) -> None:

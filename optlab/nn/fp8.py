@@ -77,7 +77,7 @@ def why_not_aligned(layer: nn.Module, multiple: int) -> str | None:
 
 
 def on_aligned_rows(forward: Callable[[Tensor], Tensor], x: Tensor, multiple: int) -> Tensor:
-    """Run a layer on a whole multiple of tokens, which the weight gradient's matmul needs.
+    """Pad the tokens to a multiple, which the weight gradient's FP8 matmul needs, and run a layer.
 
     Rows of zeros change no scale and no gradient. Without them a short last batch would fail.
     """

@@ -96,7 +96,7 @@ def _has_cuda() -> bool:
 
 def _build_recipe(name: str, settings: dict[str, Any]) -> Any:
     kind = getattr(recipes, name)
-    # The recipes are pydantic dataclasses, which drop an unknown keyword without a word.
+    # The recipes are pydantic dataclasses, which drop an unknown keyword silently.
     for key in settings:
         if key not in kind.__dataclass_fields__:
             raise ValueError(f"{name} has no option {key!r}")

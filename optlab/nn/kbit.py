@@ -15,7 +15,7 @@ _PACKED_PARAMETERS = ("Params4bit", "Int8Params")
 
 
 def prepare_kbit(model: nn.Module, *, input_grads: bool = True) -> nn.Module:
-    """Ready a quantized model for adapters, in place, and return it.
+    """Prepare a quantized model for adapters, in place, and return it.
 
     It freezes everything but LoRA's weights, and keeps the norms in fp32; they still return the
     dtype that they are given. Nothing else is cast, so quantized layers (bitsandbytes, GPTQ, AQLM,
@@ -28,7 +28,7 @@ def prepare_kbit(model: nn.Module, *, input_grads: bool = True) -> nn.Module:
         if not any(part.startswith("lora_") for part in name.split(".")):
             parameter.requires_grad_(False)
     for module in _unquantized(model):
-        if _is_norm(module) and not _is_pinned(module):
+        if _is_norm(module) and not _runs_in_fp32(module):
             module.float()
             module.forward = partial(_in_fp32, module.forward)
     if input_grads:
@@ -53,7 +53,7 @@ def cast_trainable(model: nn.Module, frozen_dtype: torch.dtype = torch.bfloat16)
             f"frozen_dtype must be torch.bfloat16 or torch.float16, not {frozen_dtype!r}"
         )
     for module in _unquantized(model):
-        keep = _is_pinned(module) or getattr(module, "running_mean", None) is not None
+        keep = _runs_in_fp32(module) or getattr(module, "running_mean", None) is not None
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad and keep:
                 module.float()
@@ -66,7 +66,7 @@ def cast_trainable(model: nn.Module, frozen_dtype: torch.dtype = torch.bfloat16)
 
 
 def is_quantized(module: nn.Module) -> bool:
-    """Whether this very module stores a weight as codes, to be read with scales of a set dtype."""
+    """Whether this module itself, not a child, stores a quantized weight."""
     if hasattr(module, "base_layer"):  # peft's wrappers pass on their layer's attributes.
         return False
     return any(hasattr(module, name) for name in _PACKED_ATTRIBUTES) or any(
@@ -90,7 +90,7 @@ def _is_norm(module: nn.Module) -> bool:
     return named and not module._modules and bool(sizes) and not hasattr(module, "in_features")
 
 
-def _is_pinned(module: nn.Module) -> bool:
+def _runs_in_fp32(module: nn.Module) -> bool:
     return getattr(module.forward, "func", None) is _in_fp32
 
 

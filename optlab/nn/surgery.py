@@ -1,4 +1,4 @@
-"""Swapping the layers of a built model without losing weights, ties or hooks."""
+"""Replacing the layers of a built model without losing weights, weight tying or hooks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -99,7 +99,7 @@ def autocast_input(x: torch.Tensor) -> torch.Tensor:
 
 
 def why_not_plain(layer: nn.Module) -> str | None:
-    """Why a replacement would compute something else than this layer does, or None."""
+    """Why a replacement would compute something other than this layer does, or None."""
     weight = layer._parameters.get("weight")
     if weight is None:
         return "its weight is computed by a parametrization or hook, which a swap would drop"

@@ -1,4 +1,4 @@
-"""Telling a DTensor from a plain tensor, and reaching its shard or its whole."""
+"""DTensor helpers: detecting one, and getting its local shard or its full tensor."""
 
 import sys
 from typing import Any
@@ -13,10 +13,10 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """The tensor that holds the memory: for a DTensor, this rank's shard itself and no view."""
+    """The tensor that owns the memory. For a DTensor that is the local shard itself, not a view."""
     return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
 def gathered(tensor: Any) -> Tensor:
-    """The whole tensor: for a DTensor, put together from every rank, so all of them must ask."""
+    """The full tensor. For a DTensor this is a collective, so every rank must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor

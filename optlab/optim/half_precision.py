@@ -1,4 +1,4 @@
-"""What the half-precision wrappers share: loss scale, clipping and overflow."""
+"""Base class of the half-precision wrappers: loss scaling, clipping and overflow handling."""
 
 import math
 import sys
@@ -20,10 +20,10 @@ AggregateNorm = Callable[[Tensor], Tensor]
 
 
 class _Pending:
-    """What is still to be applied to the gradients that exist now.
+    """The loss scale and multiplier not yet applied to the current gradients.
 
-    It remembers those very tensors, because `model.zero_grad()` drops them without telling us, and
-    their scale must not pass to the next ones.
+    It tracks the gradient tensors by identity, because `model.zero_grad()` drops them without
+    notice, and their scale must not apply to the next ones.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class _Pending:
     def remember(self, grads: list[Tensor]) -> None:
         self._grads = [(weakref.ref(grad), grad._version) for grad in grads]
 
-    def concerns(self, grads: list[Tensor]) -> bool:
+    def applies_to(self, grads: list[Tensor]) -> bool:
         return not {id(ref()) for ref, _ in self._grads}.isdisjoint(map(id, grads))
 
     def untouched(self, grads: list[Tensor]) -> bool:
@@ -156,7 +156,7 @@ class HalfPrecision(Wrapper):
         return [grad for param in self._params() if (grad := param.grad) is not None]
 
     def _current(self) -> _Pending:
-        if not self._pending.concerns(self._grads()):
+        if not self._pending.applies_to(self._grads()):
             self._pending = _Pending()
         return self._pending
 

@@ -1,4 +1,4 @@
-"""Stepping during the backward pass, so that the gradients never all exist at once."""
+"""Optimizer step in the backward pass, so that the gradients never all exist at once."""
 
 import weakref
 from collections.abc import Callable

@@ -23,7 +23,7 @@ from optlab.optim.wrapper import (
 
 
 class _Master:
-    """One fp32 tensor, and the half-precision parameters that it stands for."""
+    """One fp32 master tensor, and the half-precision parameters that it mirrors."""
 
     def __init__(self, params: list[Tensor], flat: bool) -> None:
         self.params = params
@@ -34,9 +34,9 @@ class _Master:
             for param, part in self.split(values):
                 part.copy_(param.detach())
         self.tensor = nn.Parameter(values) if flat else widened(params[0])
-        self._seen = self._stamps()
+        self._seen = self._versions()
 
-    def _stamps(self) -> list[tuple[int, int]]:
+    def _versions(self) -> list[tuple[int, int]]:
         # Assigning to `.data` changes the address, and leaves the version alone.
         return [(param._version, local(param).data_ptr()) for param in self.params]
 
@@ -48,18 +48,18 @@ class _Master:
         return [(p, part.view(p.shape)) for p, part in zip(self.params, parts, strict=True)]
 
     def read_model(self) -> None:
-        """Take over weights that were changed from outside, as by `model.load_state_dict`."""
-        if self._seen == (stamps := self._stamps()):
+        """Copy in weights that were changed externally, such as by `model.load_state_dict`."""
+        if self._seen == (versions := self._versions()):
             return
         for param, part in self.split(self.tensor):
             # Where the master still rounds to the weight, its low bits remain good.
             part.copy_(torch.where(part.to(param.dtype) == param, part, param.float()))
-        self._seen = stamps
+        self._seen = versions
 
     def write_model(self) -> None:
         for param, part in self.split(self.tensor):
             param.copy_(part)
-        self._seen = self._stamps()
+        self._seen = self._versions()
 
     def take_gradients(self, multiplier: float, release: bool) -> list[tuple[Tensor, Tensor]]:
         """Set the master's gradient. Returns the parts without one, and their present values."""
@@ -89,7 +89,7 @@ class MasterWeights(HalfPrecision):
     Parameters that are fp32 already are updated in place.
 
     Args:
-        params: Parameters or groups. ParamGroup keys reach the inner optimizer.
+        params: Parameters or groups. Group keys reach the inner optimizer.
         make_optimizer: Called once with the copies: in groups if `params` has groups, else a list.
         scaler: For fp16. None means no loss scaling; a non-finite gradient still skips the step.
         flatten: Keep one flat copy per device and group, for fewer and larger kernels. A parameter
@@ -200,7 +200,7 @@ class MasterWeights(HalfPrecision):
         if copied != {p: p.device for p in self._params() if p.dtype in HALF}:
             raise RuntimeError(
                 "the model was cast or moved after MasterWeights was built, so the copies no "
-                "longer stand for its half-precision weights. Call model.to(...) first."
+                "longer match its half-precision weights. Call model.to(...) first."
             )
 
     def _apply(self, multiplier: float, release: bool) -> None:

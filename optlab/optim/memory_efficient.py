@@ -16,7 +16,7 @@ from optlab.optim.wrapper import MakeOptimizer, StateDict, Wrapper
 
 
 class MemoryEfficientFP16(HalfPrecision, PerParameter):
-    """Widens one parameter at a time to fp32, updates it there, and rounds it back.
+    """Upcasts one parameter at a time to fp32, updates it there, and rounds it back.
 
     The inner optimizer sees only fp32, so its arithmetic and state are fp32 and eps does not
     underflow. It saves the 4 bytes per parameter of `MasterWeights`, and the 4 of their gradients.
@@ -26,7 +26,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
     whose `supports_memory_efficient_fp16` is false.
 
     Args:
-        params: Parameters or groups. ParamGroup keys reach the inner optimizers.
+        params: Parameters or groups. Group keys reach the inner optimizers.
         make_optimizer: Called once for each parameter, with a list of one group.
         scaler: None means no loss scaling; a non-finite gradient still skips the step.
         aggregate_norm: As for `MasterWeights`.
@@ -68,7 +68,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
                 "parameter at a time in fp32, as MemoryEfficientFP16 needs. Use MasterWeights."
             )
         if wide is not param:
-            _hollow(wide)
+            _free_storage(wide)
         return optimizer
 
     @contextmanager
@@ -85,7 +85,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
                 param.copy_(wide)
         finally:
             wide.grad = None
-            _hollow(wide)
+            _free_storage(wide)
 
     def _apply(self, multiplier: float, release: bool) -> None:
         for param in self._optimizers:
@@ -105,7 +105,7 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
         super()._load(state_dict)
 
 
-def _hollow(tensor: Tensor) -> None:
+def _free_storage(tensor: Tensor) -> None:
     """Free a tensor's memory. It keeps its shape, and its identity as a key of the state."""
     shard = local(tensor)
     shard.data = shard.new_empty(()).expand(shard.shape)

@@ -99,8 +99,9 @@ class PerParameter(Wrapper):
         indices, groups = iter(range(len(inner))), []
         for group in self.param_groups:
             members = [next(indices) for _ in group["params"]]
-            # As saved, and not as they live: a counter on the device is saved as a number, and
-            # `_load` would take the tensor for an edit and give the one to every optimizer.
+            # Use the saved options, not the live ones: a device counter is saved as a number, and
+            # `_load` would mistake the tensor for a user's edit and share it between all
+            # optimizers.
             options = options_of(inner[members[0]]["param_groups"][0]) if members else {}
             groups.append({**group, **options, "params": members})
         return {"state": state, "param_groups": groups, "inner": inner}
@@ -129,7 +130,7 @@ def _innermost(optimizers: list[Optimizer]) -> list[Optimizer]:
 
 
 def _reconcile(earlier: list[Optimizer], added: list[Optimizer]) -> None:
-    """Let a family of optimizers settle what none can tell from its one parameter."""
+    """Let an optimizer class decide what depends on all parameters, unseen by one instance."""
     hooks = dict.fromkeys(getattr(each, "reconcile_shares", None) for each in added)
     for hook in filter(None, hooks):
         hook(earlier, added)

@@ -25,14 +25,14 @@ def load_state_exactly(
     """
     held: dict[str, Any] = {}
 
-    def withhold(_: Optimizer, adapted: dict[str, Any]) -> dict[str, Any]:
+    def strip_state(_: Optimizer, adapted: dict[str, Any]) -> dict[str, Any]:
         if check is not None:
             check(adapted)
         held.update(adapted)
         return {**adapted, "state": {}}
 
     with (
-        optimizer.register_load_state_dict_pre_hook(withhold),
+        optimizer.register_load_state_dict_pre_hook(strip_state),
         optimizer.register_load_state_dict_post_hook(lambda o: _place(o, held), prepend=True),
     ):
         Optimizer.load_state_dict(optimizer, state_dict)

@@ -1,4 +1,4 @@
-"""The 8-bit and D-Adaptation optimizers that stand in for torch's, and how the options map."""
+"""The 8-bit and D-Adaptation replacements that `inject` uses for torch's optimizers."""
 
 import inspect
 import warnings
@@ -53,7 +53,7 @@ def initialize_as_substitute(
 ) -> bool:
     """Turn a torch optimizer that is not yet initialised into its substitute.
 
-    Returns False, and leaves that to the caller, where the original is its own substitute.
+    Returns False, leaving initialisation to the caller, if the original should be kept.
     """
     stock: Any = type(optimizer)
     substitute = FAMILIES[family][torch.optim.AdamW if _decoupled(call) else stock]
@@ -87,7 +87,7 @@ def initialize_as_substitute(
             _check_decay(name, settings)
     if "lr" in options:
         options["lr"] = float(options["lr"])
-    optimizer.__class__ = _passing_as(getattr(import_module(module), name), stock)
+    optimizer.__class__ = _subclass_of_both(getattr(import_module(module), name), stock)
     optimizer.__init__(params, **options, **substitute.fixed)  # type: ignore[misc]
     return True
 
@@ -130,12 +130,12 @@ def _check_multipliers(name: str, rates: list[float]) -> None:
 
 
 def _warn(message: str) -> None:
-    # Past this module's frames and the patched constructor, to the code that built it.
+    # The stacklevel skips this module and the patched constructor, to point at the caller.
     warnings.warn(f"optlab.inject: {message}", stacklevel=6)
 
 
 @cache
-def _passing_as(substitute: type[Optimizer], stock: type[Optimizer]) -> type[Optimizer]:
+def _subclass_of_both(substitute: type[Optimizer], stock: type[Optimizer]) -> type[Optimizer]:
     """A subclass of the substitute for which `isinstance(optimizer, stock)` stays true."""
 
     def reduce(self: Optimizer, protocol: int) -> tuple[Any, ...]:
@@ -148,6 +148,6 @@ def _passing_as(substitute: type[Optimizer], stock: type[Optimizer]) -> type[Opt
         for name in vars(base)
         if inspect.isfunction(vars(Optimizer).get(name))
     }
-    disguise = type(stock.__name__, (stock,), inherited)
+    stock_base = type(stock.__name__, (stock,), inherited)
     members = {"__module__": substitute.__module__, "__reduce_ex__": reduce}
-    return type(substitute.__name__, (substitute, disguise), members)
+    return type(substitute.__name__, (substitute, stock_base), members)

@@ -1,4 +1,4 @@
-"""What the optimizers that wrap other optimizers share: groups, modes and checkpoints."""
+"""Base class of optimizer wrappers: parameter groups, train and eval modes, and state dicts."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -46,7 +46,7 @@ class LinkedGroup(dict[str, Any]):
         return self[key]
 
     def refresh(self) -> None:
-        """Show what the inner optimizer wrote: its defaults, or Prodigy's `d`."""
+        """Copy back what the inner optimizer wrote, such as its defaults or Prodigy's `d`."""
         for optimizer, index in self.links[:1]:
             super().update(options_of(optimizer.param_groups[index]))
 
@@ -63,7 +63,7 @@ def options_of(group: ParamGroup) -> ParamGroup:
 
 
 class Wrapper(Optimizer):
-    """An optimizer whose `param_groups` hold the model's parameters, and that others update.
+    """An optimizer whose `param_groups` hold the model's parameters, which inner optimizers update.
 
     Frozen parameters are left out, so that they cost no copy and no state.
     """
@@ -84,7 +84,7 @@ class Wrapper(Optimizer):
         raise NotImplementedError
 
     def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
-        """Hand new groups to inner optimizers, and return the groups that stand for theirs."""
+        """Pass new groups to the inner optimizers, and return the groups linked to theirs."""
         raise NotImplementedError
 
     def _relink(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
@@ -211,7 +211,9 @@ class Wrapper(Optimizer):
         overrides = dict(overrides or {})
         known = {key for group in self.param_groups for key in options_of(group)}
         if unknown := overrides.keys() - known:
-            raise ValueError(f"overrides names {min(unknown)!r}, which is no option of any group")
+            raise ValueError(
+                f"overrides names {min(unknown)!r}, which is not an option of any group"
+            )
         self._load(state_dict)
         for group in self.param_groups:
             group.refresh()

@@ -47,7 +47,7 @@ class Figure:
     caption: str
     draw: Callable[[], Any]
     needs: tuple[str, ...]
-    """It draws the cells that have all of these."""
+    """The record keys that a cell must have to be drawn."""
     most: int | None = None
     source: str = "cells"
     wide: bool = False
@@ -58,7 +58,7 @@ class Figure:
         return {key: value for key, value in spec.items() if key not in ("config", "$schema")}
 
     def choose(self, records: list[Record]) -> list[Record]:
-        """The first records that it can draw, with the baseline among them. page.js does alike."""
+        """The first drawable records, always including the baseline. page.js mirrors this."""
         usable = [r for r in records if all(r.get(key) not in (None, [], "") for key in self.needs)]
         usable = [r for r in usable if r.get("timed") or "timed" not in self.needs]
         if self.most is None or len(usable) <= self.most:
@@ -222,7 +222,7 @@ def _heat(field: str) -> Any:
         alt.X("column:N", title=None, sort=order, axis=columns),
         alt.Y("row:N", title=None, sort=order, axis=alt.Axis(ticks=False, domain=False)),
     )
-    # Ranks, since one stray value would leave all the others a single colour.
+    # Colour by rank, since one outlier would give all other cells the same colour.
     rated = f"datum.ok && isValid(datum.{field})" + " && datum.timed" * (field == "ms")
     good = base.transform_filter(rated).transform_window(
         shade="percent_rank()", sort=[alt.SortField(field)]
@@ -275,7 +275,7 @@ FIGURES = (
 
 
 def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
-    """The charts that have something to say about a group."""
+    """The charts for which a group has data."""
     cells = data["cells"]
     has_loss = any(cell.get("loss") is not None for cell in cells)
     mapped = 1 < len(cells) <= _LARGEST_MAP
@@ -294,7 +294,7 @@ def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
 
 
 def with_data(figure: Figure, records: list[Record]) -> dict[str, Any]:
-    """A whole specification. page.js does alike."""
+    """A complete Vega-Lite spec with its data. page.js mirrors this."""
     labels = list(dict.fromkeys(record["label"] for record in records))
     lines = max(len(record.get("column", "").split(" ")) for record in records)
     timed = [record["label"] for record in records if record.get("timed")]

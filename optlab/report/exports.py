@@ -17,7 +17,7 @@ from optlab.store.folder import slug
 
 
 def rows_as_json(rows: Sequence[Row]) -> str:
-    """A list with one object to a line, which keeps a trial's long curve out of the way."""
+    """A JSON list with one row on each line, which stays readable with long curves."""
     return "[\n" + ",\n".join(json.dumps(row, allow_nan=False) for row in rows) + "\n]\n"
 
 

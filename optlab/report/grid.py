@@ -15,7 +15,7 @@ _NARROWEST_LABEL = 12
 
 
 def say(console: Console, text: str, style: str = "", lead: str = "") -> None:
-    """Print text that may be the user's, with no markup. `lead` hangs to its left."""
+    """Print untrusted text without markup. `lead` is a prefix with a hanging indent."""
     if not lead:
         console.print(Text(visible(text), style=style))
         return

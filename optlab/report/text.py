@@ -1,4 +1,4 @@
-"""Keeping users' text as text, wherever it is shown."""
+"""Escaping users' text for terminals, Markdown, charts and spreadsheets."""
 
 import re
 
@@ -12,7 +12,7 @@ _INHERITED = re.compile(
 
 
 def visible(text: str) -> str:
-    """One line, on which a terminal escape shows as its code and does nothing."""
+    """The text on one line, with control characters and terminal escapes shown as codes."""
     if text.isprintable():
         return text
     line = re.sub(r"\s*\n\s*", " ", text)
@@ -25,7 +25,7 @@ def for_markdown(text: str) -> str:
 
 
 def for_chart(text: str) -> str:
-    """Vega keys plain objects by label, and fails on a name that every object has already."""
+    """Vega uses labels as object keys, and fails on built-in names such as `constructor`."""
     shown = visible(text)
     return f"{shown}\u200b" if _INHERITED.fullmatch(shown) else shown
 

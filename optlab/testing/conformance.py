@@ -34,7 +34,7 @@ _STEPS = 8
 
 def _descent(factory: Factory, capabilities: Capabilities) -> None:
     problem = Problem(capabilities).build(factory)
-    require(isinstance(problem.optimizer, torch.optim.Optimizer), "it is no torch Optimizer")
+    require(isinstance(problem.optimizer, torch.optim.Optimizer), "it is not a torch Optimizer")
     first = last = problem.loss().item()
     for step in range(1, capabilities.steps + 1):
         problem.train(1)
@@ -48,15 +48,15 @@ def _descent(factory: Factory, capabilities: Capabilities) -> None:
 
 def _parameter_groups(factory: Factory, capabilities: Capabilities) -> None:
     problem = Problem(capabilities)
-    moving, *resting = problem.params
-    before = [param.detach().clone() for param in resting]
-    still = {"params": list(resting), "lr": 0.0, "weight_decay": 0.0, "tag": "still"}
+    moving, *frozen = problem.params
+    before = [param.detach().clone() for param in frozen]
+    still = {"params": list(frozen), "lr": 0.0, "weight_decay": 0.0, "tag": "still"}
     problem.build(factory, [{"params": [moving]}, still])
     tags = [group.get("tag") for group in problem.optimizer.param_groups]
     require("still" in tags, "a group's own key is gone from param_groups")
     problem.train(_STEPS)
     require(problem.moves(0), "the group with the default lr did not train")
-    require(identical(resting, before), "the group with lr 0 moved")
+    require(identical(frozen, before), "the group with lr 0 moved")
 
 
 def _add_param_group(factory: Factory, capabilities: Capabilities) -> None:
@@ -149,14 +149,14 @@ def _resume(factory: Factory, capabilities: Capabilities) -> None:
         problem = Problem(capabilities).build(factory, seed=seed)
         return problem, _schedule(problem, 0.9) if capabilities.scheduler else None
 
-    unbroken, scheduler = start(seed=0)
+    uninterrupted, scheduler = start(seed=0)
     saves = []
     for _ in range(_STEPS):
         file = io.BytesIO()
         schedule = scheduler.state_dict() if scheduler else None
-        torch.save((unbroken.params, unbroken.optimizer.state_dict(), schedule), file)
-        saves.append((file.getvalue(), _dtypes(unbroken)))
-        unbroken.train(1, scheduler=scheduler)
+        torch.save((uninterrupted.params, uninterrupted.optimizer.state_dict(), schedule), file)
+        saves.append((file.getvalue(), _dtypes(uninterrupted)))
+        uninterrupted.train(1, scheduler=scheduler)
 
     for step, (data, dtypes) in enumerate(saves):
         # Another seed: a random stream that the optimizer needs belongs in its state.
@@ -175,8 +175,8 @@ def _resume(factory: Factory, capabilities: Capabilities) -> None:
             )
         resumed.train(_STEPS - step, scheduler=scheduler)
         require(
-            identical(resumed.weights(), unbroken.weights()),
-            f"a run saved after {step} steps parts from the unbroken one",
+            identical(resumed.weights(), uninterrupted.weights()),
+            f"a run saved after {step} steps differs from the uninterrupted one",
         )
 
 

@@ -12,7 +12,7 @@ Batch = tuple[Tensor, ...]
 
 
 class Stacked(Sequence[Batch]):
-    """Samples that are already joined. Any collate function can still read them one by one."""
+    """An already collated batch, which a collate function can still index sample by sample."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch

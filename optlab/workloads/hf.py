@@ -55,7 +55,7 @@ def _require_fit(name: str, config: Any, text: corpus.Corpus, context: int) -> N
     if positions and 0 < positions < context:
         raise InputError(f"context is {context}, but {name} has {positions} positions. Lower it.")
     rows = getattr(config, "vocab_size", text.vocab)
-    # Some tokenizers list marks that their own model lacks, and that text never holds.
+    # Some tokenizers list special tokens that their model lacks and that text never contains.
     if text.vocab > rows:
         largest = max(int(part.tokens.array.max(initial=0)) for part in (text.train, text.val))
         if largest >= rows:

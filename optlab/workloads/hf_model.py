@@ -1,4 +1,4 @@
-"""Loading a Hugging Face language model in fp32, refusing what would train as something else."""
+"""Loading a Hugging Face language model in fp32, with checks where transformers only warns."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -65,7 +65,7 @@ def load_model(
     model.config.use_cache = False
     for module in model.modules():
         if _frequencies(module):
-            module._apply = partial(_apply_sparing_frequencies, module)
+            module._apply = partial(_apply_keeping_inv_freq, module)
     return model.train()
 
 
@@ -74,7 +74,7 @@ def _frequencies(module: torch.nn.Module) -> dict[str, Any]:
     return {name: buffer for name in names if (buffer := module._buffers[name]) is not None}
 
 
-def _apply_sparing_frequencies(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply_keeping_inv_freq(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Keep rotary frequencies in fp32 through a cast, as loading in half precision does.
 
     Rounded to bf16, they turn the angle at position 1,000 by as much as a radian.
@@ -99,20 +99,20 @@ def _with_weights(auto: Any, found: Snapshot, config: Any, shared: Mapping[str, 
         )
     except OSError as error:
         raise UnavailableError(
-            f"{found.name}: its weights cannot be had: {first_line(error)}. Download them with "
+            f"{found.name}: its weights cannot be loaded: {first_line(error)}. Download them with "
             "offline mode off, or set pretrained to false."
         ) from None
     # transformers fills these with random numbers, and only warns.
-    if lacking := sorted([*report["missing_keys"], *(m[0] for m in report["mismatched_keys"])]):
+    if missing := sorted([*report["missing_keys"], *(m[0] for m in report["mismatched_keys"])]):
         raise InputError(
-            f"{found.name}: has no weights of the right shape for {lacking[0]} "
-            f"({len(lacking)} in all). Undo the changes in config, or set pretrained to false."
+            f"{found.name}: has no weights of the right shape for {missing[0]} "
+            f"({len(missing)} in all). Undo the changes in config, or set pretrained to false."
         )
     return model
 
 
 def _register(kernel: str) -> str:
-    """The name of transformers' own SDPA attention, held to one kernel."""
+    """The name of transformers' own SDPA attention, restricted to one kernel."""
     # transformers takes a name that holds "flash" for the flash-attn package.
     name = f"optlab_sdpa_{kernel[0]}"
     sdpa = transformers.AttentionInterface()["sdpa"]

@@ -29,7 +29,7 @@ class Images(ArrayDataset):
 
 
 def fit(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """Resize images and repeat a grey channel. Models do it, so a loader never holds up a GPU."""
+    """Resize images and repeat a grey channel. This runs in the model, so the loader stays fast."""
     if images.shape[2:] != shape[1:]:
         images = F.interpolate(images, shape[1:], mode="nearest")
     return images.expand(-1, shape[0], -1, -1)

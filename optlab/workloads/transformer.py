@@ -28,9 +28,9 @@ def attend(
 
 
 def with_kernel(kernel: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that attends.
+    """Call an attention function with one SDPA kernel selected.
 
-    Choosing here, and not around the whole model, makes recomputed blocks choose the same.
+    Selecting here, and not around the whole model, also covers recomputed blocks.
     """
     if kernel == "auto":
         return function(*args, **kwargs)

@@ -131,7 +131,7 @@ PAIR = b'{"prompt": "a", "completion": "b"}\n'
         ("a.json", b"[\n" + GOOD + b"]", r"a\.json:1: is not JSON .*From an array: jq"),
         ("a.txt.gz", gzip.compress(b"text"), r"a\.txt\.gz:1: .* is compressed"),
         ("a.bin", b"", r"a\.bin: is empty"),
-        ("a.bin", b"odd", r"a\.bin: its 3 bytes are no whole number of uint16"),
+        ("a.bin", b"odd", r"a\.bin: its 3 bytes are not a whole number of uint16"),
         ("a.bin", IDS.astype("<u4").tobytes(), r"a\.bin: read as uint16.*Set token_dtype"),
         ("a.npy", b"text", r"a\.npy: is not a readable \.npy"),
         ("a.npy", b"", r"a\.npy: is not a readable \.npy"),

@@ -47,8 +47,8 @@ sys.exit(bool({"torch", "sklearn", "transformers"} & set(sys.modules)))
     ("name", "options", "message"),
     [
         ("gpt", {"data": "shakespear"}, "Did you mean 'shakespeare'"),
-        ("gpt", {"data": "digits"}, "'digits' is no data set for this model"),
-        ("gpt", {"data": "gone.txt"}, r"gone\.txt is no file"),
+        ("gpt", {"data": "digits"}, "'digits' is not a built-in data set for this model"),
+        ("gpt", {"data": "gone.txt"}, r"gone\.txt a file"),
         ("gpt", {"data": "."}, "is a folder"),
         ("gpt", {"vocab": 16}, "vocab is 16, but the data's tokens need"),
         ("gpt", {"tokenizer": "bytes"}, "Did you mean 'byte'"),

@@ -44,7 +44,7 @@ def job(job):
             Trial.model_validate({"cell": case["cell"], "seed": 0}),
             host(device.type),
             device,
-            ranks=dataclasses.replace(ranks, _undivided=[]),
+            ranks=dataclasses.replace(ranks, _total_threads=[]),
             folder=Path(case["folder"]) if "folder" in case else None,
             scratch=job.scratch,
         )

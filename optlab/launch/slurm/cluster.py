@@ -1,4 +1,4 @@
-"""Talking to Slurm: submitit submits, and squeue says what became of a job."""
+"""Slurm access: submitit submits jobs, and squeue reports their state."""
 
 import importlib.util
 import os
@@ -25,7 +25,7 @@ _ENDED = (*_TAKEN_AWAY, "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_
 @dataclass(frozen=True)
 class JobState:
     name: str = "ENDED"
-    """Slurm forgets a job some minutes after its end, and with it how it ended."""
+    """The default is for jobs that squeue has dropped, which it does minutes after they end."""
     reason: str = ""
 
     @property
@@ -34,7 +34,7 @@ class JobState:
 
     @property
     def taken_away(self) -> bool:
-        """It lost its node, and Slurm did not requeue it."""
+        """The job was preempted or its node failed, and Slurm did not requeue it."""
         return self.name in _TAKEN_AWAY
 
 
@@ -63,7 +63,7 @@ class Cluster:
             )
 
     def submit(self, jobs: Sequence[Callable[[], None]], after: Sequence[str] = ()) -> list[str]:
-        """The ids of the jobs, which are one array. They start once `after` have all ended."""
+        """Submit one job array and return its job ids. It starts once all of `after` have ended."""
         import submitit
         from submitit.core.utils import FailedJobError, FailedSubmissionError
 
@@ -90,7 +90,9 @@ class Cluster:
             raise InputError(f"Slurm refused the job: {error}") from None
 
     def states(self) -> dict[str, JobState]:
-        """Of this user's optlab jobs. submitit would ask sacct, which not every cluster has."""
+        """The states of this user's optlab jobs. submitit would use sacct, which some clusters
+        lack.
+        """
         command = ["squeue", "--me", "--all", "--array", "--noheader", "--states=all"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
         for pause in (1, 5, 0):  # a busy controller drops requests
@@ -117,7 +119,7 @@ class Cluster:
         return self.folder / f"{job}_0_log.out"
 
     def log(self, job: str) -> str:
-        """The end of what a job printed."""
+        """The tail of a job's log."""
         with suppress(OSError):
             return self.log_path(job).read_text(errors="replace")[-4096:]
         return ""

@@ -1,4 +1,4 @@
-"""A round of trials as a job array."""
+"""Running a round of trials as a Slurm job array."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,21 +16,21 @@ _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "Dependency", "
 
 
 class RoundQueued(Exception):
-    """A launcher that does not wait has left its round to the jobs."""
+    """Raised by a non-blocking launcher once it has submitted its round."""
 
 
 def polls() -> Iterator[None]:
-    """Rounds of a wait. They grow rarer, to spare the controller."""
+    """Yield at growing intervals, to limit the load on the Slurm controller."""
     started = time.monotonic()
     while True:
         yield
         time.sleep(min(30.0, 0.3 + (time.monotonic() - started) / 20))
 
 
-def explain_wait(state: JobState, said: set[str], warn: Callable[[str], None]) -> None:
-    """Name a reason, once, for which a job may never start."""
-    if state.name == "PENDING" and state.reason not in (*_ORDINARY_WAITS, *said):
-        said.add(state.reason)
+def explain_wait(state: JobState, warned: set[str], warn: Callable[[str], None]) -> None:
+    """Warn, once for each reason, about a pending job that may never start."""
+    if state.name == "PENDING" and state.reason not in (*_ORDINARY_WAITS, *warned):
+        warned.add(state.reason)
         warn(f"Slurm keeps a job waiting: {state.reason}")
 
 
@@ -39,7 +39,8 @@ class SlurmLauncher(Launcher):
     cluster: Cluster
     run_id: str
     follow_up: Callable[[Ledger, dict[str, JobState], list[str]], object]
-    """Arranges for the run to go on after these jobs, whether or not anyone is watching."""
+    """Submits the planning job that continues the run after these jobs, even if the user logs out.
+    """
     say: Callable[[str], None]
     waits: bool
 
@@ -47,7 +48,7 @@ class SlurmLauncher(Launcher):
         waiting = {trial.id: trial for trial in trials}
         results: list[Result] = []
         begun: set[str] = set()
-        said: set[str] = set()
+        warned: set[str] = set()
         for _ in polls() if trials else ():
             with open_ledger(self.folder, self.listener.warn) as ledger:
                 states = self.cluster.states()
@@ -63,14 +64,14 @@ class SlurmLauncher(Launcher):
                 raise RoundQueued
             for trial in waiting.values():
                 state = states[ledger.trials[trial.id].job]
-                explain_wait(state, said, self.listener.warn)
+                explain_wait(state, warned, self.listener.warn)
                 if state.name == "RUNNING" and trial.id not in begun:
                     begun.add(trial.id)
                     self.listener.started(trial)
         return results
 
     def _collect(self, trial: Trial, ledger: Ledger, states: dict[str, JobState]) -> Result | None:
-        """The trial's result, once there is nothing more to wait for."""
+        """The trial's result, or None while its job is running or must be submitted again."""
         if (submission := ledger.trials.get(trial.id)) is None:
             return self.arrived(trial)
         state = states.get(submission.job, JobState())
@@ -105,7 +106,7 @@ class SlurmLauncher(Launcher):
         )
 
     def _submit(self, trials: list[Trial], ledger: Ledger, states: dict[str, JobState]) -> None:
-        """Give a job to each trial that has no live one."""
+        """Submit a job for each trial that has no active one."""
         new, found = [], 0
         for trial in trials:
             submission = ledger.trials.get(trial.id)

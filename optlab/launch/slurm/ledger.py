@@ -1,4 +1,4 @@
-"""What has been submitted for a folder, so that whoever comes next submits no duplicate."""
+"""The record of jobs submitted for a folder, which prevents duplicate submissions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,14 +24,14 @@ class Ledger(BaseModel):
     format: int = 1
     trials: dict[str, Submission] = Field(default_factory=dict)
     planners: dict[str, str] = Field(default_factory=dict)
-    """For each run, the job that will carry it on."""
+    """For each run, the planning job that will continue it."""
     hosts: dict[str, Host] = Field(default_factory=dict)
-    """What a compute node was found to have, for each set of resources and libraries."""
+    """The probed compute node, for each set of resources and libraries."""
 
 
 @contextmanager
 def open_ledger(folder: ResultFolder, warn: Callable[[str], None]) -> Iterator[Ledger]:
-    """The ledger, for this caller alone. Changes are kept even if the block fails."""
+    """Open the ledger under a lock. Changes are saved even if the block raises."""
     path = folder.path / "slurm" / "ledger.json"
     with folder.claim("slurm", warn, wait=True):
         ledger = _read(path)

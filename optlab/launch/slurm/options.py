@@ -1,4 +1,4 @@
-"""What each Slurm job asks for."""
+"""The resources that each Slurm job requests."""
 
 import math
 import re

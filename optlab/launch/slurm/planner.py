@@ -1,9 +1,9 @@
-"""Carrying a suite through its rounds, whether or not the user stays.
+"""Running a suite's rounds on Slurm, even after the user logs out.
 
 No job idles while others train. Each round is followed by a short planning job, which replays the
 suite over the stored results, submits the first round that is missing, and queues its successor.
 The user's command does the same but waits, and the ledger keeps the two from doing anything twice.
-The first planning job also finds out what a compute node has.
+The first planning job also probes a compute node.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class Planner:
                 ledger.hosts.pop(self._host_key, None)
             if (host := ledger.hosts.get(self._host_key)) is None:
                 probe = self._follow_up(ledger, self.cluster.states(), [])
-                say(f"Slurm job {probe} looks at a compute node. The run goes on if you log out.")
+                say(f"Slurm job {probe} probes a compute node. The run goes on if you log out.")
         try:
             host = host or self._await_host(probe, listener)
             results = self.complete(self._launcher(host, listener, say, waits=True))
@@ -85,7 +85,7 @@ class Planner:
             ledger.hosts[self._host_key] = host
             if ledger.planners.get(self.run_id) == os.environ["SLURM_JOB_ID"]:
                 del ledger.planners[self.run_id]
-        for name in list(os.environ):  # the jobs that this one submits must not take it for theirs
+        for name in list(os.environ):  # submitted jobs must not inherit this job's variables
             if name.startswith("SLURM_") and name not in _CLUSTER_SETTINGS:
                 del os.environ[name]
         with suppress(RoundQueued):
@@ -103,7 +103,7 @@ class Planner:
         return host
 
     def _await_host(self, job: str, listener: Listener) -> Host:
-        said: set[str] = set()
+        warned: set[str] = set()
         for _ in polls():
             state = self.cluster.states().get(job, JobState())
             with open_ledger(self.folder, listener.warn) as ledger:
@@ -113,14 +113,14 @@ class Planner:
                     job = self._follow_up(ledger, self.cluster.states(), [])
                 elif not state.live:
                     break
-            explain_wait(state, said, listener.warn)
+            explain_wait(state, warned, listener.warn)
         last = self.cluster.log(job).strip().splitlines()[-1:]
-        unseen = f"it left no log. The nodes must see {self.folder.path} and {sys.executable}."
-        cause = "it was cancelled" if state.name == "CANCELLED" else last[0] if last else unseen
+        no_log = f"it left no log. The nodes must see {self.folder.path} and {sys.executable}."
+        cause = "it was cancelled" if state.name == "CANCELLED" else last[0] if last else no_log
         raise InputError(f"Slurm job {job} did not describe its node: {cause}")
 
     def _follow_up(self, ledger: Ledger, states: dict[str, JobState], after: list[str]) -> str:
-        """The planning job that is still to come, which is submitted if there is none."""
+        """The id of the pending planning job, which is submitted if there is none."""
         job = ledger.planners.get(self.run_id)
         if job is None or not states.get(job, JobState()).live:
             [job] = self.cluster.submit([self], after)
@@ -135,12 +135,12 @@ class Planner:
 
     @property
     def run_id(self) -> str:
-        """The same for the same command."""
+        """An id that is stable across repeats of the same command."""
         return digest([self.suite_id, self.retry, self._host_key])
 
     @cached_property
     def _host_key(self) -> str:
-        """A node is looked at again when this changes. It travels with the planning job."""
+        """The node is probed again when this key changes. It is pickled with the planning job."""
         libraries = sorted(f"{each.name} {each.version}" for each in metadata.distributions())
         resources = dataclasses.asdict(self.cluster.resources) | {"minutes": None}
         return digest([resources, self.device, sys.executable, __version__, libraries])

@@ -1,4 +1,4 @@
-"""What the GaLore optimizers share: the step loop, the refresh schedule and stored state."""
+"""Base class of the GaLore optimizers: the step loop, the basis refresh and the state dict."""
 
 import warnings
 import zlib
@@ -59,17 +59,17 @@ class GaLoreOptimizer(Optimizer):
         self.projection_defaults = self._projection_defaults | projection
         self.skipped_steps = 0
         items: Any = params if isinstance(params, Tensor | set) else list(params)
-        # `create` passes "auto" unasked. In groups written for galore-torch, no rank means none.
+        # `create` passes "auto" by default. In galore-torch's groups, no rank means no projection.
         if projection.get("rank") == "auto" and any(_has_rank(item) for item in items):
             self.projection_defaults["rank"] = None
         super().__init__(items, defaults)
-        # One with an offset holds a share of a model, and the matrices may be in the others.
+        # With `param_offset`, this optimizer has only part of a model, maybe without the matrices.
         if not any("param_offset" in group for group in self.param_groups):
             _check_something_is_projected([self])
 
     @staticmethod
     def reconcile_shares(earlier: list[Optimizer], added: list[Optimizer]) -> None:
-        """For wrappers with an optimizer for each parameter: decide as a single one would."""
+        """For wrappers with one optimizer per parameter: choose ranks as a single one would."""
         old, new = (
             [o for o in part if isinstance(o, GaLoreOptimizer)] for part in (earlier, added)
         )
@@ -119,7 +119,7 @@ class GaLoreOptimizer(Optimizer):
                 )
 
     def _indexed(self) -> Iterator[tuple[int, Tensor, ParamGroup]]:
-        """Each parameter with its index in the whole model, which names its random streams."""
+        """Each parameter with its index in the whole model, which seeds its random numbers."""
         count = 0
         for group in self.param_groups:
             for index, param in enumerate(group["params"], group.get("param_offset", count)):
@@ -155,13 +155,15 @@ class GaLoreOptimizer(Optimizer):
         if any(grad.is_sparse for grad in grads):
             raise RuntimeError("GaLore needs dense gradients; build embeddings with sparse=False")
         # The check waits for the device, so it runs only where the SVD would wait anyway.
-        if any(self._is_due(param, group) for _, param, _, group in work) and not _finite(grads):
+        if any(self._needs_refresh(param, group) for _, param, _, group in work) and not _finite(
+            grads
+        ):
             self.skipped_steps += 1
             message = "GaLore skipped a step, because a gradient is NaN or infinite"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return loss
         with ExitStack() as stack:
-            # A step from a gradient hook can find itself inside the forward pass's autocast.
+            # A step from a gradient hook may run inside the forward pass's autocast.
             for device in {grad.device.type for grad in grads}:
                 if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
@@ -169,7 +171,7 @@ class GaLoreOptimizer(Optimizer):
                 self._step_one(*item)
         return loss
 
-    def _is_due(self, param: Tensor, group: ParamGroup) -> bool:
+    def _needs_refresh(self, param: Tensor, group: ParamGroup) -> bool:
         if not is_projected(param, group):
             return False
         state = self.state.get(param, {})
@@ -184,7 +186,7 @@ class GaLoreOptimizer(Optimizer):
         subspace = Subspace()
         if is_projected(param, group):
             shapes = basis_shapes(param.shape, group["rank"], group["proj_type"])
-            if self._is_due(param, group):
+            if self._needs_refresh(param, group):
                 self._refresh(index, grad, list(shapes), state, group)
             bases = {s: self._basis(s, shapes[s], state, group).to(dtype) for s in shapes}
             subspace = Subspace(**bases, scale=group["scale"])
@@ -282,7 +284,7 @@ def _gap(state: State, group: ParamGroup) -> int:
 def _stream(
     purpose: str, index: int, step: int, group: ParamGroup, device: torch.device
 ) -> torch.Generator:
-    """A generator that depends on nothing else, so that a checkpoint need not hold its state."""
+    """A generator seeded only by these arguments, so that checkpoints need not save its state."""
     name = f"{purpose} {group.get('seed', 0)} {index} {step}"
     return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 

@@ -47,7 +47,7 @@ def galore_param_groups(
         settings["int8_weights"] = True
     chosen = set(map(id, weights))
     rest = split_by_decay((param for param in model.parameters() if id(param) not in chosen), model)
-    # The mark keeps a rank given to the optimizer itself away from these groups.
+    # `project: False` stops a rank passed to the optimizer from applying to these groups.
     return [
         {"params": weights, **settings},
         *(decay | group | {"project": False} for group in rest),

@@ -1,4 +1,4 @@
-"""Giving a model int8 weights, and keeping its `state_dict` made of plain tensors."""
+"""Converting a model's weights to int8, with a `state_dict` of plain tensors."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -24,7 +24,7 @@ def quantize_weights(model: nn.Module, weights: Iterable[Tensor], group_size: in
     names = {id(param): name for name, param in model.named_parameters()}
     for key, weight in chosen.items():
         if key not in names:
-            raise ValueError("weights holds a tensor that is no parameter of this model")
+            raise ValueError("weights holds a tensor that is not a parameter of this model")
         if type(weight) is not nn.Parameter or not weight.is_floating_point():
             raise ValueError(
                 f"int8_weights needs plain floating parameters, and {names[key]} is a "
@@ -37,15 +37,15 @@ def quantize_weights(model: nn.Module, weights: Iterable[Tensor], group_size: in
             )
     for name, module in model.named_modules():
         # Its kernels read a weight's memory directly, and so would never decode it.
-        foreign = any(
+        is_te = any(
             kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__
         )
-        if foreign and any(id(param) in chosen for param in module.parameters(recurse=False)):
+        if is_te and any(id(param) in chosen for param in module.parameters(recurse=False)):
             raise ValueError(
                 f"int8_weights cannot hold {name}, a Transformer Engine layer; drop either"
             )
     for weight in chosen.values():
-        _become(weight, Int8Weight.from_float(weight, group_size))
+        _swap_in_place(weight, Int8Weight.from_float(weight, group_size))
     for module in model.modules():
         hooked = _save_parts in module._state_dict_hooks.values()
         if _int8_weights(module) and not hooked:
@@ -65,7 +65,7 @@ def dequantize_weights(model: nn.Module) -> None:
             setattr(module, name, plain[id(weight)])
 
 
-def _become(param: Tensor, values: Tensor) -> None:
+def _swap_in_place(param: Tensor, values: Tensor) -> None:
     new = nn.Parameter(values, param.requires_grad)
     vars(new).update(vars(param))
     torch.utils.swap_tensors(param, new)

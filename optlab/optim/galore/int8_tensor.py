@@ -1,4 +1,4 @@
-"""A tensor that acts as floating point and is stored in one byte per value."""
+"""A tensor subclass that acts as floating point and stores one byte per value."""
 
 import copy
 from typing import Any
@@ -29,7 +29,7 @@ class Int8Weight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Quantized, group_size: int, layout: Tensor) -> "Int8Weight":
-        """`layout` lends its dtype, and the shape, strides and offset of a view of the values."""
+        """`layout` supplies the dtype, shape, strides and storage offset."""
         return Tensor._make_wrapper_subclass(
             cls,
             layout.shape,
@@ -79,7 +79,7 @@ class Int8Weight(Tensor):
         stored = Quantized(*(part.to(device=device, copy=True) for part in self.stored))
         return Int8Weight(stored, self.group_size, self._layout(dtype))
 
-    def _is_twin(self, other: Any) -> bool:
+    def _has_same_layout(self, other: Any) -> bool:
         return (
             isinstance(other, Int8Weight)
             and (other.group_size, other.shape) == (self.group_size, self.shape)
@@ -101,7 +101,7 @@ class Int8Weight(Tensor):
                 dtype = kwargs.get("dtype") or first.dtype
                 if dtype.is_floating_point:
                     return first._copied(dtype, kwargs.get("device"))
-            if func is aten.copy_.default and first._is_twin(args[1]):
+            if func is aten.copy_.default and first._has_same_layout(args[1]):
                 first._store(args[1].stored)
                 return first
         if func._schema.is_mutable:
@@ -121,11 +121,11 @@ class Int8Weight(Tensor):
         return Int8Weight(Quantized(**parts), group_size, flat.as_strided(size, stride, offset))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Int8Weight":
-        twin = self._copied(None, None).requires_grad_(self.requires_grad)
-        assert isinstance(twin, Int8Weight)
-        extras = {key: value for key, value in vars(self).items() if key not in vars(twin)}
-        vars(twin).update(copy.deepcopy(extras, memo))
-        return twin
+        clone = self._copied(None, None).requires_grad_(self.requires_grad)
+        assert isinstance(clone, Int8Weight)
+        extras = {key: value for key, value in vars(self).items() if key not in vars(clone)}
+        vars(clone).update(copy.deepcopy(extras, memo))
+        return clone
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -139,7 +139,8 @@ def _run_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Int8Weight, lambda weight: windows[id(weight)], (args, kwargs))
     result = func(*args, **kwargs)
     for key, weight in weights.items():
-        # Encoding twice moves values a little, which would part ranks after DDP's first broadcast.
+        # Encoding twice moves values a little, which would desynchronise ranks after DDP's first
+        # broadcast.
         if weight.is_meta or not torch.equal(flats[key], weight._all_values().to(weight.dtype)):
             weight._store(quantize(flats[key], 8, weight.group_size))
     originals = {id(window): weights[key] for key, window in windows.items()}

@@ -78,10 +78,10 @@ def adam_step(
         "weight_decay": decay,
     }
     # The kernels run on CUDA's default stream, whichever stream torch is using.
-    foreign = target.is_cuda and (
+    side_stream = target.is_cuda and (
         torch.cuda.current_stream(target.device) != torch.cuda.default_stream(target.device)
     )
-    if foreign:
+    if side_stream:
         torch.cuda.synchronize(target.device)
     if first.dtype == torch.uint8:
         signed, unsigned = _code_books(target.device)
@@ -92,5 +92,5 @@ def adam_step(
     else:
         kernels.optimizer_update_32bit("adam", **shared)
     # torch takes managed memory for host memory, and would read it without waiting.
-    if foreign or (paged and target.is_cuda):
+    if side_stream or (paged and target.is_cuda):
         torch.cuda.synchronize(target.device)

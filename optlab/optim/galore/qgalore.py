@@ -1,4 +1,4 @@
-"""Q-GaLore: quantized bases, refreshed less often once they settle."""
+"""Q-GaLore: quantized bases, refreshed less often once they converge."""
 
 import math
 

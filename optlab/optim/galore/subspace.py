@@ -1,4 +1,4 @@
-"""Moving a gradient into a low-rank subspace, and an update back out of it."""
+"""Projecting a gradient into a low-rank subspace, and an update back."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ def basis_shapes(shape: Size, rank: int | str, proj_type: str) -> dict[str, tupl
 
 @dataclass(frozen=True)
 class Subspace:
-    """The space in which an update rule works. With no basis it is the parameter's own."""
+    """The subspace in which an update rule works. With no basis, nothing is projected."""
 
     left: Tensor | None = None
     right: Tensor | None = None

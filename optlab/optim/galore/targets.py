@@ -133,6 +133,6 @@ def _whole_parts(target: object) -> re.Pattern[str]:
         return re.compile(rf"(?<![^.])(?:{body})(?![^.])", given.flags)
     except re.error as error:
         raise ValueError(
-            f"target_modules has {target!r}, which is no regular expression ({error}); "
+            f"target_modules has {target!r}, which is not a regular expression ({error}); "
             "write .* for any text"
         ) from None

@@ -28,7 +28,7 @@ _SECONDS_TO_DIE = 1.0
 
 @dataclass(frozen=True)
 class Job:
-    """What a job's function is given. It returns a mapping of JSON values."""
+    """The argument of a job's function, which returns a mapping of JSON values."""
 
     payload: dict[str, Any]
     rank: int
@@ -89,7 +89,7 @@ def die_with(parent: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """Keep as this process's children the daemons of a job, and what a crashed job leaves."""
+    """Become a subreaper, so that a job's daemons and orphans stay children of this process."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -103,7 +103,7 @@ def kill_descendants(but: Collection[int | None]) -> list[psutil.Process]:
 
 
 def reap_descendants(but: Collection[int | None]) -> None:
-    """Kill several times over, since one may fork as it is found. One that is stuck is left."""
+    """Kill in several sweeps, since a process may fork meanwhile. Unkillable ones are left."""
     for _ in range(_SWEEPS):
         if not (found := kill_descendants(but)):
             return

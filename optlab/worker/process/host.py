@@ -1,4 +1,4 @@
-"""Finding out what this machine has. It touches the device, so it runs in a trial's process."""
+"""Describing this machine. This initialises the device, so it runs in a job's process."""
 
 import os
 import platform

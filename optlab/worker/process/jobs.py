@@ -64,7 +64,7 @@ def trial(job: Job) -> dict[str, Any]:
 
 
 def take_rank(job: Job, device: torch.device) -> tuple[torch.device, Ranks]:
-    """Meet the job's other ranks. Each takes an accelerator, counting on from `device`."""
+    """Join the job's process group. Each rank takes an accelerator, starting from `device`."""
     store: dist.Store
     if turn := job.payload.get("torchrun"):
         torchrun_store.leave_when_set(f"failed/{turn}")

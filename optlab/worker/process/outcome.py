@@ -50,7 +50,7 @@ def run_trial(context: TrialContext) -> Result:
     except (Exception, SystemExit) as error:
         status, reason = classify(error)
         if is_full_disk(error) or _LOADER_KILLED.search(reason):
-            status, stopped = "crashed", True  # no fault of the cell's, so the next run repeats it
+            status, stopped = "crashed", True  # not the cell's fault, so the next run repeats it
         if status == "crashed":
             traceback.print_exc()
     else:
@@ -108,7 +108,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def classify(error: BaseException) -> tuple[Status, str]:
-    """The status that an exception stands for, and a reason of one line."""
+    """The status for an exception, and a one-line reason."""
     message = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
     message = message.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
     if isinstance(error, InvalidError | InputError | ScriptError):

@@ -1,4 +1,4 @@
-"""The processes that share a trial."""
+"""A trial's ranks and their collective operations."""
 
 import os
 import socket
@@ -16,18 +16,18 @@ class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device | None = None
-    _undivided: list[int] = field(default_factory=list, repr=False)
+    _total_threads: list[int] = field(default_factory=list, repr=False)
 
     def share_threads(self) -> None:
-        """Take this rank's part of the threads that one process would have."""
-        self._undivided[:] = [self.threads]
+        """Divide the CPU threads among the local ranks."""
+        self._total_threads[:] = [self.threads]
         local = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if self.size > 1 else 1
         torch.set_num_threads(max(1, self.threads // local))
 
     @property
     def threads(self) -> int:
-        """The threads of all ranks together, by which a trial's hardware is known."""
-        return self._undivided[0] if self._undivided else torch.get_num_threads()
+        """The thread count before dividing, which is part of the hardware description."""
+        return self._total_threads[0] if self._total_threads else torch.get_num_threads()
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, in their order."""

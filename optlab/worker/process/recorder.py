@@ -1,4 +1,4 @@
-"""What a trial has measured so far. It outlives a failure, so partial curves are kept."""
+"""A trial's measurements so far. They survive a failure, so partial curves are kept."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ class Recorder:
 
 @dataclass(frozen=True)
 class TrialContext:
-    """What a measure's function is given."""
+    """The argument of a measure's function."""
 
     trial: Trial
     host: Host

@@ -1,4 +1,4 @@
-"""Watching over the processes of one job until none is left."""
+"""Supervising the processes of one job: timeouts, output and cleanup."""
 
 import json
 import os
@@ -17,9 +17,9 @@ from optlab.worker.process.child import STOP_SIGNALS, kill_descendants, reap_des
 
 _LOG_BYTES = 8192
 _STOP_SECONDS = 60.0
-"""For a process that is asked to stop to save its checkpoint."""
+"""How long a process that was asked to stop may take to save its checkpoint."""
 _PEER_SECONDS = 2.0
-"""For the other ranks to report, once one has failed."""
+"""How long the other ranks may take to report after one has failed."""
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Supervisor:
     def _watch(self, output: Connection) -> None:
         commands: list[Connection] = [self._parent[0]]
         while running := [child for child in self._children if not child.finished]:
-            # A process's own children can keep its pipes open after it dies, so look now and then.
+            # A process's own children can keep its pipes open after it dies, so poll as well.
             left = 0.5 if self._deadline is None else min(0.5, self._deadline - time.monotonic())
             ready = wait([output, *commands, *(child.messages for child in running)], max(0, left))
             if output in ready:
@@ -170,7 +170,7 @@ class Supervisor:
 
 
 def _oom_kills() -> int:
-    """How many processes the kernel has killed for want of memory."""
+    """How many processes the kernel has killed for lack of memory."""
     with suppress(OSError):
         for line in Path("/proc/vmstat").read_text().splitlines():
             if line.startswith("oom_kill "):

@@ -14,7 +14,7 @@ from optlab.errors import ABANDONED
 from optlab.worker.process.child import Job
 
 _FOREVER = timedelta(days=20)
-_LAST_WORDS_SECONDS = 2.0
+_GRACE_SECONDS = 2.0
 
 
 def connect(prefix: str = "") -> dist.Store:
@@ -41,12 +41,12 @@ def get(job: Job) -> dict[str, Any]:
 
 
 def leave_when_set(key: str) -> None:
-    """End this process once another rank has failed. A collective would wait for it for long."""
+    """Exit once another rank has failed, since a collective would hang until its timeout."""
 
     def watch() -> None:
         with suppress(dist.DistError):
             connect().wait([key], _FOREVER)
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_GRACE_SECONDS)
         os._exit(ABANDONED)
 
     threading.Thread(target=watch, daemon=True).start()

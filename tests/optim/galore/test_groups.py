@@ -81,7 +81,7 @@ def test_one_idle_entry_among_good_ones_is_named():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_modules": "*.attn"}, "target_modules has '\\*.attn', which is no regular"),
+        ({"target_modules": "*.attn"}, "target_modules has '\\*.attn', which is not a regular"),
         ({"target_modules": [3]}, "target_modules must hold names"),
         ({"rank": 0}, "rank must be"),
         ({"rank": None}, "rank must be"),

@@ -118,7 +118,7 @@ def test_unflattened_masters_are_inactive(monkeypatch):
 
 
 def test_lean_that_keeps_its_copies_is_inactive(monkeypatch):
-    monkeypatch.setattr(memory_efficient, "_hollow", lambda tensor: None)
+    monkeypatch.setattr(memory_efficient, "_free_storage", lambda tensor: None)
     assert "one tensor at most" in inactive(precision="fp16-lean")
 
 
