@@ -1,0 +1,80 @@
+"""A simulated accelerator, `npu`: a PrivateUse1 back end that computes with the CPU's kernels.
+
+It refuses tensors of two devices in one operator, counts its memory up to an optional cap, and
+notes each line that would wait for a GPU. It has no graphs, Triton or code generation, and reaches
+no branch on `"cuda"`. A back end cannot be unregistered, so it lives in a process of its own:
+
+    seen = simulated.trial(optimizer="sgd", cap=2**24)   # the arguments of support.trials.trial
+    seen.result.status, seen.highest_bytes, seen.timed_waits
+    simulated.call(function, *args, mps=True)            # a top-level function that uses "npu"
+
+Inside such a function, `memory.allocator` and `runtime.state.waits` of this package can be read.
+"""
+
+import inspect
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
+
+import pytest
+import torch
+
+from optlab.schema.result import Result
+
+_PRIVATE_API = (
+    "utils.backend_registration._setup_privateuseone_for_python_backend",
+    "_C._acc.create_empty_tensor",
+    "_C._construct_storage_from_data_pointer",
+    "_C._dispatch_get_all_op_names",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._ExcludeDispatchKeyGuard",
+    "UntypedStorage._swap_data_ptr_",
+    "library._scoped_library",
+)
+
+
+@dataclass
+class Observed:
+    result: Result
+    highest_bytes: int
+    """The most that the device held at any time: building, checks and evaluation included."""
+    highest_at: str
+    waits_by_step: dict[int, Counter]
+
+    @property
+    def timed_waits(self):
+        """The waits of the timed step that had the most, by cause and line."""
+        return max(self.waits_by_step.values(), key=Counter.total, default=Counter())
+
+
+def unsupported_reason():
+    for name in _PRIVATE_API:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            return f"the simulated device needs torch.{name}, which torch {torch.__version__} lacks"
+    return None
+
+
+@cache
+def _process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def call(function, *args, cap=None, mps=False, **kwargs):
+    """What a function returns in the device's process. `cap` is the device's size in bytes."""
+    from support.simulated import inside
+
+    if reason := unsupported_reason():
+        pytest.skip(reason)
+    place = function.__module__, inspect.getfile(function), function.__name__
+    return _process().submit(inside.call, *place, args, kwargs, cap, mps).result()
+
+
+def trial(*args, **settings):
+    from support.simulated import inside
+
+    return call(inside.trial, *args, **settings)
