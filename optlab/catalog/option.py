@@ -11,7 +11,7 @@ from typing import Any, Literal
 from optlab.errors import suggest
 
 Options = Mapping[str, Any]
-Kind = Literal["float", "int", "bool", "str", "path", "floats", "strings", "mapping", "any"]
+OptionKind = Literal["float", "int", "bool", "str", "path", "floats", "strings", "mapping", "any"]
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+|(,\d{3})+(\.\d+)?)([eE][-+]?\d+)?")
@@ -25,7 +25,7 @@ class Option:
     A `path` starts at the suite's folder, and the file's contents are part of a trial's identity.
     """
 
-    kind: Kind
+    kind: OptionKind
     default: Any = None
     help: str = ""
     choices: tuple[Any, ...] = ()

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from optlab import catalog
-from optlab.catalog import Technique
-from optlab.catalog.option import Kind, Options, canonical
-from optlab.config.document import Document, Key
-from optlab.config.loose import read_loose
-from optlab.config.names import can_be_off, technique_named
+from optlab.catalog import AXES, Technique
+from optlab.catalog.option import OptionKind, Options, as_switch, canonical
+from optlab.config.document import Document, Key, read_loose
 from optlab.config.user_code import UserCode, find_user_code
 from optlab.data.paths import existing, path_from
 from optlab.errors import InputError, suggest
@@ -20,6 +18,27 @@ from optlab.schema.trial import Choice
 from optlab.targets import load_target
 
 _TAKE_TARGETS = ("workload", *(axis.name for axis in catalog.AXES.values() if axis.takes_target))
+
+
+def can_be_off(kind: str) -> bool:
+    """Whether `off` or an empty value means the default of an axis, workload or measure."""
+    return AXES[kind].can_be_off if kind in AXES else kind == "measure"
+
+
+def technique_named(axis: str, word: Any) -> Technique:
+    """Raises InputError without a file and line, which the caller adds."""
+    switch = False if word is None else as_switch(word)
+    if switch is False and can_be_off(axis):
+        return catalog.default(axis)
+    if switch and axis in AXES and (when_on := AXES[axis].when_on):
+        return catalog.find(axis, when_on)
+    name = str(word)
+    if "," in name:
+        raise InputError(f"'{name}' is several values. Write them in brackets: [{name}]")
+    if axis == "optimizer" and "." in name and all(map(str.isidentifier, name.split("."))):
+        target = ":".join(name.rsplit(".", 1))
+        raise InputError(f"unknown optimizer '{name}'. If it is a class, write {target}.")
+    return catalog.find(axis, name.removeprefix("torch.") if axis == "precision" else name)
 
 
 def unknown_key(name: str, known: Sequence[str]) -> str:
@@ -167,7 +186,7 @@ class ChoiceReader:
         return read_loose(self.document, key, value) if option.kind == "mapping" else value
 
     def _users_option(
-        self, name: str, kind: Kind | None, value: Any, key: Key, digests: dict[str, str]
+        self, name: str, kind: OptionKind | None, value: Any, key: Key, digests: dict[str, str]
     ) -> Any:
         """An option of user code.
 

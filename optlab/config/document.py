@@ -1,6 +1,10 @@
-"""Reading YAML 1.2 or JSON into plain values, with the line of each."""
+"""Reading YAML 1.2 or JSON into plain values, with the line number of each."""
 
+import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
+from optlab.catalog.option import comma_fault, has_decimal_comma, read_bool, read_float, read_int
 from optlab.config.limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP
 from optlab.config.syntax import compose
 from optlab.errors import InputError
@@ -132,3 +137,42 @@ class _Builder:
 
     def _place(self, node: Node) -> str:
         return f"{self.document.source}:{node.start_mark.line + 1}"
+
+
+def read_loose(
+    document: Document,
+    key: Key,
+    value: Any,
+    *,
+    trust_quotes: bool = True,
+    text_keys: re.Pattern[str] | None = None,
+) -> Any:
+    """Convert `no` and `off` to False, since as strings they are truthy, and refuse NaN.
+
+    Quoted text stays text, unless quotes are not trusted: then `"0.1"` is a number too, except
+    under a key that `text_keys` matches.
+    """
+    read_item = partial(read_loose, document, trust_quotes=trust_quotes, text_keys=text_keys)
+    if isinstance(value, dict):
+        return {name: read_item((*key, name), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [read_item((*key, index), item) for index, item in enumerate(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise document.error(key, f"must be a finite number, not {value}")
+    if not isinstance(value, str):
+        return value
+    keeps_quotes = trust_quotes or (text_keys and text_keys.search(str(key[-1])))
+    if keeps_quotes and key not in document.unquoted:
+        return value
+    if has_decimal_comma(value):
+        raise document.error(key, comma_fault(value) + ", or quote it if it is text" * trust_quotes)
+    if value.lower() == "nan" or value.lstrip("-") == "Infinity":
+        raise document.error(key, f"must be a finite number, not {value}")
+    for read in (read_bool, *(() if trust_quotes else (_read_number,))):
+        with suppress(ValueError):
+            return read(value)
+    return None if value == "None" else value
+
+
+def _read_number(text: str) -> float:
+    return read_int(text) if text.strip(" +-").replace("_", "").isdecimal() else read_float(text)

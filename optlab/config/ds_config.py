@@ -7,8 +7,7 @@ from typing import Any
 from optlab.catalog import find
 from optlab.catalog.option import Options
 from optlab.catalog.parallel import DEFAULT_STAGE, OFFLOADS, ZERO_OPTIONS, zero_fault
-from optlab.config.document import Document, Key, read_document
-from optlab.config.loose import read_loose
+from optlab.config.document import Document, Key, read_document, read_loose
 from optlab.errors import InputError
 
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "torch_autocast", "scheduler")

@@ -5,10 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from optlab import catalog
-from optlab.config.choices import listed
-from optlab.config.document import Document, Key
-from optlab.config.loose import read_loose
-from optlab.config.names import technique_named
+from optlab.config.choices import listed, technique_named
+from optlab.config.document import Document, Key, read_loose
 from optlab.config.training import SettingValues, matching_labels
 from optlab.errors import InputError, suggest
 from optlab.schema.trial import Choice

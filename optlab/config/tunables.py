@@ -6,8 +6,7 @@ from typing import Any
 from optlab import catalog
 from optlab.catalog.option import Option
 from optlab.config.choices import listed
-from optlab.config.document import Document, Key
-from optlab.config.loose import read_loose
+from optlab.config.document import Document, Key, read_loose
 from optlab.errors import suggest
 from optlab.schema.settings import Tune
 from optlab.schema.trial import Choice

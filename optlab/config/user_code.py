@@ -12,12 +12,12 @@ from importlib.machinery import PathFinder
 from itertools import zip_longest
 from pathlib import Path
 
-from optlab.catalog.option import Kind
+from optlab.catalog.option import OptionKind
 from optlab.data.paths import path_from
 from optlab.errors import InputError, suggest
 
 _INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
-_KINDS: dict[str, Kind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}
+_KINDS: dict[str, OptionKind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class UserCode:
     """Hash of the file, and of every user file that it imports."""
     keywords: tuple[str, ...] | None
     """Its argument names, or None if the source does not show them all."""
-    kinds: dict[str, Kind]
+    kinds: dict[str, OptionKind]
     """The type of each argument that has a simple annotation or default."""
 
 
@@ -161,7 +161,7 @@ def _keywords(arguments: ast.arguments | None) -> tuple[str, ...] | None:
     return tuple(arg.arg for arg in (*arguments.args, *arguments.kwonlyargs) if arg.arg != "self")
 
 
-def _kinds(arguments: ast.arguments) -> dict[str, Kind]:
+def _kinds(arguments: ast.arguments) -> dict[str, OptionKind]:
     positional = zip_longest(reversed(arguments.args), reversed(arguments.defaults))
     kinds = {}
     for arg, default in (

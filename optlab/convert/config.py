@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from optlab.catalog.option import Option, canonical, comma_fault, has_decimal_comma
-from optlab.config.document import Document, Key, parse_document
+from optlab.config.document import Document, Key, parse_document, read_loose
 from optlab.config.ds_config import is_auto
-from optlab.config.loose import read_loose
 from optlab.errors import InputError
 
 FLAG = Option("bool")

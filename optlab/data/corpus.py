@@ -12,7 +12,7 @@ from optlab.catalog.option import Options
 from optlab.data import documents, hub, token_files, tokenizers
 from optlab.data.cache import Facts, prepared
 from optlab.data.documents import Fields
-from optlab.data.mapped import Stored
+from optlab.data.mapped import FileArray
 from optlab.data.source import TEXT_NAMES, Source, find
 from optlab.errors import InputError
 
@@ -21,10 +21,10 @@ from optlab.errors import InputError
 class Part:
     """The tokens of one split."""
 
-    tokens: Stored
+    tokens: FileArray
     origin: str
     """Where they come from, for messages."""
-    lengths: Stored | None = None
+    lengths: FileArray | None = None
     """For prompt/completion pairs, the two lengths of each pair."""
 
     def split(self) -> tuple["Part", "Part"]:
@@ -134,7 +134,7 @@ class _Tokenization:
         tokenizer = self.tokenizer if isinstance(self.tokenizer, str) else self.tokenizer.digest
         key = ["text", [s.digest for s in self.sources], self._keys, tokenizer]
         path, facts = prepared(key, self._write)
-        parts, last = [], Stored(path, "u1", (0,))
+        parts, last = [], FileArray(path, "u1", (0,))
         for source, (tokens, pairs) in zip(self.sources, facts["counts"], strict=True):
             stream = last.followed_by(facts["dtype"], (tokens,))
             last = stream.followed_by("<i8", (pairs, 2))

@@ -11,7 +11,7 @@ import numpy as np
 
 from optlab.data import image_files
 from optlab.data.cache import Facts, prepared
-from optlab.data.mapped import Stored
+from optlab.data.mapped import FileArray
 from optlab.data.source import IMAGE_NAMES, Source, find, read_rows
 from optlab.errors import InputError
 
@@ -20,18 +20,18 @@ _MOST_CLASSES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class ImageSplit:
     """The rows of `images` and `labels` that make one split."""
 
-    images: Stored
-    labels: Stored
+    images: FileArray
+    labels: FileArray
     rows: np.ndarray
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    train: Part
-    val: Part
+    train: ImageSplit
+    val: ImageSplit
     shape: tuple[int, ...]
     """Channels, height and width."""
     classes: int
@@ -65,14 +65,14 @@ def load(data: str, val_data: str | None = None) -> ImageSet:
     sources = [find(name, IMAGE_NAMES) for name in (data, val_data) if name is not None]
     key = ["images", [source.digest for source in sources]]
     path, facts = prepared(key, lambda out: _write(sources, out))
-    shape, parts, last = tuple(facts["shape"]), [], Stored(path, "u1", (0,))
+    shape, parts, last = tuple(facts["shape"]), [], FileArray(path, "u1", (0,))
     for count, dtype in facts["splits"]:
         images = last.followed_by(dtype, (count, *shape))
         last = images.followed_by("<i8", (count,))
-        parts.append(Part(images, last, np.arange(count)))
+        parts.append(ImageSplit(images, last, np.arange(count)))
     if len(parts) == 1:
         held = _held_out(len(last))
-        parts = [Part(images, last, np.flatnonzero(rows)) for rows in (~held, held)]
+        parts = [ImageSplit(images, last, np.flatnonzero(rows)) for rows in (~held, held)]
     return ImageSet(parts[0], parts[1], shape, facts["classes"], facts["mean"], facts["std"])
 
 

@@ -12,7 +12,7 @@ MAP_FROM_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Stored:
+class FileArray:
     """An array at an offset in a file, read on first use and memory-mapped when large.
 
     Pickling sends the location and not the values, so loader processes share the file's pages.
@@ -27,7 +27,7 @@ class Stored:
         return self.shape[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, tuple(getattr(self, field.name) for field in fields(self))
+        return FileArray, tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def nbytes(self) -> int:
@@ -40,12 +40,12 @@ class Stored:
         values = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset)
         return values.reshape(self.shape)
 
-    def split(self, rows: int) -> tuple["Stored", "Stored"]:
+    def split(self, rows: int) -> tuple["FileArray", "FileArray"]:
         """The first rows, and the rest."""
         head = replace(self, shape=(rows, *self.shape[1:]))
         rest = (len(self) - rows, *self.shape[1:])
         return head, replace(self, shape=rest, offset=self.offset + head.nbytes)
 
-    def followed_by(self, dtype: str, shape: tuple[int, ...]) -> "Stored":
+    def followed_by(self, dtype: str, shape: tuple[int, ...]) -> "FileArray":
         """The array that comes next in the same file."""
-        return Stored(self.path, dtype, shape, self.offset + self.nbytes)
+        return FileArray(self.path, dtype, shape, self.offset + self.nbytes)

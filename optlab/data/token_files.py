@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optlab.data.cache import Facts, prepared
-from optlab.data.mapped import Stored
+from optlab.data.mapped import FileArray
 from optlab.data.source import Source, open_hdf5, read_rows
 from optlab.errors import InputError, suggest
 
@@ -21,14 +21,14 @@ _HEADER_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 """llm.c and modded-nanogpt start their shards with one of these numbers."""
 
 
-def read(source: Source, *, dtype: str, field: str | None) -> tuple[Stored, int]:
+def read(source: Source, *, dtype: str, field: str | None) -> tuple[FileArray, int]:
     """A file's tokens as one stream, and the vocabulary that they need."""
     path = source.paths[0]
     if source.format == "hdf5":
         copy, facts = prepared(
             ["tokens", source.digest, field], lambda out: _copy(path, field, out)
         )
-        return Stored(copy, "<u4", (facts["count"],)), facts["vocab"]
+        return FileArray(copy, "<u4", (facts["count"],)), facts["vocab"]
     stream = _npy(path) if source.format == "npy" else _bin(path, dtype)
 
     def scan(_: Path) -> Facts:
@@ -37,7 +37,7 @@ def read(source: Source, *, dtype: str, field: str | None) -> tuple[Stored, int]
     return stream, prepared(["vocab", source.digest, stream.dtype], scan)[1]["vocab"]
 
 
-def _bin(path: Path, dtype: str) -> Stored:
+def _bin(path: Path, dtype: str) -> FileArray:
     size, offset, code = path.stat().st_size, 0, np.dtype(dtype).newbyteorder("<").str
     with path.open("rb") as file:
         magic = int.from_bytes(file.read(4), "little")
@@ -49,7 +49,7 @@ def _bin(path: Path, dtype: str) -> Stored:
             f"{path}: its {size:,} bytes are not a whole number of {np.dtype(code).name} tokens. "
             "Set token_dtype to the type that it was written with."
         )
-    stream = Stored(path, code, (count,), offset)
+    stream = FileArray(path, code, (count,), offset)
     sample = stream.split(min(count, 4096))[0].array
     # Wider ids read as 16 bits put their almost empty upper halves in every second place.
     if code == "<u2" and len(sample) >= 256 and sample[1::2].max() <= 3 < sample[::2].max():
@@ -60,7 +60,7 @@ def _bin(path: Path, dtype: str) -> Stored:
     return stream
 
 
-def _npy(path: Path) -> Stored:
+def _npy(path: Path) -> FileArray:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # NumPy parses the header as Python, with all of its errors.
@@ -68,7 +68,7 @@ def _npy(path: Path) -> Stored:
     _require_ids(path, array)
     if not array.flags.c_contiguous:
         raise InputError(f"{path}: is in Fortran order. Save np.ascontiguousarray(tokens).")
-    return Stored(path, array.dtype.str, (array.size,), array.offset)
+    return FileArray(path, array.dtype.str, (array.size,), array.offset)
 
 
 def _copy(path: Path, field: str | None, out: Path) -> Facts:

@@ -25,10 +25,10 @@ def is_follower() -> bool:
     return world_size() > 1 and os.environ["RANK"] != "0"
 
 
-def open_workers(spread: LaunchOptions) -> Workers:
+def open_workers(options: LaunchOptions) -> Workers:
     if world_size() == 1:
         return Workers()
-    if spread.slurm or spread.devices is not None:
+    if options.slurm or options.devices is not None:
         raise InputError(
             "--devices and --launcher slurm start processes of their own. "
             "Leave them out, or run without torchrun."

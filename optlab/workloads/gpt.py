@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from optlab.data import corpus
 from optlab.workloads.text import next_token_workload
-from optlab.workloads.transformer import Block, initialize
+from optlab.workloads.transformer import TransformerBlock, initialize
 from optlab.workloads.workload import Workload
 
 
@@ -32,7 +32,9 @@ class GPT(nn.Module):
         self.embedding = nn.Embedding(vocab, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(
-            Block(width, heads, bias=bias, dropout=dropout, causal=True, kernel=attention)
+            TransformerBlock(
+                width, heads, bias=bias, dropout=dropout, causal=True, kernel=attention
+            )
             for _ in range(depth)
         )
         self.norm = nn.LayerNorm(width, bias=bias)

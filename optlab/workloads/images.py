@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.data.images import ImageSet, Part
+from optlab.data.images import ImageSet, ImageSplit
 from optlab.workloads.batches import ArrayDataset, Batch, collate
 from optlab.workloads.workload import Workload
 
@@ -15,7 +15,7 @@ from optlab.workloads.workload import Workload
 class Images(ArrayDataset):
     """Images with channels first, standardised as the training set is, and their labels."""
 
-    def __init__(self, images: ImageSet, part: Part) -> None:
+    def __init__(self, images: ImageSet, part: ImageSplit) -> None:
         self.part = part
         self.mean, self.std = np.array([images.mean, images.std], np.float32)[..., None, None]
 

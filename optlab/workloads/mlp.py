@@ -10,7 +10,7 @@ from optlab.workloads.transformer import FeedForward
 from optlab.workloads.workload import Workload
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -26,7 +26,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.stem = nn.Linear(features, width)
-        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(depth))
+        self.blocks = nn.ModuleList(ResidualBlock(width, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, classes)
 

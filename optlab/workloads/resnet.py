@@ -17,7 +17,7 @@ def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-class Block(nn.Module):
+class ResNetBlock(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int, *, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
@@ -62,7 +62,9 @@ class ResNet(nn.Module):
         for stage, count in enumerate(stages):
             for index in range(int(count)):
                 halves = stage > 0 and index == 0
-                block = Block(channels, width << stage, 2 if halves else 1, bottleneck=bottleneck)
+                block = ResNetBlock(
+                    channels, width << stage, 2 if halves else 1, bottleneck=bottleneck
+                )
                 self.blocks.append(block)
                 channels = block.outputs
         self.head = nn.Linear(channels, classes)

@@ -77,7 +77,7 @@ class FeedForward(nn.Module):
         return F.dropout(self.down(F.gelu(self.up(x))), self.dropout, self.training)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(
         self, width: int, heads: int, *, bias: bool, dropout: float, causal: bool, kernel: str
     ) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from optlab.data import images
 from optlab.workloads.images import classifier_workload, fit
-from optlab.workloads.transformer import Block, initialize
+from optlab.workloads.transformer import TransformerBlock, initialize
 from optlab.workloads.workload import Workload
 
 
@@ -30,7 +30,9 @@ class ViT(nn.Module):
         self.class_token = nn.Parameter(torch.zeros(width))
         self.positions = nn.Embedding(1 + (shape[1] // patch) * (shape[2] // patch), width)
         self.blocks = nn.ModuleList(
-            Block(width, heads, bias=True, dropout=dropout, causal=False, kernel=attention)
+            TransformerBlock(
+                width, heads, bias=True, dropout=dropout, causal=False, kernel=attention
+            )
             for _ in range(depth)
         )
         self.norm = nn.LayerNorm(width)

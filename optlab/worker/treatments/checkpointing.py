@@ -15,8 +15,7 @@ from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import plain_tensors, weights_of
 from optlab.worker.train.dry_run import first_batch, forward_pass, preserving_state
 from optlab.worker.treatments.base import Context, Treatment
-from optlab.worker.treatments.layer_watch import LayerWatch
-from optlab.worker.treatments.swaps import refusals
+from optlab.worker.treatments.swaps import LayerWatch, refusals
 
 
 class Recompute(Treatment):

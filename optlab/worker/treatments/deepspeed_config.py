@@ -13,7 +13,7 @@ from optlab.errors import InvalidError
 from optlab.worker.meters.storage import dtype_name
 from optlab.worker.train.run import Run
 
-Config = dict[str, Any]
+EngineConfig = dict[str, Any]
 
 _LARGEST_BUCKET = 500_000_000
 _BY_SUITE = {
@@ -24,7 +24,7 @@ _BY_SUITE = {
 }
 
 
-def engine_config(run: Run, options: Options, lr: float) -> Config:
+def engine_config(run: Run, options: Options, lr: float) -> EngineConfig:
     """Our defaults, then the user's file, then what the cell decides and no file may change."""
     config = _defaults(run, options)
     decided = _decided(run, options, lr)
@@ -42,18 +42,18 @@ def engine_config(run: Run, options: Options, lr: float) -> Config:
     return _merged(config, decided)
 
 
-def _defaults(run: Run, options: Options) -> Config:
+def _defaults(run: Run, options: Options) -> EngineConfig:
     params = list(run.model.parameters())
     # DeepSpeed's own default allocates 2 GB for the bucket, however small the model is.
     bucket = min(_LARGEST_BUCKET, max(param.numel() for param in params))
-    zero: Config = {"reduce_bucket_size": bucket}
+    zero: EngineConfig = {"reduce_bucket_size": bucket}
     if options["stage"] == 3:
         vectors = (param.numel() for param in params if param.ndim < 2)
         zero["stage3_prefetch_bucket_size"] = bucket
         zero["stage3_param_persistence_threshold"] = max(vectors, default=0)
     for key in OFFLOADS[options["offload"]]:
         zero[key] = {"pin_memory": run.device.type != "cpu"}
-    config: Config = {"zero_optimization": zero}
+    config: EngineConfig = {"zero_optimization": zero}
     if run.weight_dtype == torch.float16:
         config["fp16"] = {"hysteresis": 1}  # as fp16-master does without DeepSpeed
     if run.autocast_dtype:
@@ -61,11 +61,11 @@ def _defaults(run: Run, options: Options) -> Config:
     return config
 
 
-def _decided(run: Run, options: Options, lr: float) -> Config:
+def _decided(run: Run, options: Options, lr: float) -> EngineConfig:
     train = run.cell.train
     zero = {key: options[key] for key in ("stage", *ZERO_OPTIONS) if key in options}
     zero |= {key: {"device": "cpu"} for key in OFFLOADS[options["offload"]]}
-    config: Config = {
+    config: EngineConfig = {
         "train_batch_size": train.batch_size * train.accumulation * run.ranks.size,
         "train_micro_batch_size_per_gpu": train.batch_size,
         "gradient_accumulation_steps": train.accumulation,
@@ -85,7 +85,7 @@ def _decided(run: Run, options: Options, lr: float) -> Config:
     return config
 
 
-def _fp16(run: Run) -> Config:
+def _fp16(run: Run) -> EngineConfig:
     precision = run.cell.choices["precision"]
     options, power = precision.options, math.log2(precision.options["init_scale"])
     if options["tolerance"] or "threshold" in options or not power.is_integer() or power < 0:
@@ -103,9 +103,9 @@ def _fp16(run: Run) -> Config:
     }
 
 
-def _scheduler(run: Run, scheduler: Options, lr: float) -> Config:
+def _scheduler(run: Run, scheduler: Options, lr: float) -> EngineConfig:
     kind, train = scheduler["type"], run.cell.train
-    params: Config = {}
+    params: EngineConfig = {}
     if kind.startswith("Warmup"):
         params["warmup_num_steps"] = max(2, train.schedule.warmup_steps(train.steps))
     if kind in ("WarmupLR", "WarmupDecayLR"):
@@ -116,7 +116,7 @@ def _scheduler(run: Run, scheduler: Options, lr: float) -> Config:
     return {"type": kind, "params": params | given}
 
 
-def _check_agreement(theirs: Config, decided: Config, file: str) -> None:
+def _check_agreement(theirs: EngineConfig, decided: EngineConfig, file: str) -> None:
     pairs = [(key, theirs[key], decided[key], by) for key, by in _BY_SUITE.items() if key in theirs]
     for section in ("bf16", "fp16", "torch_autocast"):
         pairs += [
@@ -132,7 +132,7 @@ def _check_agreement(theirs: Config, decided: Config, file: str) -> None:
             )
 
 
-def _merged(base: Config, over: Config) -> Config:
+def _merged(base: EngineConfig, over: EngineConfig) -> EngineConfig:
     merged = dict(base)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(base.get(key), dict)

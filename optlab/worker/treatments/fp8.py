@@ -13,9 +13,8 @@ from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
 from optlab.worker.train.run import Run
 from optlab.worker.treatments.base import Context
-from optlab.worker.treatments.layer_watch import LayerWatch, call_evidence
 from optlab.worker.treatments.precision import Precision
-from optlab.worker.treatments.swaps import selection, swapped
+from optlab.worker.treatments.swaps import LayerWatch, call_evidence, selection, swapped
 
 
 class _Work(LayerWatch):

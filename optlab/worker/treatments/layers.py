@@ -17,8 +17,7 @@ from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.treatments.base import Context, Treatment, in_words
-from optlab.worker.treatments.layer_watch import LayerWatch, call_evidence
-from optlab.worker.treatments.swaps import refusals, selection, swapped
+from optlab.worker.treatments.swaps import LayerWatch, call_evidence, refusals, selection, swapped
 
 _SAMPLED_ROWS = 64
 _ON_GRID = 0.15

@@ -10,8 +10,7 @@ from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.treatments.base import Context, Treatment, in_words
-from optlab.worker.treatments.layer_watch import LayerWatch, call_evidence
-from optlab.worker.treatments.swaps import swapped
+from optlab.worker.treatments.swaps import LayerWatch, call_evidence, swapped
 
 
 class LoRA(Treatment):
