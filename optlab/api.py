@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optlab.analysis import load
 from optlab.config.suite import Source
 from optlab.errors import InputError
-from optlab.launch.devices import Devices
+from optlab.launch.flags import with_flags
 from optlab.launch.launcher import Listener
 from optlab.launch.options import LaunchOptions
 from optlab.launch.suite_run import run_suite
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from optlab.analysis.comparison import Comparison
 
 
+@with_flags(lambda flag: Any)
 def run(
     suite: Source = "quickstart",
     out: str | os.PathLike[str] | None = None,
@@ -33,16 +34,7 @@ def run(
     device: str = "auto",
     retry: bool = False,
     progress: bool = True,
-    devices: Devices | None = None,
-    shard: str | None = None,
-    launcher: str = "local",
-    partition: str | None = None,
-    gpus: int | str | None = None,
-    time_limit: int | str | None = None,
-    cpus: int | None = None,
-    memory: str | None = None,
-    account: str | None = None,
-    sbatch: Iterable[str] = (),
+    **launch: Any,
 ) -> pd.DataFrame:
     """Run what is missing of a suite, as `optlab run` does, and return a row for each cell.
 
@@ -56,18 +48,7 @@ def run(
 
         follow()
         return pandas.DataFrame()
-    spread = LaunchOptions.parse(
-        devices,
-        shard,
-        launcher,
-        partition=partition,
-        gpus=gpus,
-        time_limit=time_limit,
-        cpus=cpus,
-        memory=memory,
-        account=account,
-        sbatch=sbatch,
-    )
+    options = LaunchOptions.parse(**launch)
     with ProgressDisplay(quiet=not progress) as listener:
         finished = run_suite(
             suite,
@@ -76,7 +57,7 @@ def run(
             device=device,
             retry=retry,
             listener=listener,
-            spread=spread,
+            options=options,
             say=listener.say,
             report=write_report,
         )

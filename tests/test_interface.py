@@ -50,7 +50,7 @@ VALUES = {
 FLAGS = {
     "run": """
         --out --retry --device --devices --shard --launcher --partition --gpus --time-limit --cpus
-        --memory --account --sbatch""",
+        --memory --job-memory --account --sbatch""",
     "plan": "--format --device --memory",
     "report": "--format --trials -o --output --target-loss",
     "recommend": "--memory --target-loss --objective --workload --format",
@@ -63,7 +63,8 @@ FLAGS = {
 ROW_KEYS = """
     label workload optimizer precision compile layers adapter checkpointing update parallel status
     reason lr val_loss loss_vs_baseline step_seconds samples_per_second emulated parameters
-    weight_bytes grad_bytes state_bytes peak_bytes seed losses"""
+    weight_bytes grad_bytes state_bytes peak_bytes seed losses batch_size accumulation clip schedule
+    steps train_seconds"""
 ARGUMENTS = {
     optim.create: "name model_or_params",
     optim.galore_param_groups: "model rank target_modules",

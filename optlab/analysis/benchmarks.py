@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from optlab.analysis.entry import Entry
 from optlab.analysis.sample import MEMORY_KEYS, Sample, Scatter
-from optlab.catalog import AXES
+from optlab.catalog import AXES, SETTING_AXES
 from optlab.errors import InputError
 from optlab.files import read_text
 from optlab.schema.trial import digest
@@ -76,6 +76,7 @@ def _entry(benchmark: _Benchmark, path: Path, machine: Any) -> Entry:
     stats, name = benchmark.stats, benchmark.fullname or benchmark.name
     names = {key: text(key) for key in _NAMES}
     names["workload"] = names["workload"] or benchmark.group
+    names |= {key: (text if key == "schedule" else number)(key) for key in SETTING_AXES}
     label = text("label") or benchmark.name
     scale = stats.mean * math.sqrt(max(stats.rounds, 1))
     scatter = Scatter(stats.rounds, stats.stddev / scale, stats.iqr / 1.349 / scale)

@@ -143,7 +143,12 @@ def _tell_apart(cells: list[Entry]) -> None:
 def _titles(firsts: list[Entry]) -> list[str]:
     def title(entry: Entry) -> str:
         workload, measure, device = (entry.names[key] for key in ("workload", "measure", "device"))
-        parts = [workload, measure, entry.cell and budget_of(entry.cell), device]
+        parts = [
+            workload,
+            measure,
+            entry.cell and budget_of(entry.cell.train, entry.cell.varied),
+            device,
+        ]
         return ", ".join(dict.fromkeys(part for part in parts if part))
 
     return _distinct([title(entry) for entry in firsts], firsts, _settings)

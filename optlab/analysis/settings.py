@@ -1,21 +1,18 @@
 """A cell's settings in words, and how they differ from another's."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
-from optlab.analysis.units import as_seconds, listing
+from optlab.analysis.units import listing
 from optlab.catalog import SETTING_AXES
-from optlab.schema.settings import NOT_DECIDING
+from optlab.schema.settings import NOT_DECIDING, Train
 from optlab.schema.trial import Cell
 
 
-def budget_of(cell: Cell) -> str | None:
-    """How long the cells of its group train; None where `steps` is an axis."""
-    unit = cell.train.budget
-    amount = getattr(cell.train, unit)
-    if unit == "seconds":
-        return f"{as_seconds(amount)} each"
-    if unit in cell.varied:
+def budget_of(train: Train, varied: Container[str]) -> str | None:
+    """How long each trial trains; None where `steps` is among the varied settings."""
+    unit, amount = train.budget, getattr(train, train.budget)
+    if unit in varied:
         return None
     return f"{amount:,}".removesuffix(".0") + " " + (unit[:-1] if amount == 1 else unit)
 

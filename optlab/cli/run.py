@@ -7,12 +7,21 @@ from typing import Annotated, Any
 import typer
 
 from optlab.cli.arguments import Device, SuiteAndOverrides, split_suite
+from optlab.launch.flags import Flag, with_flags
 
 
-def _slurm(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="For each Slurm job")
+def _option(flag: Flag) -> Any:
+    option = typer.Option(
+        "--" + flag.name.replace("_", "-"),
+        *flag.aliases,
+        metavar=flag.metavar,
+        help=flag.help,
+        rich_help_panel="For each Slurm job" if flag.for_slurm else None,
+    )
+    return Annotated[flag.kind | None, option]
 
 
+@with_flags(_option)
 def run(
     words: SuiteAndOverrides = None,
     out: Annotated[
@@ -20,23 +29,7 @@ def run(
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run failed trials again.")] = False,
     device: Device = "auto",
-    devices: Annotated[
-        str | None,
-        typer.Option(metavar="LIST", help="One trial at a time on each: 0,1 or all or cpu,cpu."),
-    ] = None,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Run only part I of N, counted from 1.")
-    ] = None,
-    launcher: Annotated[str, typer.Option(metavar="NAME", help="local or slurm.")] = "local",
-    partition: Annotated[str | None, _slurm("NAME", "The partition.")] = None,
-    gpus: Annotated[str | None, _slurm("N", "GPUs: 1, or a100:2. None by default.")] = None,
-    time_limit: Annotated[str | None, _slurm("TIME", "90, 4h or 04:00:00. 1h by default.")] = None,
-    cpus: Annotated[int | None, _slurm("N", "Cores.")] = None,
-    memory: Annotated[str | None, _slurm("SIZE", "Main memory, such as 32G.")] = None,
-    account: Annotated[str | None, _slurm("NAME", "The account to charge.")] = None,
-    sbatch: Annotated[
-        list[str] | None, _slurm("KEY=VALUE", "Another option of sbatch. May be repeated.")
-    ] = None,
+    **launch: Any,
 ) -> None:
     """Train every cell of a suite that has no result yet, and compare them."""
     from rich.console import Console
@@ -51,18 +44,7 @@ def run(
         follow()
         return
     suite, overrides = split_suite(words)
-    spread = LaunchOptions.parse(
-        devices,
-        shard,
-        launcher,
-        partition=partition,
-        gpus=gpus,
-        time_limit=time_limit,
-        cpus=cpus,
-        memory=memory,
-        account=account,
-        sbatch=sbatch,
-    )
+    options = LaunchOptions.parse(**launch)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     display = ProgressDisplay()
     try:
@@ -74,7 +56,7 @@ def run(
                 device=device,
                 retry=retry,
                 listener=display,
-                spread=spread,
+                options=options,
                 say=display.say,
                 report=write_report,
             )

@@ -40,7 +40,7 @@ def attempt(
             "optlab.worker.process.jobs:trial",
             payload,
             timeout=trial.cell.train.timeout,
-            ranks=ranks_of(trial),
+            ranks=trial.cell.ranks,
             progress=note_progress,
         )
     except UnavailableError as error:
@@ -54,15 +54,11 @@ def attempt(
     return Result.model_validate(_outcome(ended, trial, last_step) | fields)
 
 
-def ranks_of(trial: Trial) -> int:
-    return int(trial.cell.choices["parallel"].options.get("ranks", 1))
-
-
 def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     ranks = ended["ranks"]
     # The first rank to fail has the cause; the others then fail for want of it.
     failures = [rank for rank in ranks if rank.get("failed") or "exit_code" in rank]
-    if not failures and len(ranks) == ranks_of(trial):
+    if not failures and len(ranks) == trial.cell.ranks:
         return merge_ranks([rank["result"] for rank in sorted(ranks, key=lambda x: x["rank"])])
     if not ended["stopped"]:
         # A death closes the rank's connections, and its peers may complain before it is noticed.
@@ -82,7 +78,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     if "exit_code" not in answer:
         return {"status": "crashed", "reason": answer.get("error") or answer["input_error"]}
     code = answer["exit_code"]
-    process = f"the process of rank {answer['rank']}" if ranks_of(trial) > 1 else "its process"
+    process = f"the process of rank {answer['rank']}" if trial.cell.ranks > 1 else "its process"
     if -code == signal.SIGKILL and ended["oom_killed"]:
         return {"status": "oom", "reason": f"the kernel killed it for want of memory {when}"}
     return {

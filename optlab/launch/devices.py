@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.launch.attempt import ranks_of
 from optlab.launch.local import Lane, LocalLauncher, on_each
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
@@ -95,7 +94,7 @@ class DevicesLauncher(LocalLauncher):
 
     def launch(self, trials: list[Trial]) -> list[Result]:
         """Trials that have several ranks come last, and each has all the devices to itself."""
-        waiting = deque(trial for trial in trials if ranks_of(trial) == 1)
+        waiting = deque(trial for trial in trials if trial.cell.ranks == 1)
         shares = on_each(self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))
-        alone = super().launch([trial for trial in trials if ranks_of(trial) > 1])
+        alone = super().launch([trial for trial in trials if trial.cell.ranks > 1])
         return [result for share in (*shares, alone) for result in share]

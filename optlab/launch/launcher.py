@@ -72,7 +72,7 @@ class Launcher(ABC):
 
     def owns(self, trial: Trial) -> bool:
         """Every shard needs the whole search, and a control goes with the trial it repeats."""
-        return self.shard is None or trial.purpose == "tune" or place_of(trial) in self.shard
+        return self.shard is None or trial.is_preliminary or place_of(trial) in self.shard
 
     def is_cached(self, result: Result, trial: Trial) -> bool:
         """Whether a stored result settles its trial."""

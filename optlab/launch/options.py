@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from optlab.errors import InputError, suggest
 from optlab.launch.devices import Devices, parse_devices
+from optlab.launch.flags import FLAGS
 from optlab.launch.shards import Shard
 from optlab.launch.slurm.options import Resources
 
@@ -19,9 +20,16 @@ class LaunchOptions:
 
     @classmethod
     def parse(
-        cls, devices: Devices | None, shard: str | None, launcher: str, **resources: Any
+        cls,
+        devices: Devices | None = None,
+        shard: str | None = None,
+        launcher: str = "local",
+        **resources: Any,
     ) -> Self:
-        """`resources` are those of `Resources.parse`."""
+        """Takes the values of `launch.flags.FLAGS`."""
+        known = [flag.name for flag in FLAGS]
+        for name in resources.keys() - known:
+            raise TypeError(f"unexpected keyword argument '{name}'. {suggest(name, known)}")
         if launcher not in LAUNCHERS:
             hint = suggest(str(launcher), LAUNCHERS)
             raise InputError(f"--launcher: unknown launcher '{launcher}'. {hint}")

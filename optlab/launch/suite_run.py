@@ -18,7 +18,7 @@ from optlab.launch.shards import Place, Shard
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
 from optlab.launch.torchrun import open_workers
-from optlab.launch.tuner import tune_run
+from optlab.launch.tuner import fit_to_budget, tune_run
 from optlab.plan.cells import controls_of, expand, trials_of
 from optlab.schema.result import Result, RunRecord
 from optlab.schema.trial import digest
@@ -46,31 +46,31 @@ def run_suite(
     device: str,
     retry: bool,
     listener: Listener,
-    spread: LaunchOptions | None = None,
+    options: LaunchOptions | None = None,
     say: Callable[[str], None] = lambda message: None,
     report: Callable[[Path, Listener], object] = lambda folder, listener: None,
 ) -> Finished:
     """`say` hears of Slurm's jobs. The last of them calls `report`, as the user may have left."""
-    spread = spread or LaunchOptions()
-    device = spread.device(device)
+    options = options or LaunchOptions()
+    device = options.device(device)
     with ExitStack() as stack:
-        workers = stack.enter_context(open_workers(spread))
+        workers = stack.enter_context(open_workers(options))
         suite = load_suite(source, overrides, workers.backends)
         folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(suite.name)))
-        if spread.shard and not _places(suite, spread.shard, Host(device)):
+        if options.shard and not _places(suite, options.shard, Host(device)):
             say("This shard is empty: the suite has fewer trials than there are shards.")
             return Finished(folder.path, [], empty_shard=True)
         provenance = provenance_of(suite.folder)
-        complete = partial(_complete_shard, suite, spread.shard)
-        if spread.slurm:
+        complete = partial(_complete_shard, suite, options.shard)
+        if options.slurm:
             workers.close()
             path = folder.path.absolute()
             planner = Planner(
-                suite_id=_identity(suite, spread.shard),
+                suite_id=_identity(suite, options.shard),
                 complete=complete,
                 when_done=partial(report, path, Listener()),
                 folder=ResultFolder(path),
-                cluster=Cluster(path / "slurm", f"optlab-{slug(suite.name)}", spread.slurm),
+                cluster=Cluster(path / "slurm", f"optlab-{slug(suite.name)}", options.slurm),
                 device=device,
                 provenance=provenance,
                 retry=retry,
@@ -78,9 +78,9 @@ def run_suite(
             return Finished(folder.path, planner.attend(listener, say))
         host = workers.host(device)
         launcher = LocalLauncher(folder, host, provenance, listener, retry, workers, device)
-        if spread.devices is not None:
+        if options.devices is not None:
             workers.close()
-            lanes, host = stack.enter_context(open_lanes(spread.devices, host, listener.warn))
+            lanes, host = stack.enter_context(open_lanes(options.devices, host, listener.warn))
             first = (lanes[0].workers, lanes[0].device)
             launcher = DevicesLauncher(folder, host, provenance, listener, retry, *first, lanes)
         return Finished(folder.path, complete(launcher))
@@ -98,6 +98,11 @@ def _places(suite: Suite, shard: Shard, host: Host) -> frozenset[Place]:
 def _complete_shard(suite: Suite, shard: Shard | None, launcher: Launcher) -> list[Result]:
     if shard:
         launcher.shard = _places(suite, shard, launcher.host)
+        if suite.train.seconds and shard.count > 1:
+            launcher.listener.warn(
+                "Shards that do not share a folder each calibrate train.seconds for themselves, "
+                "and may choose different steps. Give them one folder."
+            )
         if suite.tune and shard.count > 1:
             launcher.listener.warn(
                 "Every shard needs the whole search. Shards that share a folder divide it; "
@@ -109,6 +114,7 @@ def _complete_shard(suite: Suite, shard: Shard | None, launcher: Launcher) -> li
 def complete_suite(suite: Suite, launcher: Launcher) -> list[Result]:
     cells = expand(suite, launcher.host)
     launcher.folder.prepare()
+    cells = fit_to_budget(cells, launcher)
     run = RunRecord(
         name=suite.name,
         suite=suite.resolved(),

@@ -1,10 +1,30 @@
-"""Running every optimizer's search, round by round, through a launcher."""
+"""The rounds before a suite's own trials: calibrating its budget, and tuning its optimizers."""
 
+from optlab.errors import InputError
 from optlab.launch.launcher import Launcher
+from optlab.plan.budget import measurements, with_steps
 from optlab.plan.tuning import Study, studies_of, tuned_cells
 from optlab.schema.result import RunRecord
 from optlab.schema.settings import Tune
-from optlab.schema.trial import Cell
+from optlab.schema.trial import Cell, Trial
+
+
+def fit_to_budget(cells: list[Cell], launcher: Launcher) -> list[Cell]:
+    """The cells with the steps that a budget of epochs or seconds gives each."""
+    trials = measurements(cells, launcher.host)
+    if not trials:
+        return cells
+    distinct: dict[str, Trial] = {}
+    for trial in trials.values():
+        distinct.setdefault(trial.id, trial)
+    results = {each.trial.id: each for each in launcher.complete(list(distinct.values()))}
+    for result in results.values():
+        if result.stopped_from_outside:
+            raise InputError(
+                f"{result.trial.cell.label}: its steps are unknown, as their measurement was "
+                f"stopped ({result.reason}). Run the suite again to go on."
+            )
+    return with_steps(cells, {cell: results[trial.id] for cell, trial in trials.items()})
 
 
 def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord, list[Cell]]:
@@ -17,8 +37,11 @@ def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord,
     unfinished = _run_studies(studies, launcher)
     cells, tunings = tuned_cells(run.cells, [each for each in studies if each not in unfinished])
     waiting = {cell.id for study in unfinished for cell in study.cells}
-    tuned = run.model_copy(update={"cells": cells, "tunings": tunings})
-    return tuned, [cell for cell in cells if cell.id not in waiting]
+    # A tuned option, such as a rank, may have changed a cell's speed.
+    fitted = dict(zip((cell.id for cell in cells), fit_to_budget(cells, launcher), strict=True))
+    tunings = [t.model_copy(update={"cells": [fitted[x].id for x in t.cells]}) for t in tunings]
+    tuned = run.model_copy(update={"cells": list(fitted.values()), "tunings": tunings})
+    return tuned, [cell for id_, cell in fitted.items() if id_ not in waiting]
 
 
 def _run_studies(studies: list[Study], launcher: Launcher) -> list[Study]:

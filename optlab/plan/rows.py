@@ -27,6 +27,8 @@ def plan_row(cell: Cell, host: Host) -> dict[str, Any]:
         "label": cell.label,
         "workload": cell.workload.label,
         **{axis: choice.name for axis, choice in cell.choices.items()},
+        **cell.train.axis_values(),
+        **({"steps": None} if cell.train.budget in ("epochs", "seconds") else {}),
         "status": verdict.status,
         "reason": verdict.reason,
         "lr": cell.choices["optimizer"].options.get("lr"),

@@ -84,7 +84,7 @@ def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
     columns = columns_for([entry.row for entry in order])
     choices = {
         key: list(dict.fromkeys(str(entry.row[key]) for entry in group.entries))
-        for key in ("status", *AXES)
+        for key in ("status", *AXES, *(group.baseline.cell.varied if group.baseline.cell else ()))
     }
     filters = {key: values for key, values in choices.items() if len(values) > 1}
     code = code_for(advice)

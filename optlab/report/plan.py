@@ -8,6 +8,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.console import Console
 
+from optlab.analysis.settings import budget_of
 from optlab.analysis.units import as_bytes, counted, digits, listing
 from optlab.catalog.host import Host
 from optlab.config.suite import Suite
@@ -25,7 +26,8 @@ def print_plan(
     statuses = Counter(row["status"] for row in rows)
     say(console, f"{suite.name}: {counted(len(rows), 'cell')} on {host.hardware}", "bold")
     trials = counted(statuses["runnable"] * len(suite.seeds), "trial")
-    work = f"{trials} of {counted(suite.train.steps, 'step')}"
+    budget = budget_of(suite.train, suite.settings)
+    work = f"{trials} of {budget}" if budget else trials
     if tuning_trials:
         work += f", after {tuning_trials:,} for tuning"
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())

@@ -79,7 +79,8 @@ class ProgressDisplay(Listener):
             running, steps = self._running[trial.id], trial.cell.train.steps
             running.done = step / steps
             shown = f", loss {as_loss(loss)}" if loss is not None and math.isfinite(loss) else ""
-            state = f"step {step:,}/{steps:,}{shown}{self._time_left()}"
+            end = "" if trial.purpose == "calibrate" else f"/{steps:,}"
+            state = f"step {step:,}{end}{shown}{self._time_left()}"
             self._bars.update(running.bar, completed=running.done, state=state)
             if not self._live and time.monotonic() - running.said_at > _SECONDS_BETWEEN_LINES:
                 running.said_at = time.monotonic()
@@ -108,5 +109,7 @@ class ProgressDisplay(Listener):
 
 
 def _name(trial: Trial) -> str:
+    if measuring := {"calibrate": "timing", "count": "counting the data of"}.get(trial.purpose):
+        return f"{measuring} {trial.cell.label}"
     purpose = {"tune": "tuning ", "control": "repeating "}.get(trial.purpose, "")
     return f"{purpose}{trial.cell.label}, seed {trial.seed}"

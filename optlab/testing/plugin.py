@@ -132,6 +132,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         source = beside if os.path.isfile(beside) or beside.suffix else source
     try:
         suite = machine.open(source, [*mark.kwargs["overrides"], *config.option.optlab_set])
+        if (budget := suite.train.budget) in ("epochs", "seconds"):
+            cause = "a benchmark times a fixed number of steps. Add --optlab-set train.steps=N."
+            raise suite.document.error(("train", budget), cause)
         cells = expand(suite, machine.host)
     except InputError as error:
         raise pytest.Collector.CollectError(str(error)) from None

@@ -69,6 +69,7 @@ def extra_info(results: list[Result]) -> dict[str, Any]:
         "label": cell.label,
         "workload": cell.workload.label,
         **{axis: choice.name for axis, choice in cell.choices.items()},
+        **cell.train.axis_values(),
         "measure": cell.measure.name,
         "device": cell.device,
         "hardware": first.host.hardware if first.host else None,

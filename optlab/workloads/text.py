@@ -20,6 +20,8 @@ class Windows(ArrayDataset):
 
     def __init__(self, part: Part, context: int, *, stride: int, shift: int = 1) -> None:
         self.tokens, self.context, self.stride, self.shift = part.tokens, context, stride, shift
+        self.samples_per_epoch = (len(self.tokens) - shift) // context
+        """For `train.epochs`: windows overlap, and an epoch is as many tokens as the text has."""
 
     def __len__(self) -> int:
         return (len(self.tokens) - self.context - self.shift) // self.stride + 1

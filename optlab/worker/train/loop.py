@@ -76,7 +76,7 @@ class Training:
         finally:
             self.batches = None  # which ends the loader's processes
             with suppress(RuntimeError):  # a failed device may answer nothing more
-                self._record_costs()
+                self.record_costs()
         self._check_final_loss()
         recorder.evidence.append(movement(run, before))
         for treatment in run.treatments.values():
@@ -232,7 +232,7 @@ class Training:
         if last - first > 2 * max(abs(first), 0.1):
             raise FloatingPointError(f"the validation loss rose from {first:.4g} to {last:.4g}")
 
-    def _record_costs(self) -> None:
+    def record_costs(self) -> None:
         settings, recorder, ranks = self.settings, self.recorder, self.run.ranks
         read = len(recorder.losses)
         recorder.timing = Timing(

@@ -1,0 +1,51 @@
+"""The options that say where trials run, listed once for the commands and the Python API."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    metavar: str
+    help: str
+    kind: Any = str
+    """Its type on the command line."""
+    for_slurm: bool = True
+    default: Any = None
+    aliases: tuple[str, ...] = ()
+
+
+FLAGS = (
+    Flag("devices", "LIST", "One trial at a time on each: 0,1 or all or cpu,cpu.", for_slurm=False),
+    Flag("shard", "I/N", "Run only part I of N, counted from 1.", for_slurm=False),
+    Flag("launcher", "NAME", "local or slurm.", for_slurm=False, default="local"),
+    Flag("partition", "NAME", "The partition."),
+    Flag("gpus", "N", "GPUs: 1, or a100:2. None by default."),
+    Flag("time_limit", "TIME", "90, 4h or 04:00:00. 1h by default."),
+    Flag("cpus", "N", "Cores.", int),
+    Flag("memory", "SIZE", "Main memory, such as 32G.", aliases=("--job-memory",)),
+    Flag("account", "NAME", "The account to charge."),
+    Flag("sbatch", "KEY=VALUE", "Another option of sbatch. May be repeated.", list[str]),
+)
+
+
+def with_flags(annotation: Callable[[Flag], Any]) -> Callable[[Function], Function]:
+    """Show the flags in a function's signature, in place of the `**keywords` that takes them."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [
+            inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation(flag))
+            for flag in FLAGS
+        ]
+        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
