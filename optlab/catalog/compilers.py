@@ -26,7 +26,7 @@ def _toolchain_unmet(host: Host) -> str | None:
 
 
 def asks_for_cuda_graphs(options: Options) -> bool:
-    """Whether the label promises capture. `options` includes the entry's fixed ones."""
+    """Whether the options request CUDA graph capture. They include the entry's fixed options."""
     return bool(
         options.get("backend") == "cudagraphs"
         or options.get("mode") == "reduce-overhead"

@@ -1,4 +1,4 @@
-"""What a machine has, and what a technique needs of it."""
+"""A description of a machine, and the requirements that techniques have of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Host:
-    """The facts that decide what can run on a machine, and whether two speeds compare."""
+    """The facts that decide what can run on a machine, and whether two timings are comparable."""
 
     device: str
     """The type of device that trials run on: cpu, cuda, mps, xpu, npu or mlu."""
@@ -29,7 +29,7 @@ class Host:
 
     @property
     def hardware(self) -> str:
-        """Speeds compare only between hosts on which this is equal."""
+        """Timings are comparable only between hosts for which this is equal."""
         if self.device == "cpu":
             return f"{self.cpu}, {self.threads} thread{'s' * (self.threads != 1)}"
         return self.device_name
@@ -37,7 +37,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Need:
-    """Something that a host must have. The function says what is missing and the remedy."""
+    """A requirement on the host. `unmet_reason` returns what is missing and the remedy, or None."""
 
     unmet_reason: Callable[[Host], str | None]
     package: str | None = None

@@ -1,4 +1,4 @@
-"""The options that a technique takes, and reading their values as people write them."""
+"""Declaring a technique's options, and parsing their values."""
 
 import math
 import re
@@ -89,7 +89,7 @@ class Option:
 
 @lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
-    """A name with its case and separators evened out: `AdamW_8bit` is `adamw8bit`."""
+    """A name in lower case and without separators: `AdamW_8bit` becomes `adamw8bit`."""
     return re.sub(r"[-_\s]", "", name.lower())
 
 

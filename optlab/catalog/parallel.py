@@ -47,7 +47,7 @@ def _devices(options: Options) -> Iterator[Trait | Need]:
 
 
 def _global_batch(options: Options) -> str:
-    """Each rank adds a batch. How the ranks share the work changes no sum."""
+    """The global batch grows with the ranks. How they shard the work changes no result."""
     return unchanged(options) if options["ranks"] == 1 else f"{options['ranks']} ranks"
 
 

@@ -223,4 +223,4 @@ AMBIGUOUS = {
     "fp8": "fp8",
     "float8": "fp8",
 }
-"""Names of a type that say nothing of how it is used, and the prefix of those that do."""
+"""Ambiguous dtype names, each with the prefix of the precisions that it could mean."""

@@ -10,7 +10,10 @@ from optlab.catalog.traits import Trait
 
 @dataclass(frozen=True)
 class Conflict:
-    """Two traits that cannot meet. `{a}` and `{b}` in the reason name their holders."""
+    """Two incompatible traits.
+
+    In the reason, `{a}` and `{b}` name the techniques that have them.
+    """
 
     a: Trait
     b: Trait
@@ -19,7 +22,7 @@ class Conflict:
 
 @dataclass(frozen=True)
 class Requirement:
-    """A trait that needs another, in cells that have `within`. `{a}` names its holder."""
+    """A trait that needs another, in cells that have `within`. `{a}` names its technique."""
 
     a: Trait
     needs: Trait
@@ -169,12 +172,12 @@ RULES: tuple[Conflict | Requirement, ...] = (
     Conflict(
         Trait.DTENSORS,
         Trait.FLATTENS,
-        "{a} shards each tensor apart; {b} with flatten joins them. Leave flatten out.",
+        "{a} shards each tensor separately; {b} with flatten joins them. Leave flatten out.",
     ),
     Conflict(
         Trait.PARTITIONS,
         Trait.ALL_GRADIENTS_FIRST,
-        "{a} steps each rank's slice of each group apart, so {b} would find a step size for each. "
+        "{a} steps each rank's slice separately, so {b} would find a step size for each slice. "
         "Use ddp, or stage 0.",
     ),
     Conflict(

@@ -1,4 +1,4 @@
-"""What techniques declare about themselves, for the rules between them to compare."""
+"""The traits that techniques declare, and that the compatibility rules compare."""
 
 from enum import StrEnum, auto
 

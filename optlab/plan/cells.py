@@ -1,4 +1,4 @@
-"""From a suite to its cells, and from cells to trials."""
+"""Expanding a suite into cells, and cells into trials."""
 
 import itertools
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def with_samples(cell: Cell, samples: int) -> Cell:
 
 
 def trials_of(cells: list[Cell], seeds: list[int]) -> list[Trial]:
-    """Seed by seed, so that a temporary slowdown does not fall on one cell's repeats."""
+    """Ordered by seed, so that a temporary slowdown does not hit all of one cell's trials."""
     return [Trial(cell=cell, seed=seed) for seed in seeds for cell in cells]
 
 

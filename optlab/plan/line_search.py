@@ -1,4 +1,4 @@
-"""Choosing which options to try next, from the losses so far. It knows nothing of trials.
+"""A coordinate search over optimizer options, given the losses so far. It is independent of trials.
 
 The search moves one option at a time from the best point. Its proposals depend on the points
 alone, so replaying stored results resumes it.
@@ -42,12 +42,12 @@ class LogRange:
 
     start: float
     natural: float
-    """What usually suits this optimizer, which a poor start must not hide."""
+    """The optimizer's default value, which is tried even if the start is far from it."""
     ratio: float = math.sqrt(10)
     allows_zero: bool = False
 
     def opening(self) -> list[float]:
-        """Three values, which take in both the start and the natural scale."""
+        """The first three values, which cover both the start and the default."""
         start, natural, ratio = self.start, self.natural, self.ratio
         if natural / ratio < start < natural * ratio:
             return [start, _rounded(start * ratio), _rounded(start / ratio)]
@@ -74,7 +74,7 @@ class LogRange:
         if outwards is not None and (outwards == 0 or _LOWEST <= outwards <= _HIGHEST):
             return outwards
 
-        def promise(gap: tuple[float, float]) -> float:
+        def priority(gap: tuple[float, float]) -> float:
             width = math.log(gap[1] / gap[0])
             if best not in gap:
                 return width - math.log(_HIGHEST / _LOWEST)
@@ -87,7 +87,7 @@ class LogRange:
             (losses[value] for gap in gaps if best in gap for value in gap if value != best),
             default=math.inf,
         )
-        middles = (_rounded(math.sqrt(a * b)) for a, b in sorted(gaps, key=promise, reverse=True))
+        middles = (_rounded(math.sqrt(a * b)) for a, b in sorted(gaps, key=priority, reverse=True))
         return next((value for value in middles if value not in losses), None)
 
 
@@ -130,7 +130,7 @@ class LineSearch:
         if untried[first]:
             return first, untried[first]
         best, leading = best_of(points), self.dimensions[first]
-        if best is None:  # everything diverged, which smaller steps cure
+        if best is None:  # everything diverged, so try a smaller lr
             lower = (
                 _rounded(min(_tried(points, first)) / 10) if isinstance(leading, LogRange) else 0
             )
@@ -145,8 +145,8 @@ class LineSearch:
         edges = [name for name in self.at_edge(points) if name in following]
         if waiting := [name for name in others if untried[name]]:
             spare = left > sum(len(untried[name]) for name in waiting)
-            unsettled = first in edges or len(points) < _LEADING_TRIALS
-            if spare and unsettled and first in following:
+            unconverged = first in edges or len(points) < _LEADING_TRIALS
+            if spare and unconverged and first in following:
                 return first, [following[first]]
             return waiting[0], untried[waiting[0]]
         turn = min(edges or following, key=lambda name: len(_profile(points, name)), default=None)
@@ -173,5 +173,5 @@ def _profile(points: Sequence[Point], name: str) -> dict[float, float]:
 
 
 def _rounded(value: float) -> float:
-    """Two digits read well, and give the same trial ids on every platform."""
+    """Round to two significant digits, which gives the same trial ids on every platform."""
     return float(f"{value:.2g}")

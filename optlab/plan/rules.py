@@ -1,4 +1,4 @@
-"""Every reason against running a cell on a host."""
+"""Deciding whether a cell can run on a host, with every reason why not."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def judge(cell: Cell, host: Host) -> Verdict:
 
 
 def conflicts_of(cell: Cell) -> list[str]:
-    """The reasons that hold on any machine."""
+    """The conflicts that make a cell invalid on any machine."""
     return list(_unused(cell)) or list(_conflicts(cell))
 
 

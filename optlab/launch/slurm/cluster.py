@@ -90,9 +90,7 @@ class Cluster:
             raise InputError(f"Slurm refused the job: {error}") from None
 
     def states(self) -> dict[str, JobState]:
-        """The states of this user's optlab jobs. submitit would use sacct, which some clusters
-        lack.
-        """
+        """The states of this user's optlab jobs. submitit would need sacct, which may be absent."""
         command = ["squeue", "--me", "--all", "--array", "--noheader", "--states=all"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
         for pause in (1, 5, 0):  # a busy controller drops requests

@@ -52,7 +52,7 @@ class AdaptiveOptimizer(FusedOptimizer):
 
 
 def _average(live: Any, beta: float, gain: Any) -> tuple[Any, Any]:
-    """The coefficients of a moving average, which stands still in a group whose lr is zero."""
+    """The coefficients of a moving average, which is frozen in a group whose lr is zero."""
     return where(live, beta, 1.0), where(live, gain, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""What the fused optimizers share: state, plans, loss scaling, clipping and checkpoints."""
+"""Base class of the fused optimizers: state, plans, loss scaling, clipping and state dicts."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -58,7 +58,7 @@ class FusedOptimizer(Optimizer):
     def __init__(self, params: Params, defaults: dict[str, Any], backend: str) -> None:
         check_options(defaults, self._positive)
         self._requested = backend
-        self._forget()
+        self._reset_plans()
         #: The gradient norm before clipping, at the last step that had a `max_grad_norm`.
         self.grad_norm: Number | None = None
         super().__init__(params, {**defaults, "format": self._format()})
@@ -89,7 +89,7 @@ class FusedOptimizer(Optimizer):
         group = self.param_groups.pop()
         check_options(group, tuple(name for name in self._positive if name != "lr"))
         if len(set(map(id, group["params"]))) < len(group["params"]):
-            raise ValueError("params holds the same parameter twice")
+            raise ValueError("params contains the same parameter twice")
         for param in group["params"]:
             if param.requires_grad:
                 self._check_dtype(param)
@@ -132,7 +132,8 @@ class FusedOptimizer(Optimizer):
                 self.grad_norm = norm = self._sum(step, squares)[0] ** 0.5
                 step = step._replace(factor=factor * minimum(max_grad_norm / (norm + 1e-6), 1.0))
             self._update(step)
-            # Kernels write behind autograd's back, and it must still notice stale saved weights.
+            # Kernels bypass autograd's version counter, which must still detect stale saved
+            # weights.
             for item in work:
                 torch.autograd.graph.increment_version(item.tensors.weights)
         return loss
@@ -162,7 +163,7 @@ class FusedOptimizer(Optimizer):
         first, second = (sum(step.scalars.of(pair[i]) for pair in sums) for i in range(2))
         return first, second
 
-    def _forget(self) -> None:
+    def _reset_plans(self) -> None:
         self._plans: dict[int, tuple[Any, Plan]] = {}
         self._state_ids: list[int] = []
         self._used: set[str] = set()
@@ -281,4 +282,4 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._forget()
+        self._reset_plans()

@@ -1,4 +1,4 @@
-"""What optimizers hand to back ends: tensors that one launch can update, and its arguments."""
+"""The back ends' interface: the tensors of one kernel launch, and its arguments."""
 
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass

@@ -14,8 +14,8 @@ with the block's maximum, so an unchanged value is not rounded twice. Code 0 is 
 coded linearly up to the block's largest. Its error is then a fixed share of the *update*, however
 much the gradients in a block differ, and rounding the rms does not disturb it.
 
-**Momentum alone** (Lion, SGD) has no rms to lean on. It is `code * |code| * scale`, which at 8 bits
-reaches down to 1/16129 of the block's largest.
+**Momentum alone** (Lion, SGD) has no rms to normalise by. It is `code * |code| * scale`, which at 8
+bits reaches down to 1/16129 of the block's largest.
 """
 
 import torch

@@ -85,9 +85,8 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
                     continue
                 weights, z = local(param), local(state["z"]).to(param.device)
                 moved = _towards(weights, z, 1 - beta1 if train_mode else 1 - 1 / beta1)
-                # Rounding there and back would move 16-bit weights at every evaluation, so the
-                # training point is kept meanwhile. Weights that were overwritten since are not
-                # taken back to it.
+                # A round trip would change 16-bit weights at every evaluation, so the training
+                # point is saved and restored, except for weights that were overwritten meanwhile.
                 if not train_mode and weights.dtype != torch.float32:
                     state["y"] = param.detach().clone()
                 elif "y" in state:

@@ -1,4 +1,4 @@
-"""The table of addresses through which one native launch reaches many tensors."""
+"""The table of pointers with which one kernel launch updates many tensors."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Training that outlives its process: when to save, how to stop, and how to go on."""
+"""Resumable training: when to save a checkpoint, how to stop, and how to resume."""
 
 import signal
 import threading
@@ -38,7 +38,7 @@ class ResumableTraining(Training):
         self.pause_every = self.settings.save_every
         self._saved_step = 0
         self._start = StepStart(run.device)
-        # One rank alone meets the error, and the others would not know to save.
+        # Only one rank sees the error, so the others would not save.
         self._saves_on_oom = self.settings.save_on_oom and run.ranks.size == 1
 
     def finish(self) -> None:
@@ -63,7 +63,7 @@ class ResumableTraining(Training):
             try:
                 super().train()
             except StoppedError as stop:
-                raise StoppedError(f"{stop}{self._save_to_end()}") from None
+                raise StoppedError(f"{stop}{self._save_before_exit()}") from None
             except Exception as error:
                 if self._saves_on_oom and is_out_of_memory(error) and not self.run.updating:
                     self._save_after_oom()
@@ -81,7 +81,10 @@ class ResumableTraining(Training):
 
     @contextmanager
     def _handle_sigterm(self) -> Iterator[None]:
-        """Outside it there is nothing new to save, so the signal ends the process at once."""
+        """Defer SIGTERM until a checkpoint is saved.
+
+        Outside this block it ends the process at once.
+        """
         in_main_thread = threading.current_thread() is threading.main_thread()
         if not (self.settings.save_on_interrupt and in_main_thread):
             yield
@@ -98,7 +101,7 @@ class ResumableTraining(Training):
                 if self.files.write(step, self._capture):
                     self._saved_step = step
 
-    def _save_to_end(self) -> str:
+    def _save_before_exit(self) -> str:
         self.run.context.saving()
         self._save()
         return f", with a checkpoint of step {self._saved_step}" if self._saved_step else ""

@@ -1,4 +1,4 @@
-"""A trial's checkpoints on disk: one file for each rank, whole or absent."""
+"""A trial's checkpoints on disk: one file for each rank, written atomically."""
 
 import re
 import sys
@@ -17,7 +17,7 @@ from optlab.worker.process.ranks import Ranks
 FORMAT = 1
 FORMAT_KEY = "optlab_checkpoint"
 State = dict[str, Any]
-_TO_RESUME = {
+_REQUIRED_KEYS = {
     "model": (),
     "updater": (),
     "treatments": (),
@@ -29,7 +29,7 @@ _TO_RESUME = {
     "clock": ("blocks", "phases"),
     "memory": ("grad_bytes", "peak_bytes", "reserved_bytes", "activation_bytes"),
 }
-"""The keys that resuming reads, each with those that it reads inside."""
+"""The keys that resuming needs, each with its required inner keys."""
 
 
 class DamagedCheckpointError(Exception):
@@ -37,7 +37,7 @@ class DamagedCheckpointError(Exception):
 
 
 def load_file(path: Path) -> Any:
-    """What torch.save wrote, on the CPU. No code in the file runs."""
+    """Load a torch.save file on the CPU, with `weights_only=True` and its checksums verified."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -48,7 +48,7 @@ def load_file(path: Path) -> Any:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
-    except Exception as error:  # what a damaged pickle raises has no bounds
+    except Exception as error:  # a corrupt pickle can raise anything
         cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise DamagedCheckpointError(cause) from error
     version = state.get(FORMAT_KEY) if isinstance(state, dict) else None
@@ -61,7 +61,7 @@ def load_file(path: Path) -> Any:
 
 
 def _require_keys(state: State) -> None:
-    for key, inner in _TO_RESUME.items():
+    for key, inner in _REQUIRED_KEYS.items():
         if key not in state:
             raise DamagedCheckpointError(f"it lacks {key}")
         for name in inner:
@@ -70,7 +70,7 @@ def _require_keys(state: State) -> None:
 
 
 class CheckpointFiles:
-    """Every rank makes the same calls. A step's files go only once all ranks have a later one."""
+    """Every rank must make the same calls. A checkpoint is deleted once all have a later one."""
 
     def __init__(self, results: Path, trial_id: str, ranks: Ranks, notes: list[str]) -> None:
         self.folder = results / "checkpoints" / trial_id
@@ -93,7 +93,7 @@ class CheckpointFiles:
                     raise TypeError(f"its state holds {unsafe[0]}, which weights_only refuses")
         except Exception as error:  # a full disk, or a user's state that cannot be pickled
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            self._say(f"No checkpoint could be saved in {self._shown(self.folder)}: {cause}.")
+            self._warn(f"No checkpoint could be saved in {self._shown(self.folder)}: {cause}.")
             failed = True
         if self._any(failed):
             self._remove([path])
@@ -102,7 +102,7 @@ class CheckpointFiles:
         return True
 
     def read_latest(self) -> State | None:
-        """The latest state that is sound on every rank."""
+        """The latest checkpoint that is valid on every rank."""
         steps = set(self._steps())
         while (step := int(self._ranks.max([float(max(steps, default=-1))])[0])) >= 0:
             state = self._read(step) if step in steps else None
@@ -112,14 +112,14 @@ class CheckpointFiles:
         return None
 
     def set_aside(self, step: int) -> str:
-        """Keep a file from being read again, and return its new name."""
+        """Rename a file so that it is not read again, and return its new name."""
         aside = self.path(step).with_suffix(".damaged")
         with suppress(OSError):
             self.path(step).replace(aside)
         return aside.name
 
     def clear(self, but: int | None = None) -> None:
-        """Remove the files to resume from, and what a killed save left."""
+        """Remove the step checkpoints, and temporary files left by a killed save."""
         self._remove([self.path(step) for step in self._steps() if step != but])
         if self._ranks.rank == 0:
             self._remove(list(self.folder.glob(".*.tmp")))
@@ -138,12 +138,12 @@ class CheckpointFiles:
         try:
             state = load_file(self.path(step))
             if not isinstance(state, dict) or FORMAT_KEY not in state:
-                raise DamagedCheckpointError("it is no checkpoint of optlab's")
+                raise DamagedCheckpointError("it is not an optlab checkpoint")
             if state.get("trial") != self._id:
                 raise DamagedCheckpointError("it belongs to another trial")
             _require_keys(state)
         except DamagedCheckpointError as error:
-            self._say(
+            self._warn(
                 f"The checkpoint {self._shown(self.path(step))} is damaged ({error}), so the trial "
                 f"did not resume from it. It is kept as {self.set_aside(step)}."
             )
@@ -156,7 +156,7 @@ class CheckpointFiles:
     def _shown(self, path: Path) -> Path:
         return path.relative_to(self.folder.parents[1])
 
-    def _say(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         if message not in self._notes:
             self._notes.append(message)
             print(message, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a run, as tensors and plain values."""
+"""Capturing and restoring a run's state, as tensors and plain values."""
 
 import random
 from array import array
@@ -21,10 +21,10 @@ def _host_generators() -> State:
 
 
 class StepStart:
-    """The random state from before a step, in case the step fails. Noting it is timed.
+    """The RNG state before a step, in case the step fails. Saving it counts in the step time.
 
-    Reading Python's and NumPy's takes far longer than torch's, so they are left out until the
-    workload is seen to draw on them.
+    Python's and NumPy's states are slow to read, so they are left out until the workload is seen to
+    use them.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -38,17 +38,17 @@ class StepStart:
         self._state = generators(self._device) if whole else {"torch": random_state(self._device)}
 
     def review(self) -> None:
-        """Between steps, with the clock stopped."""
+        """Check whether Python's or NumPy's RNG was used. Call it while the clock is stopped."""
         if self._untouched != _host_generators():
             self._untouched = None
 
     def before(self, step: int) -> State:
-        """What was noted, if the step after `step` finished ones has begun."""
+        """The saved RNG state, if it was taken after exactly `step` steps."""
         return self._state if step == self._step else {}
 
 
 def capture(run: Run, drawn: State) -> State:
-    """`drawn` holds generators' states to go on from, in place of the present ones."""
+    """The run's state. `drawn` holds RNG states to save in place of the current ones."""
     recorder = run.recorder
     return {
         "layers": run.cell.choices["layers"].name,
@@ -68,7 +68,7 @@ def capture(run: Run, drawn: State) -> State:
 
 
 def restore(run: Run, state: State) -> None:
-    """All but the random state, which comes last: finding the place in the data may draw on it."""
+    """Restore all but the RNG state. That comes last, since seeking in the data may use the RNG."""
     run.updater.load_model_state(state["model"])
     run.updater.load_state_dict(state["updater"])
     for axis, treatment in run.treatments.items():

@@ -1,4 +1,4 @@
-"""Weights alone: those that a trial starts from, and those that it leaves."""
+"""Loading a trial's initial weights, and exporting its final ones."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from optlab.worker.train.checkpoint_files import FORMAT_KEY, DamagedCheckpointEr
 from optlab.worker.train.dry_run import preserving_state
 from optlab.worker.train.run import Run
 
-_HOLDERS = ("weights", "model", "state_dict", "model_state_dict", "module")
+_STATE_DICT_KEYS = ("weights", "model", "state_dict", "model_state_dict", "module")
 _WRAPPERS = ("module.", "_orig_mod.")
 
 
@@ -103,7 +103,9 @@ def _read(path: Path, digest: str | None) -> tuple[dict[str, Any], bool]:
     reshaped = False
     if isinstance(found, Mapping):
         reshaped = FORMAT_KEY in found and (found["layers"], found["adapter"]) != ("plain", "none")
-        found = next((found[key] for key in _HOLDERS if isinstance(found.get(key), Mapping)), found)
+        found = next(
+            (found[key] for key in _STATE_DICT_KEYS if isinstance(found.get(key), Mapping)), found
+        )
     if not isinstance(found, Mapping) or not any(isinstance(x, Tensor) for x in found.values()):
         raise InvalidError(f"train.init_from: {path} holds no state_dict")
     return {str(key): value for key, value in found.items()}, reshaped

@@ -35,7 +35,7 @@ _GRADIENTS = (
 
 
 class EngineScheduler(Scheduler):
-    """One of DeepSpeed's, set from the count of updates, so that it needs no checkpoint."""
+    """Wraps a DeepSpeed scheduler. It is set from the update count, so it needs no checkpoint."""
 
     def __init__(self, updater: "EngineUpdater", theirs: Any, peaks: list[float]) -> None:
         super().__init__(updater.optimizer, updater.run.cell.train)
@@ -49,7 +49,8 @@ class EngineScheduler(Scheduler):
 
 class EngineUpdater(Updater):
     first_loss_gradient: Tensor | None = None
-    """What autograd started from in the first backward pass: the loss scale, if there was one."""
+    """The loss's gradient in the first backward pass, which equals the loss scale if there is one.
+    """
 
     def __init__(self, run: Run, optimizer: Optimizer, config: dict[str, Any]) -> None:
         import deepspeed
@@ -154,7 +155,7 @@ class EngineUpdater(Updater):
         return total_bytes(kept, without=[self.weight_tensors(), self.state_tensors()])
 
     def _on_device(self, tensors: list[Any]) -> list[Tensor]:
-        """What is offloaded takes none of the device's memory."""
+        """Leave out offloaded tensors, which take no device memory."""
         return [t for t in plain_tensors(tensors) if t.device.type == self.run.device.type]
 
     def state_dict(self) -> dict[str, Any]:

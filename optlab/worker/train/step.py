@@ -12,13 +12,13 @@ from optlab.worker.train.run import Run
 Pause = Callable[[], AbstractContextManager[object]]
 
 WATCHED_UPDATES = 2
-"""State first appears in the first update, so the peak needs a second."""
+"""Optimizer state is created in the first update, so the peak shows only in the second."""
 MOST_SKIPS_IN_A_ROW = 50
 
 
 @dataclass
 class Step:
-    """What a step leaves. Tensors stay on the device, so that nothing here waits for it."""
+    """A step's outputs. Tensors stay on the device, to avoid a synchronisation."""
 
     loss: Tensor
     applied: bool
@@ -32,7 +32,10 @@ def take_step(
     mark: Callable[[str], None],
     inspect: Pause | None = None,
 ) -> Step:
-    """`mark` is told as each phase ends. With `inspect`, the update is examined inside it."""
+    """Run one step.
+
+    `mark` is called after each phase, and `inspect` pauses the meters for checks.
+    """
     updater = run.updater
     micro_batches = [next(batches) for _ in range(run.cell.train.accumulation)]
     total: float = sum(batch.count for batch in micro_batches)

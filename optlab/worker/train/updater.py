@@ -1,4 +1,4 @@
-"""Updaters own what happens between a loss and new weights: scaling, clipping and stepping."""
+"""Updaters do everything between a loss and new weights: scaling, clipping and stepping."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Updater(ABC):
         return number(torch.linalg.vector_norm(torch.stack(norms))) / (self.loss_scale() or 1.0)
 
     def gradient_bytes(self) -> int:
-        """The most that gradients took in this step; asked between `backward` and `step`."""
+        """The peak gradient bytes of this step. Call it between `backward` and `step`."""
         return total_bytes(self.gradients())
 
     def optimizers(self) -> list[Optimizer]:
@@ -68,11 +68,11 @@ class Updater(ABC):
         return [self.optimizer]
 
     def weight_tensors(self) -> list[Any]:
-        """What this device holds of the model."""
+        """The model's tensors on this device."""
         return weights_of(self.run.model)
 
     def trained_tensors(self) -> list[Tensor]:
-        """What this device holds of each trainable parameter."""
+        """The local part of each trainable parameter."""
         return list(self.params)
 
     def master_weights(self) -> list[Tensor]:
@@ -84,7 +84,7 @@ class Updater(ABC):
         return [*states, *self.master_weights()]
 
     def model_state(self) -> dict[str, Any]:
-        """What this rank saves of the model. Every rank asks, and each keeps its own file."""
+        """This rank's model state. Every rank calls this, and saves its own file."""
         return self.run.model.state_dict()
 
     def load_model_state(self, state: dict[str, Any]) -> None:
@@ -92,7 +92,7 @@ class Updater(ABC):
         self.run.model.load_state_dict(state)
 
     def whole_weights(self) -> dict[str, Any]:
-        """A `state_dict` of the whole model, which may hold DTensors. Every rank asks."""
+        """A `state_dict` of the whole model, which may hold DTensors. Every rank must call this."""
         state = self.run.model.state_dict()
         for name, param in self.run.model.named_parameters(remove_duplicate=False):
             if isinstance(param, Int8Weight):  # which only its optimizer would create again
@@ -138,7 +138,7 @@ class StandardUpdater(Updater):
 
 
 class ScaledUpdater(StandardUpdater):
-    """The same under torch's GradScaler, which unscales before clipping and skips on overflow."""
+    """Steps through torch's GradScaler, which unscales before clipping and skips on overflow."""
 
     def __init__(self, run: Run, **scaler_options: Any) -> None:
         super().__init__(run)
@@ -176,5 +176,5 @@ def _dense(gradient: Tensor) -> Tensor:
 
 
 def number(value: Tensor | float) -> float:
-    """A scalar as a float. One that is spread over ranks is gathered, so all of them must ask."""
+    """A scalar as a float. A DTensor is gathered, so every rank must call this."""
     return float(gathered(value))

@@ -44,7 +44,7 @@ class _WrapperUpdater(Updater):
     def _finish_step(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
-        # No lower scale can cure it, and any other precision would have diverged here.
+        # A lower loss scale cannot fix this, and any other precision would have diverged too.
         if any(each.step_skipped for each in self._unscaled):
             raise FloatingPointError("a gradient was NaN or infinite")
 
@@ -54,7 +54,8 @@ class HalfPrecisionUpdater(_WrapperUpdater):
 
     optimizer: HalfPrecision
     first_loss_gradient: Tensor | None = None
-    """What autograd started from in the first backward pass: the loss scale, if there was one."""
+    """The loss's gradient in the first backward pass, which equals the loss scale if there is one.
+    """
 
     def backward(self, loss: Tensor, last: bool) -> None:
         if self.first_loss_gradient is None:
@@ -79,14 +80,16 @@ class HalfPrecisionUpdater(_WrapperUpdater):
 
 
 class LiveGradients:
-    """The most gradients that parameters held at once, seen as each one arrives."""
+    """Tracks the peak number and size of gradients that exist at once."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self.peak_bytes = self.peak_count = 0
         self._holders: list[Tensor] = []
-        self._handles = [param.register_post_accumulate_grad_hook(self._see) for param in params]
+        self._handles = [
+            param.register_post_accumulate_grad_hook(self._on_gradient) for param in params
+        ]
 
-    def _see(self, param: Tensor) -> None:
+    def _on_gradient(self, param: Tensor) -> None:
         others = [each for each in self._holders if each.grad is not None and each is not param]
         self._holders = [*others, param]
         self.peak_count = max(self.peak_count, len(self._holders))

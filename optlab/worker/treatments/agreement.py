@@ -1,4 +1,4 @@
-"""Whether a compiled pass computes what the eager one does."""
+"""Checking that a compiled pass matches the eager one."""
 
 import math
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ from optlab.worker.train.dry_run import forward_pass
 from optlab.worker.train.run import Run
 
 _DRAWS = 6
-_SPREADS = 5
-"""Compiled code draws other dropout masks, so it may stray this many times as far as eager does."""
+_NOISE_FACTOR = 5
+"""Compiled code draws other dropout masks, so it may differ this many times as much as eager runs.
+"""
 
 # Fusing changes where rounding happens, and a quantizer turns that into whole steps. A mean loss
 # hides most errors, so its limit is the tightest.
@@ -39,7 +40,10 @@ def whole_pass(run: Run, batch: Any) -> Tensor:
 
 
 def take_values(run: Run, output: Tensor) -> Values:
-    """What is compared of a pass, on the CPU so that it adds nothing to a peak. Drops gradients."""
+    """The values to compare, on the CPU so that they add nothing to the peak.
+
+    Drops the gradients.
+    """
     values = {"loss" if run.trains else "output": output.to("cpu", copy=True)}
     if run.trains:
         gradients = [param.grad for param in run.model.parameters() if param.grad is not None]
@@ -62,7 +66,7 @@ class Agreement:
 
 
 class EagerPass:
-    """One eager pass over a batch, and how far others stray if it draws random numbers."""
+    """An eager reference pass, with tolerances widened if the model uses random numbers."""
 
     def __init__(self, run: Run, batch: Any) -> None:
         self._limits = dict(_LIMITS[_arithmetic(run)])
@@ -74,7 +78,7 @@ class EagerPass:
                     self._errors(take_values(run, whole_pass(run, batch))) for _ in range(1, _DRAWS)
                 ]
                 for name in draws[0]:
-                    self._limits[name] += _SPREADS * max(draw[name] for draw in draws)
+                    self._limits[name] += _NOISE_FACTOR * max(draw[name] for draw in draws)
 
     def compare(self, values: Values) -> list[Agreement]:
         return [Agreement(name, x, self._limits[name]) for name, x in self._errors(values).items()]

@@ -15,15 +15,15 @@ Context = AbstractContextManager[Any] | None
 class Treatment:
     """Applies one technique, and observes that it took effect. This base does nothing.
 
-    The hooks stand in the order of their first call. Raise InvalidError or UnavailableError to
+    The hooks are listed in the order of their first call. Raise InvalidError or UnavailableError to
     refuse a cell for what only the model or the device shows. Figures, notes and details go to
     `run.recorder`.
     """
 
     period = 1
-    """Steps between a cost that recurs. Speed is taken over whole periods."""
+    """The period, in steps, of a recurring cost. Speed is measured over whole periods."""
     kept: tuple[str, ...] = ()
-    """Attributes that hold what steps have shown so far. A checkpoint saves and restores them."""
+    """Names of the attributes that a checkpoint saves and restores."""
 
     def __init__(self, run: Run, choice: Choice) -> None:
         self.run = run
@@ -86,7 +86,7 @@ class Treatment:
             setattr(self, name, state[name])
 
     def evidence(self) -> list[Evidence]:
-        """What the label claims, beside what was observed. Asked once, after the last step."""
+        """Checks that the technique took effect. Called once, after the last step."""
         return []
 
     def saw(self, claim: str, observed: str, holds: bool) -> Evidence:

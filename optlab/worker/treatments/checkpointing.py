@@ -1,4 +1,4 @@
-"""Activation checkpointing, and the count of what a forward pass keeps with and without it."""
+"""Activation checkpointing, verified by the bytes saved for backward with and without it."""
 
 import glob
 from collections.abc import Iterator
@@ -64,8 +64,8 @@ class Recompute(Treatment):
     def _counting(self, *, keep: bool) -> Iterator[dict[StorageWeakRef, int]]:
         """Sizes of the storages that autograd saves, without the weights.
 
-        Unless `keep`, they are let go at once, so a model that only fits when checkpointed can
-        still be counted without it.
+        Unless `keep`, they are freed at once, so a model that only fits when checkpointed can still
+        be counted without it.
         """
         weights = {_storage(each) for each in plain_tensors(weights_of(self.run.model))}
         sizes: dict[StorageWeakRef, int] = {}

@@ -25,8 +25,8 @@ def _graphs() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def _forget_compiled_code() -> None:
-    """Leave only what a new process would find, which is the cache on disk."""
+def _clear_memory_caches() -> None:
+    """Clear the in-memory compile caches, leaving only the disk cache, as in a new process."""
     from torch._inductor.utils import clear_caches
 
     torch._dynamo.reset()
@@ -64,7 +64,7 @@ class Compiled(Treatment):
             if self.graphs:
                 if self.options["cold"]:
                     run.recorder.figures["compile_cold_seconds"] = seconds
-                _forget_compiled_code()
+                _clear_memory_caches()
                 run.recorder.figures["compile_warm_seconds"] = self.build(batch)[0]
         if self.captures:
             # A replay allocates nothing, so the steps that measure memory must record anew.
@@ -84,7 +84,10 @@ class Compiled(Treatment):
         return {"backend": backend, **chosen}
 
     def build(self, batch: Any) -> tuple[float, Values]:
-        """Compile by running. Returns what that took beyond steady passes, and a pass's values."""
+        """Compile by running.
+
+        Returns the time beyond that of steady passes, and a pass's values.
+        """
         outputs: list[Tensor] = []
         seconds = []
         for _ in range(3 if self.captures else 2):  # a CUDA graph is recorded in the second pass
@@ -149,7 +152,7 @@ class Compiled(Treatment):
             return [self.saw("compiled graphs", observed, False)]
         found = [
             self.saw("compiled graphs", f"{self.graphs}, with {self.breaks} graph breaks", True),
-            self._steadiness_evidence(),
+            self._recompile_evidence(),
         ]
         for each in self.agreements:
             claim = f"a first {each.name} within {each.allowed:.1%} of eager's"
@@ -159,7 +162,7 @@ class Compiled(Treatment):
             found.append(self._capture_evidence())
         return found
 
-    def _steadiness_evidence(self) -> Evidence:
+    def _recompile_evidence(self) -> Evidence:
         claim = "no compiling in the timed steps"
         late = self._late_graphs()
         self.run.recorder.figures["timed_recompiles"] = late

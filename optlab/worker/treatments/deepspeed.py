@@ -68,7 +68,7 @@ class DeepSpeed(Distributed):
 
     @contextmanager
     def _releasing(self) -> Iterator[None]:
-        """Stage 3 keeps what it expects a backward pass to need."""
+        """Free the gathered parameters that stage 3 keeps for a backward pass that never comes."""
         yield
         self.updater.engine.empty_partition_cache()
 

@@ -1,4 +1,4 @@
-"""The DeepSpeed config that a cell stands for."""
+"""Generating the DeepSpeed config for a cell."""
 
 import math
 from pathlib import Path

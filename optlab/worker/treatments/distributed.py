@@ -40,7 +40,8 @@ class Distributed(Treatment):
 
     def ready(self) -> None:
         self._graphs_before = counters["stats"]["unique_graphs"]
-        # The ranks were seeded alike to make the same weights, and would now drop the same units.
+        # The ranks share a seed for equal weights. Reseed them, or dropout masks would be equal
+        # too.
         if rank := self.run.ranks.rank:
             sequence = np.random.SeedSequence(self.run.context.trial.seed, spawn_key=(rank,))
             torch.manual_seed(int(sequence.generate_state(1)[0]))
@@ -62,12 +63,12 @@ class Distributed(Treatment):
     def agreement_evidence(self) -> Evidence:
         """The ranks see different batches, so only shared gradients keep their weights equal."""
         sums = self.run.ranks.gather(checksums(self.run))
-        apart = sum(len(set(tensor)) > 1 for tensor in zip(*sums, strict=True))
-        observed = f"{apart} of {len(sums[0])} tensors differ"
-        return self.saw("the same weights on all ranks", observed, apart == 0)
+        count = sum(len(set(tensor)) > 1 for tensor in zip(*sums, strict=True))
+        observed = f"{count} of {len(sums[0])} tensors differ"
+        return self.saw("the same weights on all ranks", observed, count == 0)
 
     def share_evidence(self, what: str, held: int, whole: int) -> Evidence:
-        """Shards are padded and uneven, so the test is to be nearer to sharded than to whole."""
+        """Shards are padded and uneven, so this only checks for nearer to sharded than to whole."""
         ranks = self.run.ranks
         shares = ranks.gather(held / whole)
         observed = f"{min(shares):.0%} to {max(shares):.0%} on each"
@@ -80,10 +81,12 @@ class DDP(Distributed):
         super().apply()
         options = {key: value for key, value in self.options.items() if key != "ranks"}
         self.wrapper = self.run.forward = DistributedDataParallel(self.run.objective, **options)
-        self._settle_buckets()
+        self._rebuild_buckets()
 
-    def _settle_buckets(self) -> None:
-        """DDP lays its buckets out again in the second pass, which would count as activations."""
+    def _rebuild_buckets(self) -> None:
+        """Run two passes now: DDP rebuilds its buckets in the second, which would count as
+        activations.
+        """
         run = self.run
         trainable = {name: p for name, p in run.model.named_parameters() if p.requires_grad}
         with preserving_state(run), run.eagerly():
@@ -140,7 +143,7 @@ class FSDP2(Distributed):
 
     @contextmanager
     def _resharding(self) -> Iterator[None]:
-        """What stays gathered for a backward pass would stay so for good, and go stale."""
+        """Reshard after evaluation, or parameters gathered for a backward pass would go stale."""
         yield
         for module in self.run.objective.modules():
             if isinstance(module, FSDPModule):
@@ -151,15 +154,15 @@ class FSDP2(Distributed):
         groups = [group for each in updater.optimizers() for group in each.param_groups]
         stepped = [param for group in groups for param in group["params"]]
         units = [*self.blocks, *self.adapters]
-        apart = sum(isinstance(module, FSDPModule) for module in units)
+        count = sum(isinstance(module, FSDPModule) for module in units)
         return [
             *super().evidence(),
             self.share_evidence("weights", *_values(self.run.model.parameters())),
             self.share_evidence("the optimizer's tensors", *_values(stepped)),
             self.saw(
                 "each block and adapter gathered by itself",
-                f"{apart} of {len(units)}",
-                apart == len(units),
+                f"{count} of {len(units)}",
+                count == len(units),
             ),
         ]
 
@@ -171,7 +174,7 @@ def _values(params: Iterable[Tensor]) -> tuple[int, int]:
 
 
 def _adapters(model: nn.Module) -> list[nn.Module]:
-    """LoRA's layers. Apart, they may have their own dtype, and frozen weights get no gradient."""
+    """LoRA's layers, sharded separately since their dtype and requires_grad may differ."""
     return [
         module
         for name, module in model.named_modules()

@@ -17,7 +17,7 @@ from optlab.worker.treatments.precision import Precision
 from optlab.worker.treatments.swaps import LayerWatch, call_evidence, selection, swapped
 
 
-class _Work(LayerWatch):
+class _MatmulCounter(LayerWatch):
     """Multiply-adds of a forward pass, on top of those that the run's own watch counts."""
 
     def __init__(self, layers: list[nn.Module], run: Run) -> None:
@@ -65,7 +65,7 @@ class FP8(Precision):
         super().apply()
         run = self.run
         layers = swapped(self, self._convert)
-        self.work, self._first = _Work(layers, run), layers[0]
+        self.work, self._first = _MatmulCounter(layers, run), layers[0]
         if self.options["backend"] == "ao":
             run.recorder.emulated |= self._first.config.emulate
         if self.options["recipe"] == "rowwise_with_gw_hp" and run.trains:

@@ -1,4 +1,4 @@
-"""Observing that our fused optimizers ran the kernels and kept the state that they claim."""
+"""Verifying that our fused optimizers ran their kernels and kept low-bit state."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class FusedTreatment(OptimizerTreatment):
         self._used_before = state["used"]
 
     def _used(self) -> set[str]:
-        """In this process, or if it took no step, in the one that saved the checkpoint."""
+        """The back ends used in this process or, if it took no step, before the checkpoint."""
         used = {name for each in self.optimizers for name in getattr(each, "backends_used", ())}
         return used or set(self._used_before)
 

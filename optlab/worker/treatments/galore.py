@@ -1,4 +1,4 @@
-"""Observing GaLore: what was projected, at which rank, how often, and in how many bits."""
+"""Verifying GaLore: what was projected, at which rank, how often, and in how many bits."""
 
 import math
 import statistics
@@ -20,7 +20,7 @@ _SIDES = ("left", "right")
 
 @dataclass(frozen=True)
 class _Matrix:
-    """A matrix that was chosen and has trained, beside the shapes that the label promises."""
+    """A projected matrix that has trained, with the shapes that its options imply."""
 
     param: Tensor
     state: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Swapping layers, and observing what their matmuls and optimizer states really hold."""
+"""Replacing layers, and verifying the operands of their matmuls and their optimizer state."""
 
 import statistics
 from collections import Counter, defaultdict

@@ -25,7 +25,7 @@ from optlab.worker.treatments.precision import Precision
 
 
 class WrappedPrecision(Precision):
-    """Watches what the cell's optimizers are handed in their first step."""
+    """Records the dtypes of the tensors that the optimizers get in their first step."""
 
     kept = ("_stepped", "copy_bytes")
 
@@ -56,12 +56,12 @@ class WrappedPrecision(Precision):
         self._stepped: Counter[str] = Counter()
         self.copy_bytes: int | None = None
         self._watches = {
-            optimizer: optimizer.register_step_pre_hook(self._see_step)
+            optimizer: optimizer.register_step_pre_hook(self._on_step)
             for optimizer in updater.optimizers()
         }
         self._unseen = set(self._watches)
 
-    def _see_step(self, optimizer: Optimizer, *_arguments: Any) -> None:
+    def _on_step(self, optimizer: Optimizer, *_arguments: Any) -> None:
         if optimizer not in self._unseen:
             return
         self._unseen.remove(optimizer)

@@ -18,7 +18,7 @@ _BY_CHOICE = ("excluded", "not included", "it is the head", "it is trained in fu
 
 @contextmanager
 def refusals(treatment: Treatment) -> Iterator[None]:
-    """Turn what optlab.nn refuses into the trial's status."""
+    """Turn the errors of optlab.nn into an invalid or unavailable status."""
     try:
         yield
     except ValueError as error:
@@ -48,7 +48,7 @@ def note_no_head(treatment: Treatment) -> None:
 
 
 def swapped(treatment: Treatment, swap: Callable[[], Replacement]) -> list[Any]:
-    """Make a swap, record what it did, and return the new layers."""
+    """Replace layers, record which, and return the new ones."""
     run, choice = treatment.run, treatment.choice
     with refusals(treatment):
         report = swap()
@@ -73,8 +73,8 @@ class LayerWatch(TorchDispatchMode):
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             for layer in self.layers:
-                stack.enter_context(layer.register_forward_pre_hook(self._enters))
-                stack.enter_context(layer.register_forward_hook(self._leaves))
+                stack.enter_context(layer.register_forward_pre_hook(self._before_call))
+                stack.enter_context(layer.register_forward_hook(self._after_call))
             with self:
                 yield
 
@@ -92,13 +92,13 @@ class LayerWatch(TorchDispatchMode):
             self.operator(func.overloadpacket.__name__, args)
         return func(*args, **(kwargs or {}))
 
-    def _enters(self, layer: nn.Module, args: Any) -> None:
+    def _before_call(self, layer: nn.Module, args: Any) -> None:
         if not _in_backward():
             self.inside = layer
             self.called.add(layer)
             self.call_starts()
 
-    def _leaves(self, layer: nn.Module, args: Any, output: Any) -> None:
+    def _after_call(self, layer: nn.Module, args: Any, output: Any) -> None:
         if self.inside is layer:
             self.inside = None
             self.call_ends(layer, output)

@@ -64,7 +64,7 @@ def find_compiler() -> list[str]:
 
 
 def compile_library(target: Path) -> None:
-    """Build beside `target` and rename, so that no process ever sees half a library."""
+    """Build next to `target` and rename, so that no process loads a partial library."""
     compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         built = Path(scratch) / target.name
@@ -116,7 +116,9 @@ def find_library() -> ctypes.CDLL:
         with tempfile.TemporaryDirectory() as scratch:
             return _build_in(Path(scratch))
     except OSError as error:
-        raise BuildError(f"{error}; set OPTLAB_CACHE to a folder that can hold programs") from None
+        raise BuildError(
+            f"{error}; set OPTLAB_CACHE to a writable folder that is not mounted noexec"
+        ) from None
 
 
 @functools.cache
