@@ -11,7 +11,7 @@ ENTRIES: tuple[Technique, ...] = (
         axis="update",
         name="in-backward",
         summary="Update each parameter as its gradient arrives, then free the gradient",
-        target="optlab.worker.treatments.in_backward:InBackwardTreatment",
+        target="optlab.worker.treatments.wrappers:InBackwardTreatment",
         traits=(Trait.RELEASES_GRADIENTS,),
         aliases=("per-layer", "layerwise"),
     ),

@@ -13,7 +13,7 @@ from optlab.catalog.option import canonical
 from optlab.config.document import parse_document
 from optlab.config.limits import MAX_BYTES
 from optlab.convert import deepspeed, fairseq, trainer, valle
-from optlab.convert.arguments import looks_like_arguments, parse_arguments
+from optlab.convert.command_line import looks_like_arguments, parse_arguments
 from optlab.convert.config import Config, LeftOut
 from optlab.convert.draft import Draft
 from optlab.errors import InputError, suggest

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from optlab.errors import UnavailableError
-from optlab.launch.edits import edits
+from optlab.launch.provenance import edits
 from optlab.launch.workers import ServerDiedError, Workers, how_it_ended
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-Fields = dict[str, Any]
+ResultFields = dict[str, Any]
 
 
 def attempt(
@@ -56,12 +56,12 @@ def attempt(
 
 def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     ranks = ended["ranks"]
-    # The first rank to fail has the cause; the others then fail for want of it.
+    # The first rank to fail has the cause. The others fail only because it is gone.
     failures = [rank for rank in ranks if rank.get("failed") or "exit_code" in rank]
     if not failures and len(ranks) == trial.cell.ranks:
         return merge_ranks([rank["result"] for rank in sorted(ranks, key=lambda x: x["rank"])])
     if not ended["stopped"]:
-        # A death closes the rank's connections, and its peers may complain before it is noticed.
+        # A dead rank's peers may report closed connections before its exit is noticed.
         failures.sort(key=lambda rank: ("exit_code" not in rank, _lost_a_peer(rank)))
     answer: dict[str, Any] = failures[0] if failures else {"error": "a rank gave no result"}
     result = answer.get("result", {})
@@ -80,7 +80,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     code = answer["exit_code"]
     process = f"the process of rank {answer['rank']}" if trial.cell.ranks > 1 else "its process"
     if -code == signal.SIGKILL and ended["oom_killed"]:
-        return {"status": "oom", "reason": f"the kernel killed it for want of memory {when}"}
+        return {"status": "oom", "reason": f"the kernel killed it for lack of memory {when}"}
     return {
         "status": "crashed",
         "reason": f"{process} {how_it_ended(code)} {when}",
@@ -93,7 +93,7 @@ def _lost_a_peer(rank: dict[str, Any]) -> bool:
     return any(words in reason for words in ("closed by peer", "reset by peer", "Broken pipe"))
 
 
-def merge_ranks(results: list[Fields]) -> Fields:
+def merge_ranks(results: list[ResultFields]) -> ResultFields:
     """Rank 0's result with the slowest rank's speed, the largest memory, and any failed evidence.
 
     The results are in the order of their ranks, and each is ok or inactive.
@@ -113,7 +113,7 @@ def merge_ranks(results: list[Fields]) -> Fields:
     return merged
 
 
-def _largest(memories: list[Fields]) -> Fields:
+def _largest(memories: list[ResultFields]) -> ResultFields:
     largest = dict(max(memories, key=lambda memory: memory["state_bytes"] or 0))
     for key in largest:
         if sizes := [memory[key] for memory in memories if isinstance(memory[key], int)]:

@@ -1,4 +1,4 @@
-"""Running trials side by side, one on each of this machine's devices."""
+"""Running trials in parallel, one on each of this machine's devices."""
 
 import os
 import re
@@ -40,14 +40,14 @@ def parse_devices(devices: Devices) -> tuple[str | None, list[int] | None]:
         )
     indices = [int(match[2]) for match in found if match]
     if len(set(indices)) < len(indices):
-        raise InputError(f"--devices {text}: names a device twice, which would spoil its speeds")
+        raise InputError(f"--devices {text}: names a device twice, which would distort its timings")
     return next(iter(kinds), None), indices
 
 
 def lay_out(devices: Devices, host: Host) -> tuple[list[str], dict[str, str]]:
-    """The lanes' devices, and the environment in which they have those names.
+    """The device names, and the environment variables under which those names are valid.
 
-    Devices that were not asked for are hidden, so that a trial's ranks cannot stray onto them.
+    Other devices are hidden, so that a trial's ranks cannot use them.
     """
     kind, indices = parse_devices(devices)
     if indices is None:
@@ -73,18 +73,18 @@ def lay_out(devices: Devices, host: Host) -> tuple[list[str], dict[str, str]]:
 def open_lanes(
     devices: Devices, host: Host, warn: Callable[[str], None]
 ) -> Iterator[tuple[list[Lane], Host]]:
-    """The lanes, and the host that the first one finds."""
+    """Start workers for each device. Yields them, and the Host that the first one reports."""
     names, environment = lay_out(devices, host)
     with ExitStack() as stack:
         lanes = [Lane(stack.enter_context(Workers(environment)), name) for name in names]
         hosts = on_each(lanes, lambda lane: lane.workers.host(lane.device))
         if len(models := {each.hardware for each in hosts}) > 1:
             raise InputError(
-                f"--devices: these are not alike ({', '.join(sorted(models))}), so neither their "
+                f"--devices: the devices differ ({', '.join(sorted(models))}), so neither their "
                 "speeds nor what fits on them would compare. Name devices of one model."
             )
         if host.device == "cpu" and len(lanes) > 1:
-            warn("Trials side by side on one CPU disturb each other's speeds. Losses are sound.")
+            warn("Parallel trials on one CPU distort each other's timings. Losses are unaffected.")
         yield lanes, hosts[0]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from optlab.catalog.host import Host
 from optlab.data.inputs import have_changed
-from optlab.launch.shards import Place, place_of
+from optlab.launch.shards import ShardKey, place_of
 from optlab.plan.rules import judge
 from optlab.schema.result import Provenance, Result
 from optlab.schema.trial import Trial
@@ -14,7 +14,7 @@ from optlab.store import ResultFolder
 
 
 class Listener:
-    """This base shows warnings alone."""
+    """Receives progress callbacks from a launcher. This base class only shows warnings."""
 
     def planned(self, missing: list[Trial], stored: int) -> None:
         """A round of trials begins; `stored` more of its trials already have results."""
@@ -33,7 +33,7 @@ class Listener:
 
 
 def stamp(result: Result | None) -> str | None:
-    """What tells one of a trial's results from another."""
+    """A timestamp that distinguishes different results of the same trial."""
     return result.finished_at.isoformat() if result else None
 
 
@@ -44,13 +44,13 @@ class Launcher(ABC):
     provenance: Provenance
     listener: Listener
     retry: bool
-    shard: frozenset[Place] | None = field(default=None, kw_only=True)
-    """The places of this run's trials, if it runs only some."""
+    shard: frozenset[ShardKey] | None = field(default=None, kw_only=True)
+    """The slots and seeds of this run's trials, if it runs only one shard."""
     outdated: dict[str, str | None] = field(default_factory=dict, kw_only=True)
     """For each missing trial, the stamp of the stored result that is to be replaced."""
 
     def complete(self, trials: list[Trial]) -> list[Result]:
-        """The results of these trials, in their order. Refused ones get theirs without running.
+        """The results of these trials, in order. Invalid and unavailable ones are not run.
 
         Other shards' trials are left out.
         """
@@ -71,11 +71,14 @@ class Launcher(ABC):
         return [results[trial.id] for trial in trials if trial.id in results]
 
     def owns(self, trial: Trial) -> bool:
-        """Every shard needs the whole search, and a control goes with the trial it repeats."""
+        """Whether this shard runs a trial.
+
+        All shards tune, and a control goes with its original.
+        """
         return self.shard is None or trial.is_preliminary or place_of(trial) in self.shard
 
     def is_cached(self, result: Result, trial: Trial) -> bool:
-        """Whether a stored result settles its trial."""
+        """Whether a stored result is still valid, so that its trial need not run again."""
         if have_changed(result.inputs, trial.cell.search_path):
             return False
         return _is_final(result) and (result.status == "ok" or not self.retry)
@@ -92,7 +95,7 @@ class Launcher(ABC):
         return result
 
     def refuse(self, refusal: Result) -> Result:
-        """Store a refusal, but never in place of another machine's work."""
+        """Store an invalid or unavailable result, unless another machine has stored a real one."""
         with self.folder.claim(refusal.trial.id, self.listener.warn) as held:
             stored = self.folder.read_result(refusal.trial, self.listener.warn)
             if stored and stored.status not in ("invalid", "unavailable"):
@@ -105,5 +108,5 @@ class Launcher(ABC):
 
 
 def _is_final(result: Result) -> bool:
-    refused_unseen = result.status == "invalid" and result.host is None
-    return not (result.stopped_from_outside or result.status == "unavailable" or refused_unseen)
+    refused_by_planner = result.status == "invalid" and result.host is None
+    return not (result.stopped_from_outside or result.status == "unavailable" or refused_by_planner)

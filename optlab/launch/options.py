@@ -7,7 +7,7 @@ from optlab.errors import InputError, suggest
 from optlab.launch.devices import Devices, parse_devices
 from optlab.launch.flags import FLAGS
 from optlab.launch.shards import Shard
-from optlab.launch.slurm.options import Resources
+from optlab.launch.slurm.resources import Resources
 
 LAUNCHERS = ("local", "slurm")
 

@@ -7,10 +7,10 @@ from typing import Self
 from optlab.errors import InputError
 from optlab.schema.trial import Trial
 
-Place = tuple[tuple[str, ...], int]
+ShardKey = tuple[tuple[str, ...], int]
 
 
-def place_of(trial: Trial) -> Place:
+def place_of(trial: Trial) -> ShardKey:
     """Unlike a trial's id, this does not change with a library's version or a tuned setting."""
     return trial.cell.slot, trial.seed
 
@@ -30,7 +30,7 @@ class Shard:
             )
         return cls(int(match[1]), int(match[2]))
 
-    def places(self, trials: list[Trial]) -> frozenset[Place]:
+    def places(self, trials: list[Trial]) -> frozenset[ShardKey]:
         """This shard's share of the suite's trials.
 
         Trials are ordered by seed and a shard takes a contiguous range, so that cells are compared

@@ -1,4 +1,4 @@
-"""A suite from its file to its stored results."""
+"""Running a suite: load it, expand it, and launch the missing trials."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.options import LaunchOptions
 from optlab.launch.provenance import provenance_of
-from optlab.launch.shards import Place, Shard
+from optlab.launch.shards import Shard, ShardKey
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
 from optlab.launch.torchrun import open_workers
@@ -91,7 +91,7 @@ def _identity(suite: Suite, shard: Shard | None) -> str:
     return digest([suite.resolved(), [choice.id for choice in choices], str(shard)])
 
 
-def _places(suite: Suite, shard: Shard, host: Host) -> frozenset[Place]:
+def _places(suite: Suite, shard: Shard, host: Host) -> frozenset[ShardKey]:
     return shard.places(trials_of(expand(suite, host), suite.seeds))
 
 

@@ -50,7 +50,7 @@ def _run_studies(studies: list[Study], launcher: Launcher) -> list[Study]:
     rounds = [(study, study.next_trials()) for study in studies]
     while rounds := [(study, trials) for study, trials in rounds if trials]:
         completed = launcher.complete([trial for _, trials in rounds for trial in trials])
-        # A trial that was killed from outside says nothing of its options.
+        # A trial that was killed from outside tells nothing about its options.
         results = {each.trial.id: each for each in completed if not each.stopped_from_outside}
         following = []
         for study, trials in rounds:

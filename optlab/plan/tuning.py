@@ -34,7 +34,7 @@ class Study:
     results: list[Result] = field(default_factory=list)
     """Of `candidates[0]`, in order."""
     failure: Result | None = None
-    """Why the last host was given up."""
+    """The failure for which the last candidate was dropped."""
     needs_rate: bool = False
     """The user's optimizer failed without an lr, so it may have no default."""
 
@@ -61,11 +61,11 @@ class Study:
         if self._probing and first.lr is None and first.status != "ok":
             self.needs_rate, self.results = True, []
             return
-        hopeful = any(result.status == "diverged" for result in self.results)
-        if best_of(self.points) is None and not (hopeful and self.next_trials()):
+        diverged = any(result.status == "diverged" for result in self.results)
+        if best_of(self.points) is None and not (diverged and self.next_trials()):
             # Where one cell runs out of memory, another that saves some may not.
             self.failure = self.results[-1]
-            self.candidates, self.results = [] if hopeful else self.candidates[1:], []
+            self.candidates, self.results = [] if diverged else self.candidates[1:], []
 
     @property
     def points(self) -> list[Point]:

@@ -41,7 +41,7 @@ def theme(ink: str, faint: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Chart:
     name: str
     title: str
     caption: str
@@ -246,35 +246,35 @@ _FRONT = "No cell beats a numbered one on both axes."
 _MAP = "Darker is better, by rank. Refused and failed cells show their status."
 # fmt: off
 FIGURES = (
-    Figure("loss-steps", "Validation loss against steps", _SEEDS,
+    Chart("loss-steps", "Validation loss against steps", _SEEDS,
            lambda: _curves("val", "validation loss"), ("val_steps",), LINES),
-    Figure("loss-time", "Validation loss against time",
+    Chart("loss-time", "Validation loss against time",
            f"{_SEEDS} Evaluations and unranked speeds are left out.",
            lambda: _curves("val", "validation loss", True), ("val_steps",), LINES),
-    Figure("pareto-memory", "Pareto front: loss against memory", _FRONT,
+    Chart("pareto-memory", "Pareto front: loss against memory", _FRONT,
            lambda: _pareto("peak", "peak memory", "loss", "loss"), ("peak", "loss")),
-    Figure("pareto-speed", "Pareto front: loss against step time", _FRONT,
+    Chart("pareto-speed", "Pareto front: loss against step time", _FRONT,
            lambda: _pareto("ms", "milliseconds a step", "loss", "loss"), ("ms", "loss", "timed")),
-    Figure("pareto-cost", "Pareto front: step time against memory", _FRONT,
+    Chart("pareto-cost", "Pareto front: step time against memory", _FRONT,
            lambda: _pareto("peak", "peak memory", "ms", "milliseconds"), ("ms", "peak", "timed")),
-    Figure("memory", "Memory by component", "The tick is the peak. The components need not all "
+    Chart("memory", "Memory by component", "The tick is the peak. The components need not all "
            "be alive at once.", _memory, ("weights",), BARS),
-    Figure("time-split", "Where a step's time goes", "From the timed steps.",
+    Chart("time-split", "Where a step's time goes", "From the timed steps.",
            _split, ("optimizer",), BARS),
-    Figure("throughput", "Throughput", "In samples, or else steps. The rule spans the seeds; "
+    Chart("throughput", "Throughput", "In samples, or else steps. The rule spans the seeds; "
            "a pale bar is not ranked.", _throughput, ("rate",), BARS),
-    Figure("train-loss", "Training loss", _SEEDS,
+    Chart("train-loss", "Training loss", _SEEDS,
            lambda: _curves("train", "training loss"), ("train_steps",), LINES),
-    Figure("lr", "Sensitivity to lr", "On the tuning seed. The large point was chosen; "
+    Chart("lr", "Sensitivity to lr", "On the tuning seed. The large point was chosen; "
            "a cross at the top failed.", _sensitivity, ("lr",), source="tuning"),
-    Figure("map-loss", "The matrix by loss", _MAP, lambda: _heat("loss"), ("row",), wide=True),
-    Figure("map-speed", "The matrix by step time", f"{_MAP} A starred time is not ranked.",
+    Chart("map-loss", "The matrix by loss", _MAP, lambda: _heat("loss"), ("row",), wide=True),
+    Chart("map-speed", "The matrix by step time", f"{_MAP} A starred time is not ranked.",
            lambda: _heat("ms"), ("row",), wide=True),
 )
 # fmt: on
 
 
-def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
+def figures_for(data: dict[str, list[Record]]) -> list[Chart]:
     """The charts for which a group has data."""
     cells = data["cells"]
     has_loss = any(cell.get("loss") is not None for cell in cells)
@@ -293,7 +293,7 @@ def figures_for(data: dict[str, list[Record]]) -> list[Figure]:
     ]
 
 
-def with_data(figure: Figure, records: list[Record]) -> dict[str, Any]:
+def with_data(figure: Chart, records: list[Record]) -> dict[str, Any]:
     """A complete Vega-Lite spec with its data. page.js mirrors this."""
     labels = list(dict.fromkeys(record["label"] for record in records))
     lines = max(len(record.get("column", "").split(" ")) for record in records)

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 15.0
 @dataclass
 class _Running:
     bar: TaskID
-    said_at: float
+    logged_at: float
     done: float = 0.0
 
 
@@ -66,8 +66,8 @@ class ProgressDisplay(Listener):
     def planned(self, missing: list[Trial], stored: int) -> None:
         self._total, self._finished, self._since = len(missing), 0, time.monotonic()
         if missing or stored:
-            settled = f", {stored:,} already settled" * (stored > 0)
-            self.say(f"{counted(len(missing), 'trial')} to run{settled}", "bold")
+            cached = f", {stored:,} cached" * (stored > 0)
+            self.say(f"{counted(len(missing), 'trial')} to run{cached}", "bold")
 
     def started(self, trial: Trial) -> None:
         with self._lock:
@@ -82,8 +82,8 @@ class ProgressDisplay(Listener):
             end = "" if trial.purpose == "calibrate" else f"/{steps:,}"
             state = f"step {step:,}{end}{shown}{self._time_left()}"
             self._bars.update(running.bar, completed=running.done, state=state)
-            if not self._live and time.monotonic() - running.said_at > _SECONDS_BETWEEN_LINES:
-                running.said_at = time.monotonic()
+            if not self._live and time.monotonic() - running.logged_at > _SECONDS_BETWEEN_LINES:
+                running.logged_at = time.monotonic()
                 self.say(f"  {_name(trial)}: {state}")
 
     def finished(self, result: Result) -> None:

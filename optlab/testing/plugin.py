@@ -42,7 +42,10 @@ class _Machine:
         return load_suite(source, overrides, self.workers.backends)
 
     def results(self, cell: Cell, seeds: list[int]) -> list[Result]:
-        """Ends the test unless every seed is ok, so that no other cell yields a timing."""
+        """Run the cell's seeds.
+
+        Skips or fails the test unless all are ok, so no bad timing is kept.
+        """
         results = []
         for trial in trials_of([cell], seeds):
             with tempfile.TemporaryDirectory(prefix="optlab-") as folder:

@@ -1,4 +1,4 @@
-"""Handing the measurements of trials to pytest-benchmark, as its rounds and `extra_info`."""
+"""Passing trials' measurements to pytest-benchmark, as its rounds and `extra_info`."""
 
 import math
 import statistics
@@ -11,9 +11,9 @@ from optlab.schema.result import Result, Timing
 
 
 class TrialTimer:
-    """A timer for pytest-benchmark that reads the seconds that a trial's own clock measured.
+    """A pytest-benchmark timer that replays the times that a trial measured.
 
-    A trial needs a process of its own, where a timer of this process cannot follow its steps.
+    A trial runs in its own process, so a timer in this one cannot time its steps.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class TrialTimer:
 
 
 def rounds_of(timings: list[Timing]) -> list[float]:
-    """Seconds a step, for equal shares of each trial, so that their mean is `step_seconds`.
+    """Step times over equal slices of each trial, so that their mean is `step_seconds`.
 
     There are no more rounds than clock readings, which would overstate how steady the speed is.
     """
@@ -51,7 +51,7 @@ def rounds_of(timings: list[Timing]) -> list[float]:
 
 
 def _counted_blocks(timing: Timing) -> list[tuple[int, float]]:
-    """Those that make up the mean, which leaves out the last part of a period."""
+    """The timed blocks in `step_seconds`, which leaves out an incomplete last period."""
     assert timing.step_seconds
     totals = list(accumulate(timing.blocks, lambda a, b: (a[0] + b[0], a[1] + b[1])))
     for end, (steps, seconds) in reversed(list(enumerate(totals, 1))):

@@ -42,12 +42,12 @@ class Pairs(ArrayDataset):
         assert part.lengths is not None
         self.tokens, self.context = part.tokens, context
         self.prompts, self.completions = np.array(part.lengths.array).T
-        self.joints = np.cumsum(self.prompts + self.completions) - self.completions
+        self.boundaries = np.cumsum(self.prompts + self.completions) - self.completions
 
     def __len__(self) -> int:
-        return len(self.joints)
+        return len(self.boundaries)
 
-    def _runs(self, starts: np.ndarray, lengths: np.ndarray, pad: int) -> np.ndarray:
+    def _padded_slices(self, starts: np.ndarray, lengths: np.ndarray, pad: int) -> np.ndarray:
         places = np.arange(self.context)
         inside = places < lengths[:, None]
         tokens = self.tokens.array[np.where(inside, starts[:, None] + places, 0)]
@@ -65,21 +65,21 @@ class JoinedPairs(Pairs):
         room, completion = self.context + 1, self.completions[indices]
         prompt = np.minimum(self.prompts[indices], np.maximum(room - completion, room // 2))
         lengths = np.minimum(prompt + completion, room) - 1
-        starts = self.joints[indices] - prompt
-        targets = self._runs(starts + 1, lengths, IGNORED)
+        starts = self.boundaries[indices] - prompt
+        targets = self._padded_slices(starts + 1, lengths, IGNORED)
         targets[np.arange(self.context) < prompt[:, None] - 1] = IGNORED
         # A causal model cannot see padding that comes last, so it needs no mask.
-        return self._runs(starts, lengths, 0), targets
+        return self._padded_slices(starts, lengths, 0), targets
 
 
 class SeparatePairs(Pairs):
     """For an encoder and a decoder: the prompt, its mask and the completion, each cut to fit."""
 
     def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-        joints, prompt = self.joints[indices], self.prompts[indices]
+        boundaries, prompt = self.boundaries[indices], self.prompts[indices]
         mask = (np.arange(self.context) < prompt[:, None]).astype(np.int64)
-        targets = self._runs(joints, self.completions[indices], IGNORED)
-        return self._runs(joints - prompt, prompt, 0), mask, targets
+        targets = self._padded_slices(boundaries, self.completions[indices], IGNORED)
+        return self._padded_slices(boundaries - prompt, prompt, 0), mask, targets
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from support.fuzzing import edited, fuzz, retyped, rounds
 from optlab.config.document import parse_document
 from optlab.config.suite import load_suite
 from optlab.convert import KINDS, convert_file
-from optlab.convert.arguments import parse_arguments
+from optlab.convert.command_line import parse_arguments
 from optlab.errors import InputError
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -10,9 +10,9 @@ from support.spreading import STEPS, Gate, losses, results, until
 import optlab
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
-from optlab.launch.edits import drift
+from optlab.launch.provenance import drift
 from optlab.launch.slurm.cluster import Cluster
-from optlab.launch.slurm.options import Resources
+from optlab.launch.slurm.resources import Resources
 from optlab.plan.cells import expand
 
 SLURM = ("--launcher", "slurm", "--device", "cpu")

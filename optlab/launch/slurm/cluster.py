@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from optlab.errors import InputError
-from optlab.launch.slurm.options import Resources
+from optlab.launch.slurm.resources import Resources
 
 LARGEST_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""

@@ -6,9 +6,9 @@ import subprocess
 from dataclasses import dataclass
 
 from optlab.errors import InputError
-from optlab.launch.edits import drift
 from optlab.launch.launcher import Listener
 from optlab.launch.local import LocalLauncher
+from optlab.launch.provenance import drift
 from optlab.launch.workers import Workers
 from optlab.plan.rules import judge
 from optlab.schema.result import Provenance, Result

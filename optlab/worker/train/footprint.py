@@ -17,7 +17,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def count_parameters(params: Iterable[Tensor]) -> int:
-    """The values that parameters stand for, whether they are packed, sharded or whole."""
+    """The number of logical parameters, whether they are packed, sharded or whole."""
     total = 0
     for param in params:
         packed = getattr(getattr(param, "quant_state", None), "shape", None)
@@ -26,7 +26,7 @@ def count_parameters(params: Iterable[Tensor]) -> int:
 
 
 class Footprint:
-    """Watches untimed steps, in which it stands in for the clock."""
+    """Measures memory in untimed steps, through the same `mark` calls as the clock."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

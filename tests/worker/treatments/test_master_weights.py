@@ -12,7 +12,7 @@ from optlab.optim import (
 )
 from optlab.worker.train.run import Run
 from optlab.worker.train.updater import StandardUpdater
-from optlab.worker.treatments.master_weights import MasterPrecision
+from optlab.worker.treatments.wrappers import MasterPrecision
 
 FLAT = {"name": "fp16-master", "flatten": True}
 # SGD, because Adam would hide a wrong scale.

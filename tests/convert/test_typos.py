@@ -17,7 +17,7 @@ from optlab.errors import InputError
     ],
     ids=range(8),
 )
-def test_a_slip_is_named_with_its_line(convert, config, message):
+def test_a_typo_is_named_with_its_line(convert, config, message):
     with pytest.raises(InputError, match=message):
         convert(config)
 

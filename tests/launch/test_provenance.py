@@ -5,7 +5,7 @@ import pytest
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
 from optlab.launch.attempt import attempt
-from optlab.launch.edits import drift
+from optlab.launch.provenance import drift
 from optlab.plan.cells import expand
 from optlab.schema.trial import Trial
 

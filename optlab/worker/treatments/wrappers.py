@@ -1,4 +1,4 @@
-"""Half-precision weights whose updates run in fp32, with a master copy or without."""
+"""Treatments of the optimizer wrappers: master weights, lean fp16, and stepping in backward."""
 
 from collections import Counter
 from functools import partial
@@ -19,8 +19,8 @@ from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, total_bytes
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.updater import number
-from optlab.worker.train.wrapped import HalfPrecisionUpdater
-from optlab.worker.treatments.base import in_words
+from optlab.worker.train.wrapped import HalfPrecisionUpdater, InBackwardUpdater
+from optlab.worker.treatments.base import Treatment, in_words
 from optlab.worker.treatments.precision import Precision
 
 
@@ -140,3 +140,25 @@ def _held(optimizers: list[Optimizer]) -> list[Tensor]:
     return [
         p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
     ]
+
+
+class InBackwardTreatment(Treatment):
+    def apply(self) -> None:
+        precision = self.run.treatments["precision"]
+        inner = precision.wrap if isinstance(precision, WrappedPrecision) else None
+        self.run.make_updater = partial(InBackwardUpdater, inner=inner)
+
+    def timing_starts(self) -> None:
+        if isinstance(updater := self.run.updater, InBackwardUpdater):
+            updater.live.stop()
+
+    def evidence(self) -> list[Evidence]:
+        updater, claim = self.run.updater, "one gradient alive at a time"
+        if not isinstance(updater, InBackwardUpdater):
+            return [self.saw(claim, "another technique make the updates", False)]
+        live = updater.live
+        observed = (
+            f"at most {live.peak_count} of {len(updater.params)} at once, "
+            f"taking {live.peak_bytes:,} bytes"
+        )
+        return [self.saw(claim, observed, live.peak_count == 1)]

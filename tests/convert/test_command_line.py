@@ -1,6 +1,6 @@
 import pytest
 
-from optlab.convert.arguments import parse_arguments
+from optlab.convert.command_line import parse_arguments
 from optlab.errors import InputError
 
 
