@@ -72,6 +72,20 @@ _LLAMA_SIZES = _table(
     vocab=32000,
 )
 _LLAMA_SIZES["7b"] = {**_LLAMA_SIZES["7b"], "hidden": 11008}
+_LLAMA_SIZES |= _table(
+    "depth heads width hidden tie",
+    {
+        "3.2-1b": (16, 32, 2048, 8192, True),
+        "3.2-3b": (28, 24, 3072, 8192, True),
+        "3.1-8b": (32, 32, 4096, 14336, False),
+        "3.1-70b": (80, 64, 8192, 28672, False),
+        "3.1-405b": (126, 128, 16384, 53248, False),
+    },
+    kv_heads=8,
+    rotary_base=500_000.0,
+    context=2048,
+    vocab=128256,
+)
 _IMAGENET = {"resolution": 224, "channels": 3, "classes": 1000}
 _VIT_SIZES = _table(
     "depth heads width patch", {"tiny": (2, 2, 64, 4), "small": (4, 4, 128, 4)}
@@ -142,6 +156,8 @@ def _heads_rotate(options: Options) -> str | None:
             f"width ({options['width']}) must be a multiple of twice heads ({options['heads']}), "
             "since rotary positions turn features in pairs"
         )
+    if options["heads"] % options.get("kv_heads", 1):
+        return f"heads ({options['heads']}) must be a multiple of kv_heads ({options['kv_heads']})"
     return None
 
 
@@ -192,13 +208,15 @@ ENTRIES: tuple[Technique, ...] = (
     ),
     _workload(
         "llama",
-        "LLaMA on text, in the GaLore paper's sizes",
+        "LLaMA on text, in the sizes of the GaLore paper and of Llama 3",
         _LLAMA_SIZES,
         {
             **_TEXT,
             **_TRANSFORMER,
             "vocab": _VOCAB,
             "hidden": _count("Features inside the MLP; 8/3 of width, rounded up, unless set"),
+            "kv_heads": _count("Heads of keys and values, for grouped queries; heads unless set"),
+            "rotary_base": Option("float", help="Of the rotary angles; 10,000 unless set", above=0),
             "tie": Option("bool", False, "The head shares the embedding's weight"),
         },
         locate="text",
@@ -258,6 +276,9 @@ ENTRIES: tuple[Technique, ...] = (
             "tokenizer": Option("str", help="char, byte, a name or a folder; its own unless set"),
             "attention": _ATTENTION,
             "trust_remote_code": Option("bool", False, "Run code that comes with the model"),
+            "keep_logits": Option(
+                "bool", help="Hold the logits through backward, as a loop that keeps outputs does"
+            ),
         },
         locate="hf",
         needs=(_TRANSFORMERS,),

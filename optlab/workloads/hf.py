@@ -29,6 +29,7 @@ def build(
     pretrained: bool,
     attention: str,
     trust_remote_code: bool,
+    keep_logits: bool = False,
     revision: str | None = None,
     config: Mapping[str, Any] | None = None,
     **data: Any,
@@ -45,6 +46,8 @@ def build(
         attention=attention,
         trust_remote_code=trust_remote_code,
     )
+    if keep_logits:
+        net.register_forward_hook(_keep_logits)
     if settings.is_encoder_decoder:
         return _seq2seq_workload(net, text, context)
     return next_token_workload(net, text, context, find_blocks(net) or None, _causal_logits)
@@ -63,6 +66,11 @@ def _require_fit(name: str, config: Any, text: corpus.Corpus, context: int) -> N
                 f"the data holds token {largest}, but {name} has only {rows}. "
                 "Use the model's own tokenizer."
             )
+
+
+def _keep_logits(model: Any, inputs: Any, outputs: Any) -> None:
+    """Hold a training pass's logits until the next pass ends."""
+    model.last_logits = outputs.logits.detach() if model.training else None
 
 
 def _causal_logits(model: Any, batch: Batch) -> Tensor:

@@ -12,7 +12,6 @@ from optlab.workloads.transformer import attend, initialize, split_heads
 from optlab.workloads.workload import Workload
 
 _EPS = 1e-6
-_ROTARY_BASE = 10_000.0
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -22,18 +21,21 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class RotaryAttention(nn.Module):
-    def __init__(self, width: int, heads: int, kernel: str) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, kernel: str) -> None:
         super().__init__()
-        self.heads, self.kernel = heads, kernel
+        self.heads, self.kv_heads, self.kernel = heads, kv_heads, kernel
         self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, width, bias=False)
-        self.value = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width // heads * kv_heads, bias=False)
+        self.value = nn.Linear(width, width // heads * kv_heads, bias=False)
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         query = _rotate(split_heads(self.query(x), self.heads), cos, sin)
-        key = _rotate(split_heads(self.key(x), self.heads), cos, sin)
-        value = split_heads(self.value(x), self.heads)
+        key = _rotate(split_heads(self.key(x), self.kv_heads), cos, sin)
+        value = split_heads(self.value(x), self.kv_heads)
+        if (group := self.heads // self.kv_heads) > 1:
+            # With enable_gqa, CUDA would use the math kernel in fp32, which stores all the scores.
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         return self.out(attend(query, key, value, kernel=self.kernel, causal=True, dropout=0.0))
 
 
@@ -49,10 +51,10 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int, kernel: str) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, hidden: int, kernel: str) -> None:
         super().__init__()
         self.norm1 = nn.RMSNorm(width, _EPS)
-        self.attn = RotaryAttention(width, heads, kernel)
+        self.attn = RotaryAttention(width, heads, kv_heads, kernel)
         self.norm2 = nn.RMSNorm(width, _EPS)
         self.mlp = SwiGLU(width, hidden)
 
@@ -70,14 +72,18 @@ class Llama(nn.Module):
         heads: int,
         width: int,
         hidden: int | None = None,
+        kv_heads: int | None = None,
+        rotary_base: float = 10_000.0,
         tie: bool = False,
         attention: str = "auto",
     ) -> None:
         super().__init__()
         hidden = hidden or -(-width // 6) * 16  # 8/3 of the width, rounded up to a multiple of 16.
-        self.head_size = width // heads
+        self.head_size, self.rotary_base = width // heads, rotary_base
         self.embedding = nn.Embedding(vocab, width)
-        self.blocks = nn.ModuleList(Block(width, heads, hidden, attention) for _ in range(depth))
+        self.blocks = nn.ModuleList(
+            Block(width, heads, kv_heads or heads, hidden, attention) for _ in range(depth)
+        )
         self.norm = nn.RMSNorm(width, _EPS)
         self.head = nn.Linear(width, vocab, bias=False)
         if tie:
@@ -88,7 +94,7 @@ class Llama(nn.Module):
         # A buffer would be cast with the weights, and half precision cannot tell far places apart.
         places = torch.arange(tokens.shape[1], device=tokens.device, dtype=torch.float32)
         planes = torch.arange(0, self.head_size, 2, device=tokens.device, dtype=torch.float32)
-        angles = places[:, None] * _ROTARY_BASE ** (-planes / self.head_size)
+        angles = places[:, None] * self.rotary_base ** (-planes / self.head_size)
         x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)

@@ -49,9 +49,12 @@ def test_gpt_computes_what_gpt2_does():
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
 
 
-def test_llama_computes_what_transformers_does():
-    ours = build("llama", size="tiny", vocab=256).model
-    shape = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2}
+@pytest.mark.parametrize("options", [{}, {"kv_heads": 2, "rotary_base": 500_000.0}], ids=str)
+def test_llama_computes_what_transformers_does(options):
+    ours = build("llama", size="tiny", vocab=256, heads=4, **options).model
+    shape = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
+    shape["num_key_value_heads"] = options.get("kv_heads", 4)
+    shape["rope_theta"] = options.get("rotary_base", 10_000.0)
     config = transformers.LlamaConfig(**shape, num_hidden_layers=2, vocab_size=256)
     theirs = transformers.LlamaForCausalLM(config)
 

@@ -39,6 +39,11 @@ def batch_of(workload, indices=range(0, 400, 100), device="cpu", dtype=torch.flo
         ("llama", {"size": "350m"}, 367_969_280),
         ("llama", {"size": "1b", "hidden": 5461}, 1_339_082_752),
         ("llama", {"size": "7b"}, 6_738_415_616),
+        ("llama", {"size": "3.2-1b"}, 1_235_814_400),
+        ("llama", {"size": "3.2-3b"}, 3_212_749_824),
+        ("llama", {"size": "3.1-8b"}, 8_030_261_248),
+        ("llama", {"size": "3.1-70b"}, 70_553_706_496),
+        ("llama", {"size": "3.1-405b"}, 405_853_388_800),
         # timm's and torchvision's tables.
         ("vit", {"size": "s16"}, 22_050_664),
         ("vit", {"size": "b16"}, 86_567_656),
@@ -250,6 +255,7 @@ def test_a_kernel_that_cannot_run_is_refused_and_not_replaced(options):
     [
         ("gpt", {"heads": 3}, r"width \(128\) must be a multiple of heads \(3\)"),
         ("llama", {"heads": 128}, "multiple of twice heads"),
+        ("llama", {"kv_heads": 3}, "multiple of kv_heads"),
         ("resnet", {"stages": [1.5]}, "whole number of blocks"),
         ("resnet", {"stages": []}, "whole number of blocks"),
         ("gpt", {"size": "124"}, "Did you mean '124m'"),
