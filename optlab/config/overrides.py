@@ -64,7 +64,9 @@ class _Override:
                     self.assign(holder, key, [str(index), *names])
                 return
             if len(name) > 9 or (slot := int(name)) >= len(holder):
-                raise self._error(f"there is no item {name}; the {len(holder)} count from 0")
+                raise self._error(
+                    f"there is no item {name}; the list has {len(holder)}, counted from 0"
+                )
         here = (*key, slot)
         child = holder[slot] if isinstance(holder, list) else holder.get(slot)
         has_items = isinstance(child, list) or (isinstance(child, dict) and "0" in child)

@@ -54,7 +54,7 @@ def _activations(activations: Config, draft: Draft) -> None:
     draft.axes["layers"]["activation_bits"] = 8
     _symmetric(shared)
     if shared.take_word("range_calibration", ()) not in (None, "dynamic"):
-        shared.drop("qat-int8 finds each token's range anew", "range_calibration")
+        shared.drop("qat-int8 computes each token's range dynamically", "range_calibration")
     if shared.take("schedule_offset", WHOLE) != draft.axes["layers"].get("start_step", 0):
         shared.drop("qat-int8 starts on weights and activations together", "schedule_offset")
     group = _first_group(activations)

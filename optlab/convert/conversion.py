@@ -82,7 +82,7 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
     config = _arguments_section(whole)
     kind = _known(kind) if kind else _detect(config, command.words if command else [])
     if kind == "fairseq" and command:
-        fairseq.settle_switches(config)
+        fairseq.fix_switch_values(config)
     KINDS[kind][1](config if kind in ("hf", "swift") else whole, draft)
     if all(whole.at(*key).value is None for key in whole.fates):
         raise InputError(f"{path}: has no setting for {KINDS[kind][0]} that optlab knows")

@@ -89,7 +89,7 @@ def set_half(draft: Draft, half: str, fp16: Config) -> None:
         fp16.drop("optlab lowers the scale at the first overflow", "hysteresis")
     fp16.take("auto_cast", FLAG)  # inputs always arrive in the weights' dtype
     draft.notes.append(
-        "DeepSpeed runs fp16 on accelerators alone. On a CPU, add matrix.parallel=single."
+        "DeepSpeed runs fp16 only on accelerators. On a CPU, add matrix.parallel=single."
     )
 
 
@@ -156,7 +156,7 @@ def _zero(zero: Config, draft: Draft) -> None:
         elif device == "cpu":
             zero.drop(f"DeepSpeed ignores it at stage {stage}", key, oldest)
         elif device != "none":
-            zero.drop(f"optlab offloads to host memory alone, not to {device}", key)
+            zero.drop(f"optlab offloads only to host memory, not to {device}", key)
         section.drop("optlab pins offloaded memory wherever there is an accelerator", "pin_memory")
     start_engine(draft, stage, next(k for k, keys in OFFLOADS.items() if list(keys) == offloaded))
     for name in filter(zero.has, ZERO_OPTIONS):
@@ -184,7 +184,7 @@ def _batches(config: Config, draft: Draft) -> None:
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     total, micro, accumulation = (config.take(key, COUNT) for key in keys)
     if total and total % ((micro or 1) * (accumulation or 1)):
-        raise config.error(keys[0], f"{total} is no multiple of {keys[1]} times {keys[2]}")
+        raise config.error(keys[0], f"{total} is not a multiple of {keys[1]} times {keys[2]}")
     if total and micro and accumulation:
         engine["ranks"] = total // (micro * accumulation)
     elif total:

@@ -95,7 +95,7 @@ def convert(config: Config, draft: Draft) -> None:
     options.drop("optlab does not build fairseq's models and tasks", "arch", "task", "criterion")
 
 
-def settle_switches(config: Config) -> None:
+def fix_switch_values(config: Config) -> None:
     """On a command line, a word after a switch is the data's path, and not its value."""
     for name in filter(config.has, _SWITCHES):
         try:
@@ -179,7 +179,7 @@ def _precision(options: _Options, draft: Draft) -> None:
         if not lean:
             draft.axes["precision"]["flatten"] = not apart
         return
-    options.drop("it acts with fp16 alone", *(name for name, _ in _SCALER.values()))
+    options.drop("it only applies with fp16", *(name for name, _ in _SCALER.values()))
     if bf16 or lean_bf16:
         draft.choose("precision", "bf16-master")  # fairseq never flattens these masters
         if lean_bf16:

@@ -138,7 +138,7 @@ def _galore_options(
         for option, default in _Q_GALORE.items():
             draft.set_option("optimizer", option, config, f"galore_{option}", default)
     else:
-        config.drop("it acts with galore_quantization alone", *(f"galore_{x}" for x in _Q_GALORE))
+        config.drop("it only applies with galore_quantization", *(f"galore_{x}" for x in _Q_GALORE))
     key = config.first("galore_target_modules", "optim_target_modules")
     written = config.take(key, Option("strings")) or []
     targets = [part.strip() for each in written for part in each.split(",") if part.strip()]

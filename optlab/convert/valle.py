@@ -66,7 +66,7 @@ def _loading(trainer: Config, draft: Draft) -> None:
         why = "its weights are your model's; name their file in train.init_from with that workload"
         trainer.drop(why, "load_state_dict")
     draft.set_train("init_strict", trainer, "strict_loading", FLAG)
-    whole = "a trial resumes with its whole state; train.init_from takes weights alone, at step 0"
+    whole = "a trial resumes with its whole state; train.init_from takes only weights, at step 0"
     if trainer.take("load_states", FLAG) is False:
         trainer.drop(whole, "load_states")
     if trainer.take("restart_step_count", FLAG):
@@ -83,7 +83,7 @@ def _engine(trainer: Config, draft: Draft) -> None:
         unused = ["zero_optimization_level"] * bool(stage) + ["use_compression_training"] * bool(
             compresses
         )
-        section.drop("it acts with the deepspeed backend alone", *unused)
+        section.drop("it only applies with the deepspeed backend", *unused)
         return
     # With any ZeRO stage, the trainer asks DeepSpeed to offload all that it can.
     deepspeed.start_engine(draft, stage, ("none", "optimizer", "optimizer", "both")[stage])
@@ -133,7 +133,7 @@ def _precision(trainer: Config, draft: Draft) -> None:
     if half is None:
         trainer.drop(f"optlab trains no {written} weights, so fp32 stands in", "weight_dtype")
     if half in (None, "fp32"):
-        trainer.drop("it acts with half precision alone", *["amp"] * bool(amp))
+        trainer.drop("it only applies with half precision", *["amp"] * bool(amp))
     elif draft.name_of("parallel") == "deepspeed":
         deepspeed.set_half(draft, half, trainer.at("deepspeed"))
         trainer.drop("DeepSpeed's own half precision takes its place", *["amp"] * bool(amp))
@@ -180,11 +180,11 @@ def _layers(switches: Config, library: str | None, draft: Draft) -> None:
     elif bitnet:
         switches.drop("linear is false, so no layer is replaced", "bitnet")
     elif linear:
-        switches.drop("it acts with bitsandbytes or bitnet alone", "linear")
+        switches.drop("it only applies with bitsandbytes or bitnet", "linear")
     if embedding and swaps:
         draft.attempt("layers", {"name": "bnb-embedding"}, switches, "embedding")
     elif embedding:
-        switches.drop("it acts with bitsandbytes alone", "embedding")
+        switches.drop("it only applies with bitsandbytes", "embedding")
 
 
 def _speed_ups(trainer: Config, switches: Config, draft: Draft) -> None:

@@ -18,7 +18,7 @@ from optlab.errors import InputError
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenSplit:
     """The tokens of one split."""
 
     tokens: FileArray
@@ -27,21 +27,21 @@ class Part:
     lengths: FileArray | None = None
     """For prompt/completion pairs, the two lengths of each pair."""
 
-    def split(self) -> tuple["Part", "Part"]:
+    def split(self) -> tuple["TokenSplit", "TokenSplit"]:
         """The first 90% of the tokens or pairs, and the rest."""
         first, last = f"{self.origin}: its first 90%", f"{self.origin}: its last 10%"
         if self.lengths is None:
             head, tail = self.tokens.split(len(self.tokens) * 9 // 10)
-            return Part(head, first), Part(tail, last)
+            return TokenSplit(head, first), TokenSplit(tail, last)
         before, after = self.lengths.split(len(self.lengths) * 9 // 10)
         head, tail = self.tokens.split(int(before.array.sum()))
-        return Part(head, first, before), Part(tail, last, after)
+        return TokenSplit(head, first, before), TokenSplit(tail, last, after)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Part
-    val: Part
+    train: TokenSplit
+    val: TokenSplit
     vocab: int
     """One more than the largest id that the tokenizer gives, or that the files hold."""
 
@@ -82,14 +82,14 @@ def load(
     kind = kind_of(sources, fields)
     if kind == "token ids":
         read = [token_files.read(source, dtype=token_dtype, field=field) for source in sources]
-        parts = [Part(ids, f"{s.name}:") for s, (ids, _) in zip(sources, read, strict=True)]
+        parts = [TokenSplit(ids, f"{s.name}:") for s, (ids, _) in zip(sources, read, strict=True)]
         vocab = max(vocab for _, vocab in read)
     else:
         if isinstance(tokenizer, str) and tokenizer not in tokenizers.BUILT_IN:
             tokenizer = hub.tokenizer(tokenizer)
         job = _Tokenization(sources, fields, kind == "pairs", tokenizer, trust_remote_code)
         parts, vocab = job.parts()
-    train, val = parts if val_data else Part(parts[0].tokens, data, parts[0].lengths).split()
+    train, val = parts if val_data else TokenSplit(parts[0].tokens, data, parts[0].lengths).split()
     return Corpus(train, val, vocab)
 
 
@@ -130,7 +130,7 @@ class _Tokenization:
     tokenizer: str | hub.Snapshot
     trust_remote_code: bool
 
-    def parts(self) -> tuple[list[Part], int]:
+    def parts(self) -> tuple[list[TokenSplit], int]:
         tokenizer = self.tokenizer if isinstance(self.tokenizer, str) else self.tokenizer.digest
         key = ["text", [s.digest for s in self.sources], self._keys, tokenizer]
         path, facts = prepared(key, self._write)
@@ -138,7 +138,7 @@ class _Tokenization:
         for source, (tokens, pairs) in zip(self.sources, facts["counts"], strict=True):
             stream = last.followed_by(facts["dtype"], (tokens,))
             last = stream.followed_by("<i8", (pairs, 2))
-            parts.append(Part(stream, f"{source.name}:", last if self.pairs else None))
+            parts.append(TokenSplit(stream, f"{source.name}:", last if self.pairs else None))
         return parts, facts["vocab"]
 
     @property

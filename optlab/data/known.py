@@ -102,11 +102,8 @@ class Published:
 
 
 def _unpacked_digest(path: Path) -> str:
-    digest = hashlib.sha256()
     with gzip.open(path) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _text_digest(path: Path) -> str:

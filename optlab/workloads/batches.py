@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-Batch = tuple[Tensor, ...]
+TensorTuple = tuple[Tensor, ...]
 
 
-class Stacked(Sequence[Batch]):
+class Stacked(Sequence[TensorTuple]):
     """An already collated batch, which a collate function can still index sample by sample."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: TensorTuple) -> None:
         self.batch = batch
 
     def __len__(self) -> int:
@@ -24,11 +24,11 @@ class Stacked(Sequence[Batch]):
         return tuple(column[index] for column in self.batch)
 
 
-def collate(samples: Any) -> Batch:
+def collate(samples: Any) -> TensorTuple:
     return samples.batch if isinstance(samples, Stacked) else tuple(default_collate(samples))
 
 
-class ArrayDataset(Dataset[Batch]):
+class ArrayDataset(Dataset[TensorTuple]):
     """Its tensors come from NumPy, so they are on the CPU whatever torch's default device is."""
 
     def __len__(self) -> int:
@@ -44,5 +44,5 @@ class ArrayDataset(Dataset[Batch]):
             raise IndexError(f"indices must be from 0 to {len(self) - 1}")
         return Stacked(tuple(map(torch.from_numpy, self.fetch(rows))))
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> TensorTuple:
         return self.__getitems__([index + len(self) if index < 0 else index])[0]

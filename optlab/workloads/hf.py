@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from optlab.data import corpus, hub
 from optlab.errors import InputError
 from optlab.nn.roles import find_blocks
-from optlab.workloads.batches import Batch, collate
+from optlab.workloads.batches import TensorTuple, collate
 from optlab.workloads.hf_model import load_config, load_model
 from optlab.workloads.text import (
     SeparatePairs,
@@ -73,7 +73,7 @@ def _keep_logits(model: Any, inputs: Any, outputs: Any) -> None:
     model.last_logits = outputs.logits.detach() if model.training else None
 
 
-def _causal_logits(model: Any, batch: Batch) -> Tensor:
+def _causal_logits(model: Any, batch: TensorTuple) -> Tensor:
     return model(input_ids=batch[0], use_cache=False).logits
 
 
@@ -83,12 +83,12 @@ def _seq2seq_workload(model: Any, text: corpus.Corpus, context: int) -> Workload
     pairs = text.train.lengths is not None
     start = _start_token(model.config)
 
-    def samples(part: corpus.Part, stride: int) -> SeparatePairs | Windows:
+    def samples(part: corpus.TokenSplit, stride: int) -> SeparatePairs | Windows:
         if pairs:
             return SeparatePairs(part, context)
         return Windows(part, context, stride=stride, shift=context)
 
-    def logits(model: Any, batch: Batch) -> Tensor:
+    def logits(model: Any, batch: TensorTuple) -> Tensor:
         return model(
             input_ids=batch[0],
             attention_mask=batch[1] if pairs else None,
@@ -96,7 +96,7 @@ def _seq2seq_workload(model: Any, text: corpus.Corpus, context: int) -> Workload
             use_cache=False,
         ).logits
 
-    def tokens(batch: Batch) -> int:
+    def tokens(batch: TensorTuple) -> int:
         return int(batch[1].sum()) + count_targets(batch)
 
     return Workload(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optlab.data.images import ImageSet, ImageSplit
-from optlab.workloads.batches import ArrayDataset, Batch, collate
+from optlab.workloads.batches import ArrayDataset, TensorTuple, collate
 from optlab.workloads.workload import Workload
 
 
@@ -35,15 +35,15 @@ def fit(images: Tensor, shape: tuple[int, int, int]) -> Tensor:
     return images.expand(-1, shape[0], -1, -1)
 
 
-def _logits(model: Any, batch: Batch) -> Tensor:
+def _logits(model: Any, batch: TensorTuple) -> Tensor:
     return model(batch[0])
 
 
-def _loss(model: Any, batch: Batch) -> Tensor:
+def _loss(model: Any, batch: TensorTuple) -> Tensor:
     return F.cross_entropy(_logits(model, batch).float(), batch[1])
 
 
-def _metrics(model: Any, batch: Batch) -> dict[str, Tensor]:
+def _metrics(model: Any, batch: TensorTuple) -> dict[str, Tensor]:
     return {"accuracy": (_logits(model, batch).argmax(-1) == batch[1]).float().mean()}
 
 

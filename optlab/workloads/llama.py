@@ -50,7 +50,7 @@ class SwiGLU(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     def __init__(self, width: int, heads: int, kv_heads: int, hidden: int, kernel: str) -> None:
         super().__init__()
         self.norm1 = nn.RMSNorm(width, _EPS)
@@ -82,7 +82,7 @@ class Llama(nn.Module):
         self.head_size, self.rotary_base = width // heads, rotary_base
         self.embedding = nn.Embedding(vocab, width)
         self.blocks = nn.ModuleList(
-            Block(width, heads, kv_heads or heads, hidden, attention) for _ in range(depth)
+            LlamaBlock(width, heads, kv_heads or heads, hidden, attention) for _ in range(depth)
         )
         self.norm = nn.RMSNorm(width, _EPS)
         self.head = nn.Linear(width, vocab, bias=False)

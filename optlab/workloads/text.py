@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optlab.data.corpus import Corpus, Part
-from optlab.workloads.batches import ArrayDataset, Batch, collate
+from optlab.data.corpus import Corpus, TokenSplit
+from optlab.workloads.batches import ArrayDataset, TensorTuple, collate
 from optlab.workloads.workload import Workload
 
 IGNORED = -100
@@ -18,7 +18,7 @@ IGNORED = -100
 class Windows(ArrayDataset):
     """Inputs of `context` tokens that start `stride` apart, with the targets `shift` further on."""
 
-    def __init__(self, part: Part, context: int, *, stride: int, shift: int = 1) -> None:
+    def __init__(self, part: TokenSplit, context: int, *, stride: int, shift: int = 1) -> None:
         self.tokens, self.context, self.stride, self.shift = part.tokens, context, stride, shift
         self.samples_per_epoch = (len(self.tokens) - shift) // context
         """For `train.epochs`: windows overlap, and an epoch is as many tokens as the text has."""
@@ -38,7 +38,7 @@ class Windows(ArrayDataset):
 class Pairs(ArrayDataset):
     """Prompts with completions. Every sample is padded to `context`, so no shape ever changes."""
 
-    def __init__(self, part: Part, context: int) -> None:
+    def __init__(self, part: TokenSplit, context: int) -> None:
         assert part.lengths is not None
         self.tokens, self.context = part.tokens, context
         self.prompts, self.completions = np.array(part.lengths.array).T
@@ -87,16 +87,16 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), ignore_index=IGNORED)
 
 
-def count_targets(batch: Batch) -> int:
+def count_targets(batch: TensorTuple) -> int:
     return int((batch[-1] != IGNORED).sum())
 
 
-def _count_unpadded(batch: Batch) -> int:
+def _count_unpadded(batch: TensorTuple) -> int:
     """Each sample's inputs end at its last target."""
     return int(((batch[-1] != IGNORED).flip(1).cumsum(1) > 0).sum())
 
 
-def _logits(model: Any, batch: Batch) -> Tensor:
+def _logits(model: Any, batch: TensorTuple) -> Tensor:
     return model(batch[0])
 
 
@@ -105,7 +105,7 @@ def next_token_workload(
     corpus: Corpus,
     context: int,
     blocks: Sequence[nn.Module] | None,
-    predict: Callable[[Any, Batch], Tensor] = _logits,
+    predict: Callable[[Any, TensorTuple], Tensor] = _logits,
 ) -> Workload:
     """Batches are `(inputs, targets)`, and `predict` gives the logits."""
     corpus.require(context + 1)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlab.nn.fp8 import is_te_module
 from optlab.optim.galore.int8_tensor import Int8Weight
 from optlab.optim.galore.options import check_options
 from optlab.optim.galore.quantize import Quantized
@@ -37,10 +38,8 @@ def quantize_weights(model: nn.Module, weights: Iterable[Tensor], group_size: in
             )
     for name, module in model.named_modules():
         # Its kernels read a weight's memory directly, and so would never decode it.
-        is_te = any(
-            kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__
-        )
-        if is_te and any(id(param) in chosen for param in module.parameters(recurse=False)):
+        owned = map(id, module.parameters(recurse=False))
+        if is_te_module(module) and not chosen.keys().isdisjoint(owned):
             raise ValueError(
                 f"int8_weights cannot hold {name}, a Transformer Engine layer; drop either"
             )

@@ -167,7 +167,7 @@ class Compiled(Treatment):
         late = self._late_graphs()
         self.run.recorder.figures["timed_recompiles"] = late
         if any("recompile" in reason.lower() for reason in counters["unimplemented"]):
-            return self.saw(claim, "dynamo reach its recompile limit and run eagerly", False)
+            return self.saw(claim, "eager execution, as dynamo hit its recompile limit", False)
         advice = " (try dynamic: true or more untimed_steps)" if late else ""
         return self.saw(claim, f"{late} new graphs{advice}", not late)
 

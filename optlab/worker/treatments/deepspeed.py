@@ -109,7 +109,9 @@ class DeepSpeed(Distributed):
         setting = getattr(self.updater.engine, f"zero_{key}")()
         active = setting is not None and setting.device == "cpu"
         on_host = total_bytes(each for each in tensors if each.is_cpu)
-        observed = f"{on_host:,} of {total_bytes(tensors):,} bytes there" if active else "it off"
+        observed = (
+            f"{on_host:,} of {total_bytes(tensors):,} bytes there" if active else "no offloading"
+        )
         return self.saw(f"{key} to host memory", observed, active and on_host > 0)
 
 

@@ -106,7 +106,7 @@ class GaLoreTreatment(OptimizerTreatment):
         self.run.recorder.figures["projection_refreshes"] = statistics.fmean(counts)
         claim = f"a new basis every {gap} steps"
         if "queue_size" in self.options:
-            claim += ", or less often once it settles"
+            claim += ", or less often once it converges"
         observed = f"{_span(counts)} per matrix in {_span(state['step'] for state in states)} steps"
         return self.saw(claim, observed, all(map(on_schedule, states)))
 

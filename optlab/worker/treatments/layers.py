@@ -80,7 +80,7 @@ class LinearSwap(Treatment):
     def kernel_evidence(self, word: str) -> Evidence:
         called = self.watch.called
         count = sum(any(word in name for name in self.watch.operators[layer]) for layer in called)
-        observed = f"them in {count} of {len(called)} layers"
+        observed = f"{count} of {len(called)} layers calling them"
         return self.saw(f"bitsandbytes' {word} operators", observed, count == len(called))
 
     def storage_evidence(self, bits: int) -> Evidence:

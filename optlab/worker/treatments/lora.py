@@ -62,7 +62,9 @@ class LoRA(Treatment):
             if ".lora_B." in name or ".lora_embedding_A." in name
         ]
         count = int(sum(self.run.ranks.max(moved)))
-        return self.saw("adapters that left zero", f"{count} of {len(moved)}", count > 0)
+        return self.saw(
+            "adapters to move from their zero initialisation", f"{count} of {len(moved)}", count > 0
+        )
 
     def _cast_evidence(self) -> Evidence:
         sizes: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}

@@ -113,8 +113,10 @@ class MasterPrecision(WrappedPrecision):
         # torch 2.11 has == for sharded tensors, and no !=.
         equal = sum(int(number((each == each.to(dtype).float()).sum())) for each in masters)
         finer = sum(map(torch.numel, masters)) - equal
-        observed = f"{kept:,} master values for {wanted:,} weights, {finer:,} of them finer"
-        claim = "master weights that keep what half precision rounds away"
+        observed = (
+            f"{kept:,} master values for {wanted:,} weights, {finer:,} of them with extra precision"
+        )
+        claim = "master weights with more precision than the model's"
         found = [self.saw(claim, observed, kept == wanted and finer > 0)]
         if self.options["flatten"]:
             groups = len(self.run.updater.optimizer.param_groups)
@@ -155,7 +157,7 @@ class InBackwardTreatment(Treatment):
     def evidence(self) -> list[Evidence]:
         updater, claim = self.run.updater, "one gradient alive at a time"
         if not isinstance(updater, InBackwardUpdater):
-            return [self.saw(claim, "another technique make the updates", False)]
+            return [self.saw(claim, "updates made by another technique", False)]
         live = updater.live
         observed = (
             f"at most {live.peak_count} of {len(updater.params)} at once, "

@@ -64,7 +64,7 @@ def test_a_base_that_trains_is_inactive(monkeypatch):
 def test_adapters_that_stay_at_zero_are_inactive(monkeypatch):
     after_adding(monkeypatch, lambda name, p: "lora_" in name and p.requires_grad_(False))
     adapter = {"name": "lora", "modules_to_save": "head"}
-    assert failed_claims(adapter=adapter) == "adapters that left zero"
+    assert failed_claims(adapter=adapter) == "adapters to move from their zero initialisation"
 
 
 def test_adapters_that_are_never_called_are_inactive(monkeypatch):

@@ -101,7 +101,7 @@ def test_masters_that_lose_their_low_bits_are_inactive(monkeypatch):
         master.tensor.copy_(master.params[0])
 
     monkeypatch.setattr(master_weights._Master, "write_model", write_and_round)
-    assert "0 of them finer" in inactive(precision="bf16-master")
+    assert "0 of them with extra precision" in inactive(precision="bf16-master")
 
 
 def test_an_unscaled_loss_is_inactive(monkeypatch):

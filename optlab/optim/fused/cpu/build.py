@@ -49,9 +49,9 @@ def compile_flags() -> list[str]:
 
 
 def cache_folder() -> Path:
-    from platformdirs import user_cache_path
+    from optlab import files
 
-    return Path(os.environ.get("OPTLAB_CACHE") or user_cache_path("optlab")) / "kernels"
+    return files.cache_folder() / "kernels"
 
 
 def find_compiler() -> list[str]:
