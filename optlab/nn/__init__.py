@@ -4,6 +4,7 @@ bitsandbytes, peft, torchao and Transformer Engine are imported by the call that
 """
 
 from optlab.nn.bitlinear import BitLinear
+from optlab.nn.casting import cast_weights
 from optlab.nn.checkpointing import checkpoint_blocks
 from optlab.nn.fp8 import convert_fp8, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
@@ -19,6 +20,7 @@ __all__ = [
     "Replacement",
     "add_lora",
     "cast_trainable",
+    "cast_weights",
     "checkpoint_blocks",
     "convert_embedding",
     "convert_fp8",

@@ -112,7 +112,10 @@ def _repeated(data: Any) -> Iterator[Any]:
             empty = False
             yield sample
         if empty:
-            raise InvalidError("Workload.train yields no samples")
+            raise InvalidError(
+                "Workload.train yields no more samples. Make its __iter__ start from the "
+                "beginning each time, or train for fewer steps."
+            )
 
 
 def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:

@@ -11,6 +11,7 @@ from optlab.worker.process.outcome import seed_everything
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.checkpoint_weights import load_initial_weights, load_weights
 from optlab.worker.train.dry_run import dry_run
+from optlab.worker.train.modes import keeping_modes, start_training
 from optlab.worker.train.run import Run
 from optlab.workloads.workload import Workload
 
@@ -22,7 +23,8 @@ def build(context: TrialContext) -> Run:
     dry_run(run)
     with context.inputs.importing(run.cell.search_path):
         apply(run, *build_order(first=Stage.COMPILE))
-        run.updater = run.make_updater(run)
+        with keeping_modes(run.model):
+            run.updater = run.make_updater(run)
     for treatment in run.treatments.values():
         treatment.ready()
     return run
@@ -34,8 +36,17 @@ def start(context: TrialContext) -> Run:
         torch.set_num_threads(threads)
     with context.watching_workload():
         run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
-    run.model.train(run.trains)
+    if not run.trains:
+        run.model.eval()
+    elif run.model.training:
+        start_training(run.model)
+    else:
+        run.recorder.notes.append(
+            "The model came in eval mode and trained so, with no dropout or batch statistics. "
+            "If that is not meant, call model.train() before returning it."
+        )
     load_initial_weights(run)
+    run.feed.first()
     return run
 
 
@@ -55,7 +66,8 @@ def apply(run: Run, *axes: str) -> None:
     for axis in axes:
         choice = run.cell.choices[axis]
         run.treatments[axis] = load_target(choice.technique.target)(run, choice)
-        run.treatments[axis].apply()
+        with keeping_modes(run.model):
+            run.treatments[axis].apply()
         if choice.technique.target != Technique.target:  # the base treatment does nothing
             run.context.applied.add(axis)
         if axis == "adapter" and run.initial_weights is not None:

@@ -1,4 +1,4 @@
-"""Dry runs on the first batch. They restore the random state and the buffers."""
+"""Dry runs on the first batch. They restore the random state, the buffers and the modes."""
 
 import random
 from collections.abc import Iterator
@@ -12,17 +12,18 @@ from torch import Tensor
 from optlab.errors import InvalidError
 from optlab.worker.meters.devices import keeping_random_state
 from optlab.worker.meters.matmuls import MatmulWatch
-from optlab.worker.train.batches import training_batches
+from optlab.worker.train.dtypes import choose_casts
+from optlab.worker.train.modes import keeping_modes
 from optlab.worker.train.run import Run
 
 
 @contextmanager
 def preserving_state(run: Run) -> Iterator[None]:
-    """Afterwards restore the random state and the buffers, such as BatchNorm's statistics."""
+    """Afterwards restore the random state, the modules' modes and their buffers."""
     saved = {name: buffer.clone() for name, buffer in run.model.named_buffers()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with keeping_random_state(run.device):
+        with keeping_random_state(run.device), keeping_modes(run.model):
             yield
     finally:  # a checkpoint may follow an evaluation that was cut short
         random.setstate(python_state)
@@ -35,8 +36,9 @@ def preserving_state(run: Run) -> Iterator[None]:
 
 def first_batch(run: Run) -> Any:
     """The first training batch, on the device. Call it inside `preserving_state`."""
-    train = run.cell.train.model_copy(update={"workers": 0})
-    return run.place(next(training_batches(run.workload, train, run.context.trial.seed)).data)
+    batch = run.feed.first().data
+    choose_casts(run, batch)
+    return run.place(batch)
 
 
 def forward_pass(run: Run, batch: Any) -> Tensor:

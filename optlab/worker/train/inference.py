@@ -20,9 +20,10 @@ from optlab.worker.meters.memory import MemoryMeter, memory_meter
 from optlab.worker.meters.storage import total_bytes, weights_of
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
-from optlab.worker.train.batches import Batch, training_batches
+from optlab.worker.train.batches import Batch
 from optlab.worker.train.build import apply, start
 from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
+from optlab.worker.train.dtypes import cast_model
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.run import Run
 
@@ -59,7 +60,7 @@ def _reference_output(run: Run) -> Tensor:
     def output_on(device: torch.device) -> object:
         run.device = device
         try:
-            run.model.float().to(device)
+            cast_model(run, torch.float32)
             with preserving_state(run), run.eagerly():
                 return forward_pass(run, first_batch(run))
         finally:
@@ -81,7 +82,7 @@ def _reference_output(run: Run) -> Tensor:
 
 def _time_calls(run: Run) -> None:
     train, recorder = run.cell.train, run.recorder
-    batches = training_batches(run.workload, train, run.context.trial.seed)
+    batches = run.feed.training()
     meter, weight_bytes = memory_meter(run.device), total_bytes(weights_of(run.model))
     untimed, timed, tokens = [], [], 0
     for call in range(train.untimed_steps):

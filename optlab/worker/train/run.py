@@ -14,6 +14,7 @@ from optlab.catalog.traits import Trait
 from optlab.optim.groups import ParamGroup
 from optlab.worker.meters.matmuls import MatmulWatch
 from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.feed import Feed
 from optlab.worker.train.updater import StandardUpdater, Updater
 from optlab.workloads.workload import Workload
 
@@ -56,11 +57,16 @@ class Run:
         self.recorder = context.recorder
         self.ranks = context.ranks
         self.workload = workload
+        self.feed = Feed(workload, self.cell.train, context.trial.seed, context.ranks)
         self.trains = Trait.TRAINS in self.cell.measure.traits
         self.objective = ModelWithLoss(workload.model, workload.loss)
         self.forward: Callable[..., Any] = self.objective
         """What a step calls: the objective, or a distributed wrapper of it."""
         self.weight_dtype = torch.float32
+        self.casts: dict[tuple[str, torch.dtype, torch.dtype], bool] = {}
+        """Whether a batch's tensor is cast, by its path, its dtype and the weights' dtype."""
+        self.uncast: dict[str, Tensor] = {}
+        """The model's tensors of other dtypes, until a dry run has shown that they can stay so."""
         self.autocast_dtype: torch.dtype | None = None
         self.make_updater: Callable[[Run], Updater] = StandardUpdater
         self.treatments: dict[str, Treatment] = {}
@@ -88,14 +94,30 @@ class Run:
             yield
 
     def place(self, batch: Any) -> Any:
-        """A batch on the device, with its floating tensors in the weights' dtype."""
-        if isinstance(batch, Tensor):
-            dtype = self.weight_dtype if batch.is_floating_point() else None
-            return batch.to(self.device, dtype, non_blocking=self.device.type == "cuda")
-        if isinstance(batch, Mapping):
-            placed = {key: self.place(value) for key, value in batch.items()}
-            return placed if isinstance(batch, dict) else type(batch)(placed)  # type: ignore[call-arg]
-        if isinstance(batch, list | tuple):
-            items = [self.place(item) for item in batch]
-            return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-        return batch.to(self.device) if hasattr(batch, "to") else batch
+        """A batch on the device, with those of its tensors cast that `casts` names."""
+        return map_tensors(self._place, batch, lambda other: other.to(self.device))
+
+    def _place(self, path: str, tensor: Tensor) -> Tensor:
+        dtypes = (tensor.dtype, self.weight_dtype)
+        if (cast := self.casts.get((path, *dtypes))) is None:  # such as an item of a longer list
+            cast = any(chosen for key, chosen in self.casts.items() if key[1:] == dtypes)
+        dtype = self.weight_dtype if cast else None
+        return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+
+
+def map_tensors(
+    function: Callable[[str, Tensor], Tensor],
+    batch: Any,
+    movable: Callable[[Any], Any] = lambda other: other,
+    path: str = "",
+) -> Any:
+    """`function` gets each tensor and its path, such as "[0]". `movable` gets others with `to`."""
+    if isinstance(batch, Tensor):
+        return function(path, batch)
+    if isinstance(batch, Mapping):
+        mapped = {k: map_tensors(function, x, movable, f"{path}[{k!r}]") for k, x in batch.items()}
+        return mapped if isinstance(batch, dict) else type(batch)(mapped)  # type: ignore[call-arg]
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(function, x, movable, f"{path}[{i}]") for i, x in enumerate(batch)]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return movable(batch) if hasattr(batch, "to") else batch

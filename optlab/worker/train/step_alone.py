@@ -15,7 +15,6 @@ from optlab.worker.meters.memory import memory_meter
 from optlab.worker.meters.storage import plain_tensors, total_bytes
 from optlab.worker.meters.throughput import copy_bytes_per_second
 from optlab.worker.process.recorder import TrialContext
-from optlab.worker.train.batches import training_batches
 from optlab.worker.train.build import build
 from optlab.worker.train.footprint import Footprint, checksum, checksums, movement
 from optlab.worker.train.run import Run
@@ -40,7 +39,7 @@ class StepAlone:
         self.scheduler = Scheduler(
             run.updater.optimizer, train.model_copy(update={"steps": length})
         )
-        self.batches = training_batches(run.workload, train, run.context.trial.seed)
+        self.batches = run.feed.training()
         self.footprint = Footprint(run)
         self.attempts = self.updates = 0
 

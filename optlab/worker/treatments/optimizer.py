@@ -18,7 +18,6 @@ from optlab.optim.factory import construct, group_model
 from optlab.optim.groups import ParamGroup
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import bytes_by_dtype, paged_bytes, plain_tensors, state_of
-from optlab.worker.train.batches import training_batches
 from optlab.worker.train.updater import number
 from optlab.worker.treatments.base import Context, Treatment, in_words
 from optlab.worker.treatments.swaps import note_no_head
@@ -52,6 +51,8 @@ class OptimizerTreatment(Treatment):
         self.optimizers = self.run.updater.optimizers()
         # Users' own schedule-free optimizers declare no traits, but all have these two methods.
         self.averages = all(hasattr(self.optimizers[0], name) for name in ("train", "eval"))
+        if self.averages and self._batch_norms():
+            self.run.feed.kept_batches = _STATISTICS_BATCHES
         self.run.updater.scheduled = not self.averages
         self.first_d = number(self._group["d"]) if "d" in self._group and self._finds_lr else None
         self._gap: float | None = None
@@ -101,19 +102,20 @@ class OptimizerTreatment(Treatment):
                 weight.copy_(before)
             self.run.updating = False
 
+    def _batch_norms(self) -> list[_BatchNorm]:
+        """Those in eval mode are frozen, and keep their statistics."""
+        return [x for x in self.run.model.modules() if isinstance(x, _BatchNorm) and x.training]
+
     def _refresh_batch_norms(self) -> None:
         """BatchNorm's statistics belong to the training point, not to the averaged weights."""
         run = self.run
-        norms = [module for module in run.model.modules() if isinstance(module, _BatchNorm)]
-        if not norms:
+        if not (norms := self._batch_norms()):
             return
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
             norm.reset_running_stats()
             norm.momentum = None
-        train = run.cell.train.model_copy(update={"workers": 0})
-        batches = training_batches(run.workload, train, run.context.trial.seed)
-        for batch in islice(batches, _STATISTICS_BATCHES):
+        for batch in islice(run.feed.again(), _STATISTICS_BATCHES):
             with run.entering("forward_context"):
                 run.objective(run.place(batch.data))
         for norm, momentum in zip(norms, momenta, strict=True):

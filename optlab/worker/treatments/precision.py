@@ -8,6 +8,7 @@ from torch import Tensor
 
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
+from optlab.worker.train.dtypes import cast_model
 from optlab.worker.train.updater import ScaledUpdater
 from optlab.worker.treatments.base import Context, Treatment, in_words
 
@@ -24,12 +25,9 @@ class Precision(Treatment):
         # These flags are process-wide, cuDNN's is on by default, and a workload may have set them.
         torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = self.tf32
-        run.weight_dtype = getattr(torch, self.options.get("weights", "float32"))
         if autocast := self.options.get("autocast"):
             run.autocast_dtype = getattr(torch, autocast)
-        # Module.to(dtype) would also cast complex tensors, and drop their imaginary parts.
-        cast = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half"}
-        getattr(run.model, cast[run.weight_dtype])().to(run.device)
+        cast_model(run, getattr(torch, self.options.get("weights", "float32")))
         self.compute = dtype_name(run.autocast_dtype or run.weight_dtype)
         if self.compute != "float32" and self.compute not in run.context.host.native_dtypes:
             run.recorder.emulated = True
@@ -53,12 +51,13 @@ class Precision(Treatment):
         for param in self.run.model.parameters():
             if param.is_floating_point():
                 sizes[dtype_name(param.dtype)] += getattr(param, "ds_numel", param.numel())
-        holds = set(sizes) <= {wanted} if wanted == "float32" else sizes[wanted] > 0
+        holds = set(sizes) <= {wanted, "float64"} if wanted == "float32" else sizes[wanted] > 0
         return self.saw(f"weights in {wanted}", in_words(sizes), holds)
 
     def matmul_evidence(self) -> Evidence:
         shares = self.run.matmuls.shares()
-        floats = {name: share for name, share in shares.items() if "float" in name}
+        # What a workload computes in float64 is its own choice, under any precision.
+        floats = {name: x for name, x in shares.items() if "float" in name and name != "float64"}
         if self.compute == "float32":
             holds = set(floats) <= {"float32"}
         elif floats:
