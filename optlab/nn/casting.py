@@ -3,7 +3,9 @@
 from collections import Counter
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+_METHODS = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half"}
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:
@@ -22,12 +24,16 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     float64 weights of a model that is mostly in another dtype.
     """
     usual = (torch.float32, main_dtype(model))
-
-    def cast(tensor: Tensor) -> Tensor:
-        is_half_weight = isinstance(tensor, nn.Parameter) and tensor.dtype in (
-            torch.bfloat16,
-            torch.float16,
-        )
-        return tensor.to(dtype) if tensor.dtype in usual or is_half_weight else tensor
-
-    return model._apply(cast)
+    weights = [(p, p.data) for p in model.parameters() if p.dtype == torch.float64 != usual[1]]
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if buffer.is_floating_point() and buffer.dtype not in usual
+    ]
+    getattr(model, _METHODS[dtype])()
+    for param, data in weights:
+        param.data = data
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer)
+    return model

@@ -11,7 +11,7 @@ from torch import Tensor
 from optlab.schema.result import Timing
 from optlab.worker.meters.clock import Clock, seconds_of
 from optlab.worker.process.outcome import StoppedError
-from optlab.worker.train.batches import Batch, training_batches
+from optlab.worker.train.batches import Batch
 from optlab.worker.train.evaluation import evaluate
 from optlab.worker.train.footprint import Footprint, checksums, movement
 from optlab.worker.train.run import Run
@@ -89,9 +89,7 @@ class Training:
 
     def open_batches(self) -> Iterator[Batch]:
         if self.batches is None:
-            run, done = self.run, self.progress.step * self.settings.accumulation
-            seed = run.context.trial.seed
-            self.batches = training_batches(run.workload, self.settings, seed, run.ranks, done)
+            self.batches = self.run.feed.training(self.progress.step * self.settings.accumulation)
         return self.batches
 
     def step_is_next(self) -> None:

@@ -56,7 +56,10 @@ class Updater(ABC):
         """The true norm between `backward` and `step`. The clock is paused for it."""
         if not (gradients := self.gradients()):
             return None
-        norms = [torch.linalg.vector_norm(_dense(each), dtype=torch.float32) for each in gradients]
+        norms = [
+            torch.linalg.vector_norm(_dense(x), dtype=torch.promote_types(x.dtype, torch.float32))
+            for x in gradients
+        ]
         return number(torch.linalg.vector_norm(torch.stack(norms))) / (self.loss_scale() or 1.0)
 
     def gradient_bytes(self) -> int:
