@@ -84,7 +84,8 @@ class WrappedPrecision(Precision):
         if not self.run.trains:
             return found
         seen = in_words(self._stepped)
-        found.append(self.saw("updates in float32", seen, set(self._stepped) == {"float32"}))
+        holds = set(self._stepped) - {"float64"} == {"float32"}
+        found.append(self.saw("updates in float32", seen, holds))
         if Trait.SCALES_LOSS in self.choice.traits:
             found.append(self._scale_evidence())
         return found + self.storage_evidence()

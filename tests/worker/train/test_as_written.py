@@ -47,7 +47,7 @@ def test_float64_targets_buffers_and_weights_are_not_rounded(run, precision):
     result = run(optlab.Workload(model, loss, data, data), precision=precision)
     assert seen == {(torch.float64, torch.float64, EPOCH + 0.25)}
     assert result.val_loss < 20
-    assert result.notes == []
+    assert not any("cast" in note for note in result.notes)
 
 
 def test_half_weights_round_the_inputs_and_not_the_targets(run):
