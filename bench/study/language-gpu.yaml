@@ -1,6 +1,6 @@
-description: Every optimizer, with equal tuning, on nanoGPT's 10M model and Tiny Shakespeare.
-# The run ends before the model overfits. Set workload.data to a larger corpus to go on.
-workload: {name: gpt, size: medium, tie: false, dropout: 0.2, data: shakespeare}
+description: Every optimizer, with equal tuning, on a GPT of 19M parameters and Tiny Shakespeare.
+# The text is small, so the run is kept short. Set workload.data to a larger corpus to go on.
+workload: {name: gpt, size: medium, width: 512, heads: 8, tie: false, dropout: 0.2, data: shakespeare}
 train: {steps: 1000, batch_size: 64, clip: 1.0}
 seeds: [0, 1, 2]
 tune: {trials: 6}

@@ -1,5 +1,5 @@
-description: Every optimizer, with equal tuning, on a Vision Transformer of 10M parameters and Fashion-MNIST.
-workload: {name: vit, depth: 6, heads: 6, width: 384, patch: 4, data: fashion-mnist}
+description: Every optimizer, with equal tuning, on a Vision Transformer of 43M parameters and Fashion-MNIST.
+workload: {name: vit, depth: 6, heads: 12, width: 768, patch: 4, data: fashion-mnist}
 train: {steps: 1000, batch_size: 256, clip: 1.0, eval_batch_size: 1000}
 seeds: [0, 1, 2]
 tune: {trials: 6}

@@ -1,6 +1,6 @@
 description: Every value of every axis, one at a time, on GPT-2 124M under bf16 autocast, with other libraries' low-bit AdamW.
 # Three values cannot train alone, and their rows say what they need: tensorrt, nf4 and bnb-embedding.
-workload: {name: gpt, size: 124m}
+workload: {name: gpt, size: 124m, vocab: 50304}
 train: {steps: 105, batch_size: 8, eval_samples: 32, eval_every: 0}
 seeds: [0, 1]
 vary:

@@ -1,5 +1,5 @@
-description: Full fine-tuning, LoRA and QLoRA of GPT-2 774M, with and without checkpointing. Needs the hf extra, and downloads the model once.
-workload: {name: hf, model: openai-community/gpt2-large, context: 512}
+description: Full fine-tuning, LoRA and QLoRA of Pythia 1B, with and without checkpointing. Needs the hf extra, and downloads the model once.
+workload: {name: hf, model: EleutherAI/pythia-1b, context: 512}
 train: {steps: 100, batch_size: 4, clip: 1.0, eval_samples: 32}
 seeds: [0, 1, 2]
 matrix:

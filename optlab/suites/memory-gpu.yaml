@@ -1,6 +1,6 @@
 description: Ways to save memory, one at a time, on LLaMA 1B under bf16 autocast. The baseline needs a 40 GB card.
 workload: {name: llama, size: 1b}
-train: {steps: 205, batch_size: 8, eval_samples: 32, eval_every: 0}
+train: {steps: 205, batch_size: 12, eval_samples: 32, eval_every: 0}
 seeds: [0, 1]
 vary:
   optimizer:

@@ -1,6 +1,7 @@
-description: Every family of optimizer at its defaults, on LLaMA 60M under bf16 autocast.
+description: Every family of optimizer at its defaults, on four blocks of LLaMA 1B under bf16 autocast.
 # The text is small, so the run is kept short. Set workload.data to a larger corpus to go on.
-workload: {name: llama, size: 60m}
+# Few wide blocks keep the GPU busy; many narrow ones would time the launching of kernels.
+workload: {name: llama, size: 1b, depth: 4}
 train: {steps: 405, batch_size: 16, clip: 1.0, eval_samples: 128}
 seeds: [0, 1, 2]
 vary:
