@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from optlab.catalog import nvidia
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.option import Option, Options
 from optlab.catalog.recipe import Code, Recipe, compiled
@@ -41,15 +42,6 @@ def _tvm_unmet(host: Host) -> str | None:
     ):
         return None
     return "needs Apache TVM, which is not installed. Run: pip install apache-tvm"
-
-
-def _tensorrt_unmet(host: Host) -> str | None:
-    if "torch-tensorrt" in host.packages:
-        return None
-    # Each release pins one minor version of torch, so any other would make pip replace torch.
-    minor = ".".join(host.packages.get("torch", "").split(".")[:2])
-    wanted = f'"torch-tensorrt=={minor}.*"' if minor else "torch-tensorrt"
-    return f"needs torch-tensorrt, which is not installed. Run: pip install {wanted}"
 
 
 def _tensorrt_fault(options: Options) -> str | None:
@@ -135,7 +127,7 @@ ENTRIES = (
         "TensorRT engines, through Torch-TensorRT; for measure: inference",
         target="optlab.worker.treatments.tensorrt:TensorRT",
         traits=(Trait.COMPILED, Trait.INFERENCE_ONLY),
-        needs=(cuda(), Need(_tensorrt_unmet, package="torch-tensorrt")),
+        needs=(cuda(), nvidia.installed("torch-tensorrt")),
         validate=_tensorrt_fault,
         recipe=_tensorrt_recipe,
         aliases=("torch-tensorrt", "aot-torch-tensorrt-aten", "trt"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from optlab.catalog import nvidia
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.layers import SELECTION
 from optlab.catalog.option import Option, Options
@@ -184,12 +185,7 @@ _FP8 = (
         },
         fixed={"backend": "te", "autocast": "bfloat16"},
         traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS, Trait.READS_RAW_WEIGHTS),
-        needs=(
-            package(
-                "transformer-engine",
-                'pip install --no-build-isolation "transformer_engine[pytorch]"',
-            ),
-        ),
+        needs=(nvidia.installed("transformer-engine"),),
         when=_te_implied,
         validate=_te_fault,
     ),

@@ -9,6 +9,7 @@ def doctor(device: Device = "auto") -> None:
     """Describe this machine, and say which techniques cannot run on it and why."""
     from optlab import catalog
     from optlab.analysis.units import as_bytes
+    from optlab.catalog.nvidia import install_warnings
     from optlab.files import cache_folder
     from optlab.launch.workers import Workers
 
@@ -44,3 +45,5 @@ def doctor(device: Device = "auto") -> None:
     )
     for name, reason in unavailable.items():
         typer.echo(f"  {name} {reason}")
+    for warning in install_warnings(host):
+        typer.echo(f"Warning: {warning}")

@@ -10,8 +10,10 @@ import torch
 import torch._dynamo
 from torch import nn
 
+from optlab.catalog.nvidia import tensorrt_command
 from optlab.errors import InvalidError, UnavailableError, suggest
 from optlab.schema.result import Evidence
+from optlab.worker.meters.devices import Device
 from optlab.worker.treatments.agreement import Values
 from optlab.worker.treatments.compiling import Compiled
 
@@ -26,10 +28,9 @@ class TensorRT(Compiled):
             self._backend = torch._dynamo.lookup_backend("tensorrt")
             settings = importlib.import_module("torch_tensorrt.dynamo").CompilationSettings
         except (ImportError, OSError, RuntimeError) as error:
-            minor = ".".join(torch.__version__.split(".")[:2])
             raise UnavailableError(
                 f"{self.choice.label}: Torch-TensorRT does not load ({error}). "
-                f'Run: pip install "torch-tensorrt=={minor}.*"'
+                f"Run: {tensorrt_command(self.run.context.host)}"
             ) from error
         self._known = [field.name for field in dataclasses.fields(settings)]
         before = _bytes_outside_torch(self.run.device)
@@ -86,8 +87,5 @@ class TensorRT(Compiled):
 
 def _bytes_outside_torch(device: torch.device) -> int:
     """Device memory in use that torch's allocator does not hold. Engines allocate their own."""
-    if device.type != "cuda":
-        return 0
     gc.collect()  # the cold build's engines
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - torch.cuda.memory_reserved(device)
+    return Device(device).bytes_outside_allocator() or 0
