@@ -56,5 +56,5 @@ def check_options(group: ParamGroup, positive: tuple[str, ...] = ()) -> None:
     for name, (test, expected) in {**_CHECKS, **dict.fromkeys(positive, _POSITIVE)}.items():
         if name in group and not test(group[name]):
             raise ValueError(f"{name} must be {expected}; got {group[name]!r}")
-    if group.get("nesterov") and (group["momentum"] <= 0 or group["dampening"] != 0):
+    if group.get("nesterov") and (group["momentum"] <= 0 or group.get("dampening")):
         raise ValueError("nesterov needs a momentum above zero and no dampening")

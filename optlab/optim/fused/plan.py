@@ -4,6 +4,7 @@ With thousands of small tensors, Python's work for each one decides the step tim
 compares a few lists with those that the plan was made from.
 """
 
+import copy
 import weakref
 from collections.abc import Iterator
 from itertools import chain
@@ -38,6 +39,14 @@ class Tensors:
         if not self.plain:
             self.weights = list(map(local, self.params))
             self.grads = list(map(shards.local_grad, self.params))
+
+    def select(self, members: list[int]) -> "Tensors":
+        """Some of these tensors, by their indices in `params`."""
+        chosen = copy.copy(self)
+        for name in ("positions", "params", "weights", "grads"):
+            values = getattr(self, name)
+            setattr(chosen, name, [values[i] for i in members])
+        return chosen
 
     def signature(self) -> list[list[Any]]:
         """Everything about these tensors that a kernel relies on, but their addresses."""

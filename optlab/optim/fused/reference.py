@@ -74,7 +74,8 @@ class ReferenceLauncher:
         for w, g, key, state in zip(weights, grads, batch.keys, batch.states, strict=True):
             step = int(state["step"]) + 1
             c = at_step(rule, coefficients, call.betas, step).tolist()
-            flat = [w, g, state["correction"]] if "correction" in state else [w, g]
+            corrected = batch.kind.rounding == "correction"
+            flat = [w, g, state["correction"]] if corrected else [w, g]
             flat = [tensor.view(-1)[::stride] for tensor in flat]
             for start in range(0, len(flat[0]), PIECE):
                 end = min(start + PIECE, len(flat[0]))
@@ -84,7 +85,7 @@ class ReferenceLauncher:
                 terms = self._update(c, draws, stored, *(tensor[start:end] for tensor in flat))
                 for i, term in enumerate(terms):
                     sums[i] += float(term.sum())
-            if rule.moves:
+            if rule.counts_step:
                 state["step"] += 1
         return sums[0], sums[1]
 

@@ -31,11 +31,17 @@ class Rule:
     #: The keys of its state tensors, in the order that kernels take them.
     slots: tuple[str, ...] = ()
     coupled: bool = False
-    #: Whether it writes the weights and counts as a step.
+    #: Whether it writes the weights.
     moves: bool = True
+    #: Whether a later rule finishes the step, and counts it.
+    prepares: bool = False
     sums: bool = False
     #: Whether it visits only every `stride`-th element.
     sampled: bool = False
+
+    @property
+    def counts_step(self) -> bool:
+        return self.moves and not self.prepares
 
 
 def _squares(w: Tensor, g: Tensor, s: State) -> Result:
@@ -105,6 +111,21 @@ def _schedule_free(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
     return (w,)
 
 
+def _muon_momentum(
+    w: Tensor, g: Tensor, s: State, beta: float, gain: float, of_g: float, of_m: float
+) -> Result:
+    """`w` is a buffer, which takes the direction that is to be orthogonalised."""
+    s[0] = s[0] * beta + g * gain
+    return (g * of_g + s[0] * of_m,)
+
+
+def _muon_apply(
+    w: Tensor, g: Tensor, s: State, keep: float, lr: float, keep_growing: float
+) -> Result:
+    """`g` is the orthogonalised direction. Weights that it enlarges have a decay of their own."""
+    return ((w * keep_growing).where(g * w < 0, w * keep) - g * lr,)
+
+
 _MOMENTUM = ("momentum_codes", "momentum_scales")
 
 SQUARES = Rule(_squares, "none", moves=False, sums=True)
@@ -119,11 +140,14 @@ PRODIGY_RMS = Rule(_prodigy_rms, "floats", ("exp_avg_sq",), coupled=True)
 PRODIGY_ADAM = Rule(_prodigy_adam, "floats", ("exp_avg_sq", "exp_avg"), coupled=True)
 DADAPT_ADAM = Rule(_dadapt_adam, "floats", ("exp_avg_sq", "exp_avg", "s"), coupled=True, sums=True)
 SCHEDULE_FREE = Rule(_schedule_free, "floats", ("exp_avg_sq", "z"))
+MUON_MOMENTUM = Rule(_muon_momentum, "momentum", _MOMENTUM, prepares=True)
+MUON_APPLY = Rule(_muon_apply, "none")
 
 #: Kernels know a rule by its position here.
 RULES = (
     *(SQUARES, SGD, SGD_MOMENTUM, LION, ADAMW),
     *(PRODIGY_ESTIMATE, PRODIGY_RMS, PRODIGY_ADAM, DADAPT_ADAM, SCHEDULE_FREE),
+    *(MUON_MOMENTUM, MUON_APPLY),
 )
 
 

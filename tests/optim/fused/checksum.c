@@ -28,7 +28,8 @@ static void fill(void *values, int type, uint32_t seed) {
 static void run(int instructions, int rule, int type, int rounding, int bits) {
     size_t weights = SIZE * (type == FP32 ? 4 : 2), floats = 4 * SIZE,
            codes = (SIZE * bits + 7) / 8;
-    size_t each = rule <= ADAMW ? codes : floats, other = rule <= ADAMW ? 4 * BLOCKS : floats;
+    int coded = rule <= ADAMW || rule >= MUON_MOMENTUM;
+    size_t each = coded ? codes : floats, other = coded ? 4 * BLOCKS : floats;
     size_t sizes[7] = {weights, weights, SIZE, each, other, each, other};
     uint64_t at[7];
     for (int i = 0; i < 7; i++) at[i] = (uintptr_t)calloc(sizes[i], 1);
@@ -54,7 +55,7 @@ static void run(int instructions, int rule, int type, int rounding, int bits) {
 int main(void) {
     for (int instructions = 0; instructions <= optlab_best_instructions(); instructions++) {
         sum = 1;
-        for (int rule = SQUARES; rule <= SCHEDULE_FREE; rule++)
+        for (int rule = SQUARES; rule <= MUON_APPLY; rule++)
             for (int type = FP32; type <= FP16; type++)
                 for (int rounding = STOCHASTIC; rounding <= NEAREST; rounding++)
                     for (int bits = 4; bits <= 8; bits += 4)

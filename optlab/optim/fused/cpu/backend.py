@@ -25,7 +25,7 @@ class _Job(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("rows", "owners", "sums")),
         *((name, ctypes.c_int64) for name in ("row_count", "chunk_count", "stride")),
         *((name, ctypes.c_int32) for name in ("rule", "weight_type", "grad_type")),
-        *((name, ctypes.c_int32) for name in ("rounding", "bits", "moves")),
+        *((name, ctypes.c_int32) for name in ("rounding", "bits", "counts_step")),
         *((name, ctypes.c_double) for name in ("beta1", "beta2")),
         ("c", ctypes.c_float * COEFFICIENTS),
     )
@@ -70,7 +70,7 @@ class CpuLauncher:
             grad_type=DTYPES.index(batch.kind.grad_dtype),
             rounding=ROUNDINGS.index(batch.kind.rounding),
             bits=batch.kind.bits,
-            moves=rule.moves,
+            counts_step=rule.counts_step,
         )
 
     def __call__(self, weights: Sequence[Tensor], grads: Sequence[Tensor], call: Call) -> Sums:

@@ -15,7 +15,9 @@ enum {
     PRODIGY_RMS,
     PRODIGY_ADAM,
     DADAPT_ADAM,
-    SCHEDULE_FREE
+    SCHEDULE_FREE,
+    MUON_MOMENTUM,
+    MUON_APPLY
 };
 
 /* One tensor. Every field is 64 bits wide, on any machine. */
@@ -28,7 +30,7 @@ typedef struct {
     const int32_t *owners; /* the row of each chunk */
     double *sums;          /* two for each chunk */
     int64_t row_count, chunk_count, stride;
-    int32_t rule, weight_type, grad_type, rounding, bits, moves;
+    int32_t rule, weight_type, grad_type, rounding, bits, counts_step;
     double beta1, beta2;
     float c[COEFFICIENTS];
 } Job;
@@ -38,5 +40,11 @@ typedef struct {
 /* GOMP_parallel, which the OpenMP runtimes of GCC, LLVM and Intel all export. */
 typedef void Pool(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 
-typedef void Kernel(const Job *job, int64_t chunk);
-Kernel optlab_chunk_portable, optlab_chunk_avx2, optlab_chunk_avx512;
+/* Calls `task(context, i)` for every i below `count`, on that many threads. */
+typedef void Task(const void *context, int64_t index);
+void optlab_share(Task *task, const void *context, int64_t count, int threads, Pool *pool);
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* Each takes a Job, and one of its chunks. */
+Task optlab_chunk_portable, optlab_chunk_avx2, optlab_chunk_avx512;

@@ -15,8 +15,6 @@
 #include <cpuid.h>
 #endif
 
-#define EXPORT __attribute__((visibility("default")))
-
 enum { PORTABLE, AVX2, AVX512 };
 enum { MAX_THREADS = 256 };
 
@@ -37,18 +35,18 @@ EXPORT int optlab_best_instructions(void) {
 }
 
 typedef struct {
-    const Job *job;
-    Kernel *kernel;
-    int64_t grain;
+    const void *context;
+    Task *task;
+    int64_t count, grain;
     _Atomic int64_t next;
 } Queue;
 
 static void work(void *argument) {
     Queue *queue = argument;
-    const int64_t count = queue->job->chunk_count;
+    const int64_t count = queue->count;
     for (int64_t first; (first = atomic_fetch_add(&queue->next, queue->grain)) < count;)
         for (int64_t chunk = first; chunk < first + queue->grain && chunk < count; chunk++)
-            queue->kernel(queue->job, chunk);
+            queue->task(queue->context, chunk);
 }
 
 static void *help(void *queue) {
@@ -71,18 +69,23 @@ static int forked;
 static void note_fork(void) { forked = 1; }
 __attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(0, 0, note_fork); }
 
+void optlab_share(Task *task, const void *context, int64_t count, int threads, Pool *pool) {
+    Queue queue = {context, task, count, count / (32 * threads) + 1, 0};
+    if (threads > 1 && pool && !forked) pool(work, &queue, (unsigned)threads, 0);
+    else work_in_new_threads(&queue, threads);
+}
+
 EXPORT void optlab_run(const Job *job, int instructions, int threads, Pool *pool, double *totals) {
-    Queue queue = {job, optlab_chunk_portable, job->chunk_count / (32 * threads) + 1, 0};
+    Task *kernel = optlab_chunk_portable;
 #if defined(__x86_64__)
-    if (instructions == AVX2) queue.kernel = optlab_chunk_avx2;
-    if (instructions == AVX512) queue.kernel = optlab_chunk_avx512;
+    if (instructions == AVX2) kernel = optlab_chunk_avx2;
+    if (instructions == AVX512) kernel = optlab_chunk_avx512;
 #else
     (void)instructions;
 #endif
-    if (threads > 1 && pool && !forked) pool(work, &queue, (unsigned)threads, 0);
-    else work_in_new_threads(&queue, threads);
+    optlab_share(kernel, job, job->chunk_count, threads, pool);
 
-    if (job->moves)
+    if (job->counts_step)
         for (int64_t i = 0; i < job->row_count; i++) ++*AT(int64_t, job->rows[i].step);
     totals[0] = totals[1] = 0;
     if (job->sums)

@@ -267,7 +267,8 @@ INLINE void run_rule(int rule, const Job *job, int64_t chunk) {
     else run(k, job, chunk);
 }
 
-void KERNEL(const Job *job, int64_t chunk) {
+void KERNEL(const void *context, int64_t chunk) {
+    const Job *job = context;
 #define CASE(rule) \
     case rule: \
         run_rule(rule, job, chunk); \
@@ -283,5 +284,7 @@ void KERNEL(const Job *job, int64_t chunk) {
         CASE(PRODIGY_ADAM)
         CASE(DADAPT_ADAM)
         CASE(SCHEDULE_FREE)
+        CASE(MUON_MOMENTUM)
+        CASE(MUON_APPLY)
     }
 }

@@ -5,10 +5,10 @@
 enum { STATELESS, MOMENTUM_CODES, ADAM_CODES, FLOATS };
 
 INLINE int storage_of(int rule) {
-    return rule <= SGD     ? STATELESS
-           : rule <= LION  ? MOMENTUM_CODES
-           : rule == ADAMW ? ADAM_CODES
-                           : FLOATS;
+    return rule <= SGD || rule == MUON_APPLY       ? STATELESS
+           : rule <= LION || rule == MUON_MOMENTUM ? MOMENTUM_CODES
+           : rule == ADAMW                         ? ADAM_CODES
+                                                   : FLOATS;
 }
 INLINE int floats_read(int rule) {
     return storage_of(rule) != FLOATS ? 0 : rule == PRODIGY_RMS ? 1 : rule == DADAPT_ADAM ? 3 : 2;
@@ -39,7 +39,7 @@ INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*s
     /* The branch also makes compilers load the gradients first, which is measurably faster. */
     if (c[0] != 1)
         EACH g[j] = g[j] * c[0];
-    if (rule != SQUARES && rule != LION && rule != ADAMW && rule != SCHEDULE_FREE)
+    if (rule != SQUARES && rule != LION && rule != ADAMW && rule < SCHEDULE_FREE)
         EACH g[j] = g[j] + w[j] * c[1];
     switch (rule) {
     case SQUARES:
@@ -82,6 +82,12 @@ INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*s
         EACH a[j] = a[j] * c[4] + g[j] * c[5] * g[j], rms[j] = root(a[j] * c[7]);
         EACH g[j] = g[j] / (rms[j] + c[6]) + w[j] * c[2];
         EACH w[j] = w[j] + (b[j] - w[j]) * c[8] + g[j] * c[9], b[j] = b[j] - g[j] * c[3];
+        break;
+    case MUON_MOMENTUM:
+        EACH a[j] = a[j] * c[2] + g[j] * c[3], w[j] = g[j] * c[4] + a[j] * c[5];
+        break;
+    case MUON_APPLY:
+        EACH w[j] = (vf)choose(g[j] * w[j] < 0, (vu)(w[j] * c[4]), (vu)(w[j] * c[2])) - g[j] * c[3];
         break;
     }
 }

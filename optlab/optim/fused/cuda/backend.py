@@ -56,6 +56,7 @@ class TritonLauncher:
     def __init__(self, rule: Rule, batch: Batch) -> None:
         self._device = device = batch.kind.device
         self._constants = constants(rule, batch.kind)
+        self._counts_step = rule.counts_step
         self._table = table = Table(rule, batch, self._constants["ROWS"] * BLOCK)
         with self._on_device():
             # A captured upload does not run, and ordinary steps would follow the unwritten table.
@@ -119,7 +120,7 @@ class TritonLauncher:
                 *(rows, count, self._owns, self._coefficients, tuple(values), skip),
                 *map(_log, call.betas),
                 RULE=fixed["RULE"],
-                MOVES=fixed["MOVES"],
+                MOVES=self._counts_step,
             )
             for i, value in on_device.items():
                 self._coefficients[i].copy_(value.reshape(()))

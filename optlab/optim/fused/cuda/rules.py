@@ -20,6 +20,8 @@ PRODIGY_ESTIMATE = _number(rules.PRODIGY_ESTIMATE)
 PRODIGY_RMS = _number(rules.PRODIGY_RMS)
 DADAPT_ADAM = _number(rules.DADAPT_ADAM)
 SCHEDULE_FREE = _number(rules.SCHEDULE_FREE)
+MUON_MOMENTUM = _number(rules.MUON_MOMENTUM)
+MUON_APPLY = _number(rules.MUON_APPLY)
 LEAST_EPS = tl.constexpr(rules.LEAST_EPS)
 
 
@@ -71,6 +73,11 @@ def apply(w, g, a, b, third, c, own, RULE: tl.constexpr, COUPLED: tl.constexpr):
         g = g / (tl.sqrt(a * c7) + c6) + w * c2
         w = w + (b - w) * c8 + g * c9
         b = b - g * c3
+    elif RULE == MUON_MOMENTUM:
+        a = a * c2 + g * c3
+        w = g * c4 + a * c5
+    elif RULE == MUON_APPLY:
+        w = w * tl.where(g * w < 0, c4, c2) - g * c3
     else:  # Prodigy's second pass, and D-Adaptation.
         if RULE == DADAPT_ADAM:
             first_term = g * (third / (tl.sqrt(a) + c6))
