@@ -108,18 +108,27 @@ class StableEmbedding(_FullState, bnb.nn.StableEmbedding):
         return self.norm(nn.Embedding.forward(self, input))
 
 
-def int8_linear(layer: nn.Module, *, trainable: bool, threshold: float) -> nn.Module:
+def int8_linear(
+    layer: nn.Module, *, trainable: bool, threshold: float, device: torch.device | str | None = None
+) -> nn.Module:
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_not_the_cast_notice)
     new = Int8Linear(*features(layer), False, trainable, threshold, device="meta")
     weight = linear_weight(layer)
     if not trainable:
-        codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight.detach().half().contiguous())
+        halves = weight.detach().half().contiguous().to(device or weight.device)
+        codes, scales, _ = bnb.functional.int8_vectorwise_quant(halves)
         weight = bnb.nn.Int8Params(codes, requires_grad=False, CB=codes, SCB=scales)
     new.weight, new.bias = weight, layer.bias
     return new
 
 
-def nf4_linear(layer: nn.Module, *, block_size: int, double_quant: bool) -> nn.Module:
+def nf4_linear(
+    layer: nn.Module,
+    *,
+    block_size: int,
+    double_quant: bool,
+    device: torch.device | str | None = None,
+) -> nn.Module:
     weight = linear_weight(layer)
     new = NF4Linear(*features(layer), False, weight.dtype, double_quant, "nf4", device="meta")
     packed = bnb.nn.Params4bit(
@@ -129,7 +138,8 @@ def nf4_linear(layer: nn.Module, *, block_size: int, double_quant: bool) -> nn.M
         quant_type="nf4",
         module=new,
     )
-    new.weight, new.bias = packed.to(weight.device), layer.bias  # The first move quantizes.
+    # The first move quantizes.
+    new.weight, new.bias = packed.to(device or weight.device), layer.bias
     return new
 
 

@@ -38,6 +38,33 @@ class TELinear(te.Linear):
     def fp8_context(self) -> Any:
         return te.autocast(enabled=True, recipe=self.fp8_settings[0])
 
+    def get_extra_state(self) -> Tensor:
+        """Delayed scaling's scales and histories as one fp32 vector, empty before the first pass.
+
+        The library stores a pickle, which it refuses to load from release 2.18 on.
+        """
+        if "scaling_fwd" not in self.fp8_meta:
+            return torch.empty(0)
+        return torch.cat([each.flatten().cpu() for each in self._scaling_tensors()])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state is None or state.dtype != torch.float32:  # the library's own format
+            super().set_extra_state(state)
+        elif state.numel():
+            self.fp8_meta.update(recipe=self.fp8_settings[0], num_gemms=1)
+            self.init_fp8_meta_tensors(self.fp8_settings[0])
+            tensors = self._scaling_tensors()
+            sizes = [each.numel() for each in tensors]
+            if sum(sizes) != state.numel():
+                raise ValueError("these FP8 scales were saved with another amax_history_len")
+            # In place, because the library's list of what to update holds these very tensors.
+            for tensor, saved in zip(tensors, state.split(sizes), strict=True):
+                tensor.copy_(saved.view_as(tensor))
+
+    def _scaling_tensors(self) -> list[Tensor]:
+        states = (self.fp8_meta["scaling_fwd"], self.fp8_meta["scaling_bwd"])
+        return [tensor for state in states for tensor in (state.scale, state.amax_history)]
+
 
 class StatelessTELinear(TELinear):
     """For recipes with nothing to save: no `_extra_state`, so plain models' checkpoints load."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from optlab.nn import surgery
@@ -31,10 +32,13 @@ def replace_linear(
 
     | kind | Options |
     |---|---|
-    | int8 | trainable (default: as the weight is), threshold |
-    | nf4 | block_size, double_quant; the weight is frozen |
+    | int8 | trainable (default: as the weight is), threshold, device |
+    | nf4 | block_size, double_quant, device; the weight is frozen |
     | bitnet | norm, eps |
     | qat-int8 | bits, activation_bits, group_size, rounding, start_step |
+
+    With `device`, each weight moves there as it is quantized, so a model that only fits once
+    quantized can start on the CPU. Move the rest afterwards, with `model.to(device)`.
     """
     converter = _converter(_LINEAR, kind, options)
     if converter is None:
@@ -153,7 +157,9 @@ def _why_not_packable(layer: Any) -> str | None:
     return None
 
 
-def _int8(trainable: bool | None = None, threshold: float = 0.0) -> Converter:
+def _int8(
+    trainable: bool | None = None, threshold: float = 0.0, device: torch.device | str | None = None
+) -> Converter:
     if not threshold >= 0:
         raise ValueError(f"threshold must be 0 or more, not {threshold!r}")
     from optlab.nn import bnb_layers
@@ -165,18 +171,24 @@ def _int8(trainable: bool | None = None, threshold: float = 0.0) -> Converter:
         return None if layer.weight.is_meta and not frozen(layer) else _why_not_packable(layer)
 
     def build(layer: nn.Module) -> nn.Module:
-        return bnb_layers.int8_linear(layer, trainable=not frozen(layer), threshold=threshold)
+        return bnb_layers.int8_linear(
+            layer, trainable=not frozen(layer), threshold=threshold, device=device
+        )
 
     return Converter(build, obstacle, repacks=frozen)
 
 
-def _nf4(block_size: int = 64, double_quant: bool = True) -> Converter:
+def _nf4(
+    block_size: int = 64, double_quant: bool = True, device: torch.device | str | None = None
+) -> Converter:
     if block_size not in _BLOCK_SIZES:
         raise ValueError(f"block_size must be one of {_BLOCK_SIZES}, not {block_size!r}")
     from optlab.nn import bnb_layers
 
     def build(layer: nn.Module) -> nn.Module:
-        return bnb_layers.nf4_linear(layer, block_size=block_size, double_quant=double_quant)
+        return bnb_layers.nf4_linear(
+            layer, block_size=block_size, double_quant=double_quant, device=device
+        )
 
     return Converter(build, _why_not_packable, repacks=lambda layer: True)
 

@@ -153,6 +153,25 @@ def test_te_checkpoints_of_stateless_recipes_load_into_plain_models(te):
     assert "head._extra_state" in delayed.state_dict()
 
 
+def test_te_delayed_scales_are_saved_as_plain_tensors_and_load_back(te):
+    def delayed(history):
+        model = torch.nn.Sequential(torch.nn.Linear(16, 16))
+        onn.convert_fp8(model, "te", recipe="delayed", amax_history_len=history)
+        return model
+
+    trained, resumed = delayed(4), delayed(4)
+    resumed.load_state_dict(trained.state_dict())  # which has no scales yet
+    for largest in (2.0, 7.0):
+        with onn.fp8_autocast(trained):
+            trained(torch.full((16, 16), largest))
+    resumed.load_state_dict(trained.state_dict())
+    scaling = resumed[0].fp8_meta["scaling_fwd"]
+    assert scaling.amax_history[:, 0].tolist() == [7, 2, 0, 0]
+    assert scaling.scale.tolist() == [64] * 3
+    with pytest.raises(ValueError, match="amax_history_len"):
+        delayed(8).load_state_dict(trained.state_dict())
+
+
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("make", [lambda: tied_lm(dropout=0.5), hf_gpt2, hf_t5])
 def test_te_recomputes_in_fp8_with_the_same_gradients(make, offload, te, monkeypatch):

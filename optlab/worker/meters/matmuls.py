@@ -8,10 +8,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optlab.worker.meters.storage import dtype_name
 
-# The position of the left operand; the right one follows it.
-_LINEAR = {"mm": 0, "addmm": 1, "mv": 0, "addmv": 1, "dot": 0, "_scaled_mm": 0, "_scaled_mm_v2": 0}
+# The position of the left operand; the right one follows it. MPS has a `linear` of its own.
+_LINEAR = {
+    **dict.fromkeys(("mm", "mv", "dot", "linear", "_scaled_mm", "_scaled_mm_v2"), 0),
+    **dict.fromkeys(("addmm", "addmv", "_addmm_activation"), 1),
+}
 _BATCHED = {"bmm": 0, "baddbmm": 1}
-_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn")
+# The position of the weights; the input comes first.
+_RECURRENT = {"mkldnn_rnn_layer": 1, "_cudnn_rnn": 1, "miopen_rnn": 1, "_lstm_mps": 2}
+
+
+def multiply_adds(name: str, args: Any, output: Any) -> tuple[int, Tensor, Tensor] | None:
+    """An operator's multiply-adds and its two operands, or None if it is no product."""
+    if (left := _LINEAR.get(name, _BATCHED.get(name))) is not None:
+        return output.numel() * args[left].shape[-1], args[left], args[left + 1]
+    if name == "convolution":
+        return output.numel() * args[1][0].numel(), args[0], args[1]
+    if name in _RECURRENT:
+        weights = args[_RECURRENT[name]]
+        weight: Tensor = weights if isinstance(weights, Tensor) else weights[0]
+        return args[0].numel() * weight.shape[0], args[0], weight
+    return None
 
 
 class MatmulWatch(TorchDispatchMode):
@@ -27,15 +44,9 @@ class MatmulWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
-        if name in _LINEAR or name in _BATCHED:
-            left = args[(_LINEAR | _BATCHED)[name]]
-            counter = self.linear if name in _LINEAR else self.batched
-            counter[dtype_name(left.dtype)] += output.numel() * left.shape[-1]
-        elif name == "convolution":
-            self.linear[dtype_name(args[0].dtype)] += output.numel() * args[1][0].numel()
-        elif name in _RECURRENT:
-            weight: Tensor = args[1] if isinstance(args[1], Tensor) else args[1][0]
-            self.linear[dtype_name(args[0].dtype)] += args[0].numel() * weight.shape[0]
+        if product := multiply_adds(name, args, output):
+            work, left, _ = product
+            (self.batched if name in _BATCHED else self.linear)[dtype_name(left.dtype)] += work
         return output
 
     def shares(self) -> dict[str, float]:

@@ -39,13 +39,20 @@ class _Operands(LayerWatch):
         self.operators[self.inside].add(name)
         if name in ("mm", "addmm", "bmm"):
             x, weight = (each[0] if name == "bmm" else each for each in args[-2:])
-            self.measured[self.inside] = self.measure(x[:_SAMPLED_ROWS], weight.t()[:_SAMPLED_ROWS])
+            weight = weight.t()
+        elif name == "linear":  # which is one kernel on MPS
+            x, weight = args[0].reshape(-1, args[0].shape[-1]), args[1]
+        else:
+            return
+        self.measured[self.inside] = self.measure(x[:_SAMPLED_ROWS], weight[:_SAMPLED_ROWS])
 
 
 class LinearSwap(Treatment):
     def apply(self) -> None:
         run, kind = self.run, self.choice.name
         chosen = selection(self)
+        if Trait.PACKS_WEIGHTS in self.choice.traits:
+            chosen["device"] = run.device
         if self.freezes():  # A weight that is to train in full must stay unquantized.
             saved = run.cell.choices["adapter"].options.get("modules_to_save")
             with refusals(self):

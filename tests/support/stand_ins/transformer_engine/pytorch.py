@@ -1,6 +1,7 @@
 """The parts of transformer_engine.pytorch that optlab calls."""
 
 import math
+import pickle
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -91,13 +92,32 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_features, in_features, **like))
         (init_method or (lambda weight: nn.init.normal_(weight, std=0.023)))(self.weight)
         self.bias = nn.Parameter(torch.zeros(out_features, **like)) if bias else torch.empty(0)
-        self.fp8 = False
+        self.fp8, self.fp8_meta = False, {}
+
+    def init_fp8_meta_tensors(self, recipe):
+        for key, per_gemm in (("scaling_fwd", 3), ("scaling_bwd", 2)):
+            count = per_gemm * self.fp8_meta["num_gemms"]
+            history = torch.zeros(recipe.amax_history_len, count)
+            new = SimpleNamespace(scale=torch.ones(count), amax_history=history)
+            self.fp8_meta.setdefault(key, new)
 
     def get_extra_state(self):
-        return torch.empty(0, dtype=torch.uint8)
+        if "scaling_fwd" not in self.fp8_meta:
+            return torch.empty(0, dtype=torch.uint8)
+        return torch.frombuffer(bytearray(pickle.dumps(self.fp8_meta)), dtype=torch.uint8)
 
     def set_extra_state(self, value):
-        pass
+        if value.numel():  # as from release 2.18 on
+            raise RuntimeError("Refusing to load pickled extra state")
+
+    def _note_amax(self, inp, recipe):
+        """The history is kept, though the stand-in's products scale by the present values."""
+        self.fp8_meta.update(recipe=recipe, num_gemms=1)
+        self.init_fp8_meta_tensors(recipe)
+        scaling = self.fp8_meta["scaling_fwd"]
+        scaling.amax_history.copy_(scaling.amax_history.roll(1, 0))
+        scaling.amax_history[0] = inp.detach().abs().max()
+        scaling.scale.copy_(448 / scaling.amax_history.amax(0))
 
     def forward(self, inp, is_first_microbatch=None):
         recipe = state.recipe
@@ -110,6 +130,8 @@ class Linear(nn.Module):
             if getattr(recipe, "reduce_amax", False) and id(self) in state.called:
                 raise RuntimeError("delayed scaling allows one call of a module per context")
             state.called.add(id(self))
+            if isinstance(recipe, recipes.DelayedScaling):
+                self._note_amax(inp, recipe)
         if torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
         elif (dtype := inp.dtype) != self.weight.dtype:
