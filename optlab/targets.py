@@ -13,7 +13,7 @@ from typing import Any
 _GUARD = 'Put that call under `if __name__ == "__main__":`.'
 _importing: ContextVar[bool] = ContextVar("importing", default=False)
 
-cut_short: list[Path] = []
+partly_imported: list[Path] = []
 """Scripts whose import was stopped at their call of `optlab.run`."""
 
 
@@ -42,7 +42,7 @@ def load_target(target: str) -> Any:
     finally:
         _importing.reset(token)
     first = attribute.partition(".")[0]
-    if is_file and Path(where).resolve() in cut_short and not hasattr(module, first):
+    if is_file and Path(where).resolve() in partly_imported and not hasattr(module, first):
         raise ScriptError(
             f"{Path(where).name} calls optlab.run before it defines {first}. {_GUARD}"
         )
@@ -65,7 +65,7 @@ def _load_file(path: Path) -> ModuleType:
             # Compiled from source: cached bytecode can miss an edit made within the same second.
             exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
         except _StopImport:
-            cut_short.append(path)
+            partly_imported.append(path)
         except BaseException:
             del sys.modules[name]
             raise

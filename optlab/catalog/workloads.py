@@ -135,10 +135,10 @@ def _needs(options: Options) -> Iterator[Need]:
     elif kernel == "flash" and options.get("dropout"):
         yield cuda(otherwise="The CPU's flash attention has no dropout.")
     elif kernel != "auto":
-        yield Need(_lacks_kernel_choice)
+        yield Need(_kernel_choice_unmet)
 
 
-def _lacks_kernel_choice(host: Host) -> str | None:
+def _kernel_choice_unmet(host: Host) -> str | None:
     if host.device in ("cpu", "cuda"):
         return None
     return f"cannot choose its attention kernel on {host.device}. Set attention to auto."
@@ -150,7 +150,7 @@ def _heads_divide(options: Options) -> str | None:
     return None
 
 
-def _heads_rotate(options: Options) -> str | None:
+def _heads_fit_rotary(options: Options) -> str | None:
     if options["width"] % (2 * options["heads"]):
         return (
             f"width ({options['width']}) must be a multiple of twice heads ({options['heads']}), "
@@ -220,7 +220,7 @@ ENTRIES: tuple[Technique, ...] = (
             "tie": Option("bool", False, "The head shares the embedding's weight"),
         },
         locate="text",
-        validate=_heads_rotate,
+        validate=_heads_fit_rotary,
     ),
     _workload(
         "vit",

@@ -38,7 +38,7 @@ class Config:
 
     document: Document
     path: Key = ()
-    fates: dict[Key, str | None] = field(default_factory=dict)
+    outcomes: dict[Key, str | None] = field(default_factory=dict)
     """None for a key that was carried over, or why it was not."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The defaults that were used for keys which the document does not set."""
@@ -92,13 +92,13 @@ class Config:
         key, raw = (*self.path, name), self.at(name).value
         if not self.has(name):
             if any(map(_is_variable, raw if isinstance(raw, list) else [raw])):
-                self.fates[key] = "its value is a variable that the file does not set"
+                self.outcomes[key] = "its value is a variable that the file does not set"
             elif raw != "auto" or default is not None:
-                self.fates[key] = None
+                self.outcomes[key] = None
             if default not in (None, False):
                 self.defaults[_dotted(key)] = default
             return default
-        self.fates[key] = None
+        self.outcomes[key] = None
         try:
             return option.read(raw)
         except ValueError as error:
@@ -120,11 +120,11 @@ class Config:
         """Record why these keys are not converted. Absent keys are ignored."""
         present = self.value if isinstance(self.value, dict) else {}
         for name in filter(present.__contains__, names):
-            self.fates[(*self.path, name)] = why
+            self.outcomes[(*self.path, name)] = why
 
     def drop_rest(self, why: str) -> None:
         """Like `drop`, for every key of this section that has not been read."""
-        touched = {key[: len(self.path) + 1] for key in self.fates}
+        touched = {key[: len(self.path) + 1] for key in self.outcomes}
         self.drop(why, *(name for name in self.names() if (*self.path, name) not in touched))
 
     def error(self, name: str, cause: str) -> InputError:
@@ -132,21 +132,26 @@ class Config:
 
     def left_out(self) -> Iterator[LeftOut]:
         """Every key below this section that was not carried over, in the document's order."""
-        return self._left_out({key[:n] for key in self.fates for n in range(len(key) + 1)})
+        return self._left_out({key[:n] for key in self.outcomes for n in range(len(key) + 1)})
 
     def _left_out(self, touched: set[Key]) -> Iterator[LeftOut]:
         value, last = self.value, str(self.path[-1]) if self.path else ""
         read_within = self.path in touched
-        why = self.fates.get(self.path)
-        if why is None and isinstance(value, dict) and self.path not in self.fates:
+        why = self.outcomes.get(self.path)
+        if why is None and isinstance(value, dict) and self.path not in self.outcomes:
             for name in value:
                 yield from self.at(name)._left_out(touched)
             return
-        if why is None and self.path not in self.fates and isinstance(value, list) and read_within:
+        if (
+            why is None
+            and self.path not in self.outcomes
+            and isinstance(value, list)
+            and read_within
+        ):
             for index in range(len(value)):
                 yield from self.at(index)._left_out(touched)
             return
-        if self.path not in self.fates:
+        if self.path not in self.outcomes:
             if value == "auto":
                 why = "it is auto, so optlab's own choice applies"
             elif any(_BOOKKEEPING.search(str(part)) for part in (last, *self.path)):

@@ -84,7 +84,7 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
     if kind == "fairseq" and command:
         fairseq.fix_switch_values(config)
     KINDS[kind][1](config if kind in ("hf", "swift") else whole, draft)
-    if all(whole.at(*key).value is None for key in whole.fates):
+    if all(whole.at(*key).value is None for key in whole.outcomes):
         raise InputError(f"{path}: has no setting for {KINDS[kind][0]} that optlab knows")
     if draft.axes.get("parallel", {}).get("ranks") == 1:
         draft.notes.append("It runs on one rank, which shards nothing. Set ranks to your devices.")

@@ -133,7 +133,7 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
             given["total_num_steps"] = total
     if params.has("warmup_type"):
         given["warmup_type"] = params.take_word("warmup_type", ())
-    read = {key[-1] for key in params.fates if key[:-1] == params.path}
+    read = {key[-1] for key in params.outcomes if key[:-1] == params.path}
     given |= {n: params.take_loose(n) for n in params.names() if n not in read and params.has(n)}
     if engine:
         draft.axes["parallel"]["scheduler"] = {"type": kind} | ({"params": given} if given else {})
@@ -196,7 +196,7 @@ def _batches(config: Config, draft: Draft) -> None:
     )
     for key in keys:  # one that is auto follows from the others
         if config.at(key).value == "auto":
-            config.fates[(*config.path, key)] = None
+            config.outcomes[(*config.path, key)] = None
 
 
 def _optimizer(section: Config, draft: Draft) -> None:

@@ -214,7 +214,7 @@ def convert_workload(config: Config, draft: Draft) -> None:
     )
     if isinstance(models.value, list) and models.value:
         for index in range(1, len(models.value)):
-            models.fates[(*models.path, index)] = "a trial trains one model, the first"
+            models.outcomes[(*models.path, index)] = "a trial trains one model, the first"
         models = models.at(0)
     sizes = models.at("size") if isinstance(models.peek("size"), dict) else models
     for key, option in _SIZES.items():

@@ -62,7 +62,7 @@ def _read_metadata(path: Path) -> Facts | None:
         return None
 
 
-def remembered_digest(path: Path, digest: Callable[[Path], str] = file_digest) -> str:
+def cached_digest(path: Path, digest: Callable[[Path], str] = file_digest) -> str:
     """A file's hash. For a large file it is cached by size and modification time."""
     try:
         status = path.stat()

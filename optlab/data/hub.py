@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from optlab.data.cache import key_of, remembered_digest
+from optlab.data.cache import cached_digest, key_of
 from optlab.data.paths import path_from
 from optlab.errors import InputError
 
@@ -55,7 +55,7 @@ class Snapshot:
         return [path for path in paths if any(fnmatch(path.name, p) for p in patterns)]
 
     def _digest(self, patterns: tuple[str, ...]) -> str:
-        return key_of({path.name: remembered_digest(path) for path in self.files(patterns)})
+        return key_of({path.name: cached_digest(path) for path in self.files(patterns)})
 
 
 def model(

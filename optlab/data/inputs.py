@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from optlab.data.cache import remembered_digest
+from optlab.data.cache import cached_digest
 from optlab.errors import InputError
 from optlab.files import cache_folder
 
@@ -104,7 +104,7 @@ def _digest(path: Path) -> str:
     if path.suffix == ".py":
         with suppress(OSError):  # line ends change nothing in code
             return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    return remembered_digest(path)
+    return cached_digest(path)
 
 
 def _own_source(module: str) -> Path | None:

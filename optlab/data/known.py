@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from optlab.data.cache import remembered_digest, unwritable
+from optlab.data.cache import cached_digest, unwritable
 from optlab.errors import InputError
 from optlab.files import cache_folder, read_text, replacing
 
@@ -56,7 +56,7 @@ class Published:
     def _matches(self, path: Path) -> bool:
         digest = _unpacked_digest if self.name.endswith(".gz") else _text_digest
         try:
-            return remembered_digest(path, digest) == self.sha256
+            return cached_digest(path, digest) == self.sha256
         except (InputError, OSError, EOFError, zlib.error):
             return False
 

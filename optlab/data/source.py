@@ -9,7 +9,7 @@ from typing import Any
 
 from optlab.catalog.option import canonical
 from optlab.data import known
-from optlab.data.cache import key_of, remembered_digest
+from optlab.data.cache import cached_digest, key_of
 from optlab.data.paths import path_from
 from optlab.errors import InputError, suggest
 
@@ -63,7 +63,7 @@ def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
             f"'{value}' is not a built-in data set for this model, nor is {path} a file.{hint}"
         )
     form = _FORMATS.get(path.suffix.lower(), "text")
-    return Source(str(path), form, (path,), remembered_digest(path))
+    return Source(str(path), form, (path,), cached_digest(path))
 
 
 def _named(name: str) -> Source:
@@ -73,7 +73,7 @@ def _named(name: str) -> Source:
         return Source(name, "text", (known.SHAKESPEARE.find(),), known.SHAKESPEARE.sha256)
     if name == "digits":
         path = known.digits_file()
-        return Source(name, name, (path,), remembered_digest(path))
+        return Source(name, name, (path,), cached_digest(path))
     paths = tuple(file.find() for file in known.FASHION_MNIST)
     return Source(name, name, paths, key_of([file.sha256 for file in known.FASHION_MNIST]))
 

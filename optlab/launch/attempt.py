@@ -8,7 +8,7 @@ from typing import Any
 
 from optlab.errors import UnavailableError
 from optlab.launch.provenance import edits
-from optlab.launch.workers import ServerDiedError, Workers, how_it_ended
+from optlab.launch.workers import ServerDiedError, Workers, describe_exit
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial
 
@@ -62,7 +62,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
         return merge_ranks([rank["result"] for rank in sorted(ranks, key=lambda x: x["rank"])])
     if not ended["stopped"]:
         # A dead rank's peers may report closed connections before its exit is noticed.
-        failures.sort(key=lambda rank: ("exit_code" not in rank, _lost_a_peer(rank)))
+        failures.sort(key=lambda rank: ("exit_code" not in rank, _is_connection_error(rank)))
     answer: dict[str, Any] = failures[0] if failures else {"error": "a rank gave no result"}
     result = answer.get("result", {})
     timed_out = ended["stopped"] == "timeout"
@@ -83,12 +83,12 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
         return {"status": "oom", "reason": f"the kernel killed it for lack of memory {when}"}
     return {
         "status": "crashed",
-        "reason": f"{process} {how_it_ended(code)} {when}",
+        "reason": f"{process} {describe_exit(code)} {when}",
         "stopped_from_outside": -code in _FROM_OUTSIDE,
     }
 
 
-def _lost_a_peer(rank: dict[str, Any]) -> bool:
+def _is_connection_error(rank: dict[str, Any]) -> bool:
     reason = rank.get("result", {}).get("reason") or rank.get("error") or ""
     return any(words in reason for words in ("closed by peer", "reset by peer", "Broken pipe"))
 

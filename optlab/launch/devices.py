@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.launch.local import Lane, LocalLauncher, on_each
+from optlab.launch.local import Lane, LocalLauncher, run_on_lanes
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial
@@ -44,7 +44,7 @@ def parse_devices(devices: Devices) -> tuple[str | None, list[int] | None]:
     return next(iter(kinds), None), indices
 
 
-def lay_out(devices: Devices, host: Host) -> tuple[list[str], dict[str, str]]:
+def assign_devices(devices: Devices, host: Host) -> tuple[list[str], dict[str, str]]:
     """The device names, and the environment variables under which those names are valid.
 
     Other devices are hidden, so that a trial's ranks cannot use them.
@@ -74,10 +74,10 @@ def open_lanes(
     devices: Devices, host: Host, warn: Callable[[str], None]
 ) -> Iterator[tuple[list[Lane], Host]]:
     """Start workers for each device. Yields them, and the Host that the first one reports."""
-    names, environment = lay_out(devices, host)
+    names, environment = assign_devices(devices, host)
     with ExitStack() as stack:
         lanes = [Lane(stack.enter_context(Workers(environment)), name) for name in names]
-        hosts = on_each(lanes, lambda lane: lane.workers.host(lane.device))
+        hosts = run_on_lanes(lanes, lambda lane: lane.workers.host(lane.device))
         if len(models := {each.hardware for each in hosts}) > 1:
             raise InputError(
                 f"--devices: the devices differ ({', '.join(sorted(models))}), so neither their "
@@ -95,6 +95,8 @@ class DevicesLauncher(LocalLauncher):
     def launch(self, trials: list[Trial]) -> list[Result]:
         """Trials that have several ranks come last, and each has all the devices to itself."""
         waiting = deque(trial for trial in trials if trial.cell.ranks == 1)
-        shares = on_each(self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))
+        shares = run_on_lanes(
+            self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device)
+        )
         alone = super().launch([trial for trial in trials if trial.cell.ranks > 1])
         return [result for share in (*shares, alone) for result in share]

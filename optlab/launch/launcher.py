@@ -83,7 +83,7 @@ class Launcher(ABC):
             return False
         return _is_final(result) and (result.status == "ok" or not self.retry)
 
-    def arrived(self, trial: Trial) -> Result | None:
+    def stored_by_another_run(self, trial: Trial) -> Result | None:
         """The result that another run has stored since this one found the trial missing."""
         stored = self.folder.read_result(trial, self.listener.warn)
         is_new = stamp(stored) != self.outdated.get(trial.id)

@@ -25,7 +25,7 @@ class Lane:
     device: str
 
 
-def on_each(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answer]:
+def run_on_lanes(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answer]:
     """Run `work` on every lane in parallel. An interrupt or an error in one stops them all."""
     futures: dict[Lane, Future[Answer]] = {}
 
@@ -57,7 +57,7 @@ class LocalLauncher(Launcher):
 
     def launch(self, trials: list[Trial]) -> list[Result]:
         waiting, lanes = deque(trials), [Lane(self.workers, self.device)]
-        return on_each(lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))[0]
+        return run_on_lanes(lanes, lambda lane: self.drain(waiting, lane.workers, lane.device))[0]
 
     def drain(self, waiting: deque[Trial], workers: Workers, device: str) -> list[Result]:
         """Run trials until the queue is empty. A trial locked by another run is requeued."""
@@ -70,7 +70,9 @@ class LocalLauncher(Launcher):
                 break
             with self.folder.claim(trial.id, self.listener.warn) as held:
                 result = (
-                    (self.arrived(trial) or self._run(trial, workers, device)) if held else None
+                    (self.stored_by_another_run(trial) or self._run(trial, workers, device))
+                    if held
+                    else None
                 )
             if result:
                 self.listener.finished(result)

@@ -7,7 +7,7 @@ from pathlib import Path
 from optlab import __version__
 from optlab.catalog.host import Host
 from optlab.config.user_code import find_user_code
-from optlab.data.cache import remembered_digest
+from optlab.data.cache import cached_digest
 from optlab.data.hub import Snapshot
 from optlab.errors import InputError
 from optlab.schema.result import Provenance
@@ -63,7 +63,7 @@ def _edited(choice: Choice) -> Iterator[str]:
 
 def _digest(choice: Choice, name: str, path: Path) -> str:
     if not path.is_dir():
-        return remembered_digest(path)
+        return cached_digest(path)
     folder = Snapshot(str(path), path)
     return folder.model_digest(choice.options["pretrained"]) if name == "model" else folder.digest
 

@@ -75,7 +75,7 @@ def run_suite(
                 provenance=provenance,
                 retry=retry,
             )
-            return Finished(folder.path, planner.attend(listener, say))
+            return Finished(folder.path, planner.run_and_wait(listener, say))
         host = workers.host(device)
         launcher = LocalLauncher(folder, host, provenance, listener, retry, workers, device)
         if options.devices is not None:

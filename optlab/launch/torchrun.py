@@ -42,7 +42,7 @@ def follow() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), _Member() as member:
         while (order := member.get([f"order/{member.round + 1}"])[0]) is not None:
-            member.take_part(order, lambda progress: None)
+            member.join_trial(order, lambda progress: None)
 
 
 class _Member(Workers):
@@ -61,7 +61,7 @@ class _Member(Workers):
     def get(self, keys: list[str], seconds: float | None = None) -> list[Any]:
         return self.call(f"{_STORE}:get", {"keys": keys, "seconds": seconds})["values"]
 
-    def take_part(
+    def join_trial(
         self, order: dict[str, Any], progress: Callable[[dict[str, Any]], None]
     ) -> dict[str, Any]:
         self.round += 1
@@ -103,7 +103,7 @@ class Leader(_Member):
             )
         order = {"target": target, "payload": payload, "timeout": timeout}
         self.put({f"order/{self.round + 1}": order})
-        ended = self.take_part(order, progress)
+        ended = self.join_trial(order, progress)
         keys = [f"answer/{self.round}/{rank}" for rank in range(1, size)]
         for rank, theirs in enumerate(self.get(keys, _ANSWER_SECONDS), 1):
             if theirs is None:

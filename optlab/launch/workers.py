@@ -26,7 +26,7 @@ _BOOT = (
 )
 
 
-def how_it_ended(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
         return f"exited with status {exit_code}"
     names = {each.value: each.name for each in signal.Signals}
@@ -35,7 +35,7 @@ def how_it_ended(exit_code: int) -> str:
 
 class ServerDiedError(InputError):
     def __init__(self, exit_code: int, output: str) -> None:
-        last = output.strip().splitlines()[-1:] or [f"it {how_it_ended(exit_code)}"]
+        last = output.strip().splitlines()[-1:] or [f"it {describe_exit(exit_code)}"]
         super().__init__(f"The process that starts trials ended: {last[0]}. Try `optlab doctor`.")
         self.exit_code = exit_code
 
@@ -110,7 +110,9 @@ class Workers:
         if "input_error" in answer:
             raise InputError(answer["input_error"])
         if "error" in answer or "exit_code" in answer:
-            cause = answer.get("error") or f"it {how_it_ended(answer['exit_code'])}\n{ended['log']}"
+            cause = (
+                answer.get("error") or f"it {describe_exit(answer['exit_code'])}\n{ended['log']}"
+            )
             raise InputError(f"A worker failed: {cause.strip()}")
         return answer
 

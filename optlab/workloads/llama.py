@@ -91,10 +91,11 @@ class Llama(nn.Module):
         initialize(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # A buffer would be cast with the weights, and half precision cannot tell far places apart.
-        places = torch.arange(tokens.shape[1], device=tokens.device, dtype=torch.float32)
+        # A buffer would be cast with the weights, and half precision cannot tell large positions
+        # apart.
+        positions = torch.arange(tokens.shape[1], device=tokens.device, dtype=torch.float32)
         planes = torch.arange(0, self.head_size, 2, device=tokens.device, dtype=torch.float32)
-        angles = places[:, None] * self.rotary_base ** (-planes / self.head_size)
+        angles = positions[:, None] * self.rotary_base ** (-planes / self.head_size)
         x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)

@@ -97,7 +97,7 @@ def test_compression_becomes_qat(convert):
     ("config", "message"),
     [
         ({"zero_optimization": {"stage": 4}}, r"config.json:3: zero_optimization.stage: must be"),
-        ({"train_batch_size": 10, "gradient_accumulation_steps": 4}, "no multiple"),
+        ({"train_batch_size": 10, "gradient_accumulation_steps": 4}, "not a multiple"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
         (ZERO | {"optimizer": [1]}, "optimizer: must be a mapping"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from optlab.data import mapped
-from optlab.data.cache import prepared, remembered_digest
+from optlab.data.cache import cached_digest, prepared
 from optlab.errors import InputError
 from optlab.files import file_digest
 
@@ -68,7 +68,7 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path):
         path.write_bytes(content)
         os.utime(path, (age, age))
         for _ in range(2):
-            assert remembered_digest(path, digest) == hashlib.sha256(content).hexdigest()
+            assert cached_digest(path, digest) == hashlib.sha256(content).hexdigest()
     assert len(reads) == 2
 
 

@@ -9,7 +9,7 @@ from support.spreading import Gate, losses, results
 import optlab
 from optlab.catalog.host import Host
 from optlab.config.suite import load_suite
-from optlab.launch.devices import DevicesLauncher, lay_out
+from optlab.launch.devices import DevicesLauncher, assign_devices
 from optlab.launch.launcher import Listener
 from optlab.launch.local import Lane
 from optlab.launch.options import LaunchOptions
@@ -25,7 +25,7 @@ GPUS = Host("cuda", device_count=4, threads=16)
 @pytest.mark.parametrize("devices", ["3,1", " cuda:3, CUDA:1", [3, 1]])
 def test_lanes_see_only_the_devices_that_were_named(devices, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    names, environment = lay_out(devices, GPUS)
+    names, environment = assign_devices(devices, GPUS)
     assert names == ["cuda:0", "cuda:1"]
     assert environment["CUDA_VISIBLE_DEVICES"] == "3,1"
     assert environment["OMP_NUM_THREADS"] == "8"
@@ -33,8 +33,8 @@ def test_lanes_see_only_the_devices_that_were_named(devices, monkeypatch):
 
 def test_indices_count_within_the_devices_that_are_visible(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,GPU-6a,7")
-    assert lay_out("0,2", GPUS)[1]["CUDA_VISIBLE_DEVICES"] == "4,GPU-6a"
-    assert lay_out("all", GPUS)[1]["CUDA_VISIBLE_DEVICES"] == "4,5,GPU-6a,7"
+    assert assign_devices("0,2", GPUS)[1]["CUDA_VISIBLE_DEVICES"] == "4,GPU-6a"
+    assert assign_devices("all", GPUS)[1]["CUDA_VISIBLE_DEVICES"] == "4,5,GPU-6a,7"
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_indices_count_within_the_devices_that_are_visible(monkeypatch):
 )
 def test_bad_devices_are_refused(devices, host, cause):
     with pytest.raises(optlab.InputError, match=cause):
-        lay_out(devices, host)
+        assign_devices(devices, host)
 
 
 def test_devices_must_agree_with_the_other_options():
@@ -95,7 +95,7 @@ def test_interrupting_two_lanes_leaves_no_process_and_loses_nothing(tmp_path, mo
         run.send_signal(signal.SIGINT)
         assert run.wait(120) == 130
         assert not [process for process in family if process.is_running()]
-        assert "disturb each other" in run.said()
+        assert "distort each other" in run.said()
         assert "Traceback" not in run.said()
     assert list(results(out)) == [("adamw", 0)]
     assert sorted(start.seed for start in gate.starts()) == [0, 1, 2]

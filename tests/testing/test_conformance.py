@@ -80,7 +80,7 @@ FAULTS = [
     ("non_contiguous", "updates-a-copy", "transposed parameter"),
     ("bytes_per_parameter", "wide-state", "8.000 bytes per parameter, not 4"),
     ("resume", "wide-state", "was torch.float64, and is torch.float32"),
-    ("resume", "hidden-counter", "saved after 1 steps parts"),
+    ("resume", "hidden-counter", "saved after 1 steps differs"),
     ("resume", "global-rng", "differs from the uninterrupted"),
     ("resume", "object-in-state", "raised UnpicklingError"),
     ("invalid_options", "accepts-anything", "was accepted"),

@@ -18,8 +18,8 @@ from optlab.launch.slurm.resources import Resources
 
 LARGEST_ARRAY = 1000
 """Slurm's default MaxArraySize allows no more."""
-_TAKEN_AWAY = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
-_ENDED = (*_TAKEN_AWAY, "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+_PREEMPTED = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+_ENDED = (*_PREEMPTED, "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class JobState:
         return self.name not in (*_ENDED, "ENDED")
 
     @property
-    def taken_away(self) -> bool:
+    def preempted(self) -> bool:
         """The job was preempted or its node failed, and Slurm did not requeue it."""
-        return self.name in _TAKEN_AWAY
+        return self.name in _PREEMPTED
 
 
 @dataclass(frozen=True)

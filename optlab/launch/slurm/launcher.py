@@ -73,23 +73,23 @@ class SlurmLauncher(Launcher):
     def _collect(self, trial: Trial, ledger: Ledger, states: dict[str, JobState]) -> Result | None:
         """The trial's result, or None while its job is running or must be submitted again."""
         if (submission := ledger.trials.get(trial.id)) is None:
-            return self.arrived(trial)
+            return self.stored_by_another_run(trial)
         state = states.get(submission.job, JobState())
         if state.live:
             return None
-        if result := self.arrived(trial):
+        if result := self.stored_by_another_run(trial):
             return result
         if self.run_id not in submission.runs:
             return None
         stored = self.folder.read_result(trial, self.listener.warn)
         stored = stored if stamp(stored) != submission.outdated else None
-        if state.taken_away and (stored is None or stored.stopped_from_outside):
+        if state.preempted and (stored is None or stored.stopped_from_outside):
             return None
         if stored:
             return stored
         with self.folder.claim(trial.id, self.listener.warn) as held:
             lost = self._lost(trial, submission.job, state)
-            return self.arrived(trial) or (self.store(lost) if held else lost)
+            return self.stored_by_another_run(trial) or (self.store(lost) if held else lost)
 
     def _lost(self, trial: Trial, job: str, state: JobState) -> Result:
         how = {

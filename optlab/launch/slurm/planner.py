@@ -44,7 +44,7 @@ class Planner:
     provenance: Provenance
     retry: bool
 
-    def attend(self, listener: Listener, say: Callable[[str], None]) -> list[Result]:
+    def run_and_wait(self, listener: Listener, say: Callable[[str], None]) -> list[Result]:
         """Start or rejoin the run, and wait for its end."""
         self.cluster.check()
         self.folder.prepare()
@@ -109,7 +109,7 @@ class Planner:
             with open_ledger(self.folder, listener.warn) as ledger:
                 if host := ledger.hosts.get(self._host_key):
                     return host
-                if state.taken_away:
+                if state.preempted:
                     job = self._follow_up(ledger, self.cluster.states(), [])
                 elif not state.live:
                     break

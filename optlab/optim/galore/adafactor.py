@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
+from optlab.optim.galore.base import GaLoreOptimizer, ParamState, decay_weight
 from optlab.optim.galore.options import NON_NEGATIVE, RULES, optional, pair
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import ParamGroup, Params
@@ -77,7 +77,7 @@ class GaLoreAdafactor(GaLoreOptimizer):
         return torch.promote_types(super()._working_dtype(param), torch.float32)
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: ParamState, group: ParamGroup
     ) -> None:
         step_size = _step_size(weight, state["step"], group)
         update = _inverse_root_of_second_moment(grad, state, group).mul_(grad)
@@ -99,7 +99,7 @@ def _step_size(weight: Tensor, step: int, group: ParamGroup) -> Tensor | float:
     return _rms(weight).clamp_(min=group["eps"][1]) * size if group["scale_parameter"] else size
 
 
-def _inverse_root_of_second_moment(grad: Tensor, state: State, group: ParamGroup) -> Tensor:
+def _inverse_root_of_second_moment(grad: Tensor, state: ParamState, group: ParamGroup) -> Tensor:
     beta2 = 1 - state["step"] ** group["decay_rate"]
 
     def average(key: str, value: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
+from optlab.optim.galore.base import GaLoreOptimizer, ParamState, decay_weight
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import ParamGroup, Params
 
@@ -57,7 +57,7 @@ class GaLoreAdamW(GaLoreOptimizer):
         super().__init__(params, defaults, projection)
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: ParamState, group: ParamGroup
     ) -> None:
         if "exp_avg" not in state:
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(grad), torch.zeros_like(grad)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlab.optim.galore.base import GaLoreOptimizer, State, decay_weight
+from optlab.optim.galore.base import GaLoreOptimizer, ParamState, decay_weight
 from optlab.optim.galore.moments8bit import adam_step, create_moments, page_moments
 from optlab.optim.galore.subspace import Subspace
 from optlab.optim.groups import ParamGroup, Params
@@ -64,7 +64,7 @@ class GaLoreAdamW8bit(GaLoreOptimizer):
             raise ValueError("params holds float64, which the 8-bit kernels lack; use GaLoreAdamW")
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: ParamState, group: ParamGroup
     ) -> None:
         if "exp_avg" not in state:
             # Not at construction: trainers may move the model to its device after that.

@@ -20,7 +20,7 @@ from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.state import load_state_exactly
 
 FORMAT = 1
-State = dict[str, Any]
+ParamState = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class GaLoreOptimizer(Optimizer):
             param.copy_(weight)
 
     def _refresh(
-        self, index: int, grad: Tensor, sides: list[str], state: State, group: ParamGroup
+        self, index: int, grad: Tensor, sides: list[str], state: ParamState, group: ParamGroup
     ) -> None:
         rank = rank_for(grad.shape, group["rank"])
         if group["svd"] == "exact":
@@ -218,15 +218,17 @@ class GaLoreOptimizer(Optimizer):
         return torch.float32 if isinstance(param, Int8Weight) else param.dtype
 
     def _store_bases(
-        self, bases: dict[str, Tensor], dtype: torch.dtype, state: State, group: ParamGroup
+        self, bases: dict[str, Tensor], dtype: torch.dtype, state: ParamState, group: ParamGroup
     ) -> None:
         state.update({f"{side}_basis": basis.to(dtype) for side, basis in bases.items()})
 
-    def _basis(self, side: str, shape: tuple[int, int], state: State, group: ParamGroup) -> Tensor:
+    def _basis(
+        self, side: str, shape: tuple[int, int], state: ParamState, group: ParamGroup
+    ) -> Tensor:
         return state[f"{side}_basis"]
 
     def _update(
-        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: State, group: ParamGroup
+        self, weight: Tensor, grad: Tensor, subspace: Subspace, state: ParamState, group: ParamGroup
     ) -> None:
         """Move `weight`, given its projected gradient. `state["step"]` counts this step."""
         raise NotImplementedError
@@ -276,7 +278,7 @@ def _has_rank(item: Any) -> bool:
     return isinstance(item, dict) and item.get("rank") is not None
 
 
-def _gap(state: State, group: ParamGroup) -> int:
+def _gap(state: ParamState, group: ParamGroup) -> int:
     """Steps between refreshes. Q-GaLore keeps a growing one for each parameter."""
     return int(state.get("update_proj_gap") or group["update_proj_gap"])
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from optlab.optim.galore.adamw8bit import GaLoreAdamW8bit
-from optlab.optim.galore.base import State
+from optlab.optim.galore.base import ParamState
 from optlab.optim.galore.options import PROJECTION_DEFAULTS, Q_GALORE_DEFAULTS
 from optlab.optim.galore.quantize import Quantized, dequantize, quantize
 from optlab.optim.groups import ParamGroup
@@ -35,7 +35,7 @@ class QGaLoreAdamW8bit(GaLoreAdamW8bit):
     _projection_defaults = PROJECTION_DEFAULTS | Q_GALORE_DEFAULTS
 
     def _store_bases(
-        self, bases: dict[str, Tensor], dtype: torch.dtype, state: State, group: ParamGroup
+        self, bases: dict[str, Tensor], dtype: torch.dtype, state: ParamState, group: ParamGroup
     ) -> None:
         _adapt_gap(bases["left"][:, 0] if "left" in bases else bases["right"][0], state, group)
         if not group["proj_quant"]:
@@ -45,7 +45,9 @@ class QGaLoreAdamW8bit(GaLoreAdamW8bit):
             stored = quantize(basis, group["proj_bits"], group["proj_group_size"])
             state.update({f"{side}_{part}": value for part, value in stored._asdict().items()})
 
-    def _basis(self, side: str, shape: tuple[int, int], state: State, group: ParamGroup) -> Tensor:
+    def _basis(
+        self, side: str, shape: tuple[int, int], state: ParamState, group: ParamGroup
+    ) -> Tensor:
         if not group["proj_quant"]:
             return super()._basis(side, shape, state, group)
         stored = Quantized(*(state[f"{side}_{part}"] for part in Quantized._fields))
@@ -53,7 +55,7 @@ class QGaLoreAdamW8bit(GaLoreAdamW8bit):
         return dequantize(stored, group["proj_bits"], group["proj_group_size"], count).view(shape)
 
 
-def _adapt_gap(vector: Tensor, state: State, group: ParamGroup) -> None:
+def _adapt_gap(vector: Tensor, state: ParamState, group: ParamGroup) -> None:
     gap = state.get("update_proj_gap", group["update_proj_gap"])
     cosines = state.get("cosines", [])
     if "last_vector" in state:

@@ -47,7 +47,7 @@ def work(
     server: int,
 ) -> None:
     os.setsid()
-    die_with(server)
+    die_with_parent(server)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # As a KeyboardInterrupt it would save nothing, and look like the trial's own failure.
     signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -80,7 +80,7 @@ def work(
         signal.pause()  # the supervisor ends this process, after it has found its descendants
 
 
-def die_with(parent: int) -> None:
+def die_with_parent(parent: int) -> None:
     """Have the kernel kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -88,7 +88,7 @@ def die_with(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
     """Become a subreaper, so that a job's daemons and orphans stay children of this process."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

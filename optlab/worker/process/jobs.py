@@ -67,7 +67,7 @@ def take_rank(job: Job, device: torch.device) -> tuple[torch.device, Ranks]:
     """Join the job's process group. Each rank takes an accelerator, starting from `device`."""
     store: dist.Store
     if turn := job.payload.get("torchrun"):
-        torchrun_store.leave_when_set(f"failed/{turn}")
+        torchrun_store.exit_when_set(f"failed/{turn}")
         store = torchrun_store.connect(f"group/{turn}")
     else:
         # DeepSpeed reads these, as may a user's code.

@@ -15,7 +15,7 @@ import torch
 from optlab.errors import InputError, InvalidError, UnavailableError
 from optlab.files import is_full_disk
 from optlab.schema.result import Evidence, Result, Status
-from optlab.targets import ScriptError, cut_short, load_target
+from optlab.targets import ScriptError, load_target, partly_imported
 from optlab.worker.process.recorder import TrialContext
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -62,7 +62,7 @@ def run_trial(context: TrialContext) -> Result:
             )
     context.recorder.notes += [
         f"{path.name} has no main guard, so trials saw it as it is at its first call of optlab.run."
-        for path in cut_short
+        for path in partly_imported
     ]
     recorded = (*_ALWAYS_RECORDED, *trial.cell.versions)
     packages = {

@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from optlab.worker.process.child import STOP_SIGNALS, adopt_orphans
+from optlab.worker.process.child import STOP_SIGNALS, become_subreaper
 from optlab.worker.process.supervisor import Supervisor
 
 _FOR_ALL = ("torch", "optlab.worker.process.jobs")
@@ -38,7 +38,7 @@ def serve(commands_fd: int, events_fd: int, trials: bool) -> None:
     # must outlive them to clean up.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    adopt_orphans()
+    become_subreaper()
     context = multiprocessing.get_context("fork" if _preload(trials) else "spawn")
 
     def emit(event: dict[str, Any]) -> None:

@@ -40,7 +40,7 @@ def get(job: Job) -> dict[str, Any]:
     return {"values": [json.loads(store.get(key)) if store.check([key]) else None for key in keys]}
 
 
-def leave_when_set(key: str) -> None:
+def exit_when_set(key: str) -> None:
     """Exit once another rank has failed, since a collective would hang until its timeout."""
 
     def watch() -> None:

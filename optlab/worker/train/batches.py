@@ -22,7 +22,7 @@ _DRAWS = 2**16
 
 
 @dataclass(frozen=True)
-class Batch:
+class MicroBatch:
     data: Any
     count: int
     """How many items its loss is the mean of."""
@@ -43,7 +43,7 @@ def sample_order(size: int, seed: int) -> Iterator[int]:
 
 def training_batches(
     workload: Workload, train: Train, seed: int, ranks: Ranks | None = None, skip: int = 0
-) -> Iterator[Batch]:
+) -> Iterator[MicroBatch]:
     """This rank's micro-batches, after the first `skip`.
 
     All are cut from one stream of samples, so a step sees the same samples however it is divided
@@ -71,12 +71,12 @@ def training_batches(
         num_workers=train.workers,
         generator=Generator(),
         multiprocessing_context="fork",
-        worker_init_fn=_outlive_sigterm if multiprocessing.parent_process() else None,
+        worker_init_fn=_ignore_sigterm if multiprocessing.parent_process() else None,
     )
     return iter(loader)
 
 
-def validation_batches(workload: Workload, train: Train) -> Iterator[Batch]:
+def validation_batches(workload: Workload, train: Train) -> Iterator[MicroBatch]:
     data, size = workload.val, train.eval_batch_size or train.batch_size
     if isinstance(data, IterableDataset):
         for samples in _chunks(islice(data, train.eval_samples), size):
@@ -88,19 +88,19 @@ def validation_batches(workload: Workload, train: Train) -> Iterator[Batch]:
         yield _batch(workload, _fetch(data, chunk), len(chunk))
 
 
-class _InWorker(Dataset[Batch]):
-    """Seeds each batch by its place, so that random augmentation does not depend on the worker."""
+class _InWorker(Dataset[MicroBatch]):
+    """Seeds each batch by its index, so that random augmentation does not depend on the worker."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
         self.workload, self.seed = workload, seed
 
-    def __getitem__(self, numbered: tuple[int, list[int]]) -> Batch:
+    def __getitem__(self, numbered: tuple[int, list[int]]) -> MicroBatch:
         number, indices = numbered
         seed_everything(int(np.random.default_rng([self.seed, number, indices[0]]).integers(2**32)))
         return _batch(self.workload, _fetch(self.workload.train, indices), len(indices))
 
 
-def _outlive_sigterm(worker: int) -> None:
+def _ignore_sigterm(worker: int) -> None:
     """A scheduler signals every process, and a dead loader would fail the trial as it saves."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
@@ -129,10 +129,10 @@ def _fetch(data: Any, indices: list[int]) -> Any:
     return [data[index] for index in indices]
 
 
-def _batch(workload: Workload, samples: Any, size: int) -> Batch:
+def _batch(workload: Workload, samples: Any, size: int) -> MicroBatch:
     data: Tensor | Mapping[str, Any] = (workload.collate or default_collate)(samples)
     tokens = workload.tokens
-    return Batch(
+    return MicroBatch(
         data=data,
         count=int(workload.count(data)) if workload.count else size,
         tokens=int(tokens(data)) if callable(tokens) else size * (tokens or 0),

@@ -14,7 +14,7 @@ from optlab.optim.regrouping import adopt_saved_groups
 from optlab.worker.process.outcome import StoppedError, is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.build import build
-from optlab.worker.train.checkpoint_files import CheckpointFiles, State
+from optlab.worker.train.checkpoint_files import CheckpointFiles, CheckpointState
 from optlab.worker.train.checkpoint_state import (
     StepStart,
     capture,
@@ -69,7 +69,7 @@ class ResumableTraining(Training):
                     self._save_after_oom()
                 raise
 
-    def step_is_next(self) -> None:
+    def before_step(self) -> None:
         if self._saves_on_oom:
             self._start.note(self.progress.step)
 
@@ -118,7 +118,7 @@ class ResumableTraining(Training):
             )
         self._save()
 
-    def _capture(self) -> State:
+    def _capture(self) -> CheckpointState:
         with self.footprint.meter.paused():  # which reads the peak so far
             return capture(self.run, self._start.before(self.progress.step)) | {
                 "progress": asdict(self.progress),
@@ -161,7 +161,7 @@ class ResumableTraining(Training):
         restore_generators(self.run.device, state)
         self._start.review()
 
-    def _adopt_saved_groups(self, state: State) -> None:
+    def _adopt_saved_groups(self, state: CheckpointState) -> None:
         updater = self.run.updater
         if adopt_saved_groups(updater.optimizer, state["updater"]["optimizer"]):
             self.scheduler = updater.make_scheduler()

@@ -16,7 +16,7 @@ from optlab.worker.process.ranks import Ranks
 
 FORMAT = 1
 FORMAT_KEY = "optlab_checkpoint"
-State = dict[str, Any]
+CheckpointState = dict[str, Any]
 _REQUIRED_KEYS = {
     "model": (),
     "updater": (),
@@ -60,7 +60,7 @@ def load_file(path: Path) -> Any:
     return state
 
 
-def _require_keys(state: State) -> None:
+def _require_keys(state: CheckpointState) -> None:
     for key, inner in _REQUIRED_KEYS.items():
         if key not in state:
             raise DamagedCheckpointError(f"it lacks {key}")
@@ -81,7 +81,7 @@ class CheckpointFiles:
         name = "final" if step is None else f"step-{step}"
         return self.folder / f"{name}.rank-{self._ranks.rank}.pt"
 
-    def write(self, step: int | None, capture: Callable[[], State]) -> bool:
+    def write(self, step: int | None, capture: Callable[[], CheckpointState]) -> bool:
         """Whether every rank wrote its file. A failure is noted, and training can go on."""
         path, failed = self.path(step), False
         try:
@@ -101,7 +101,7 @@ class CheckpointFiles:
         self.clear(but=step)
         return True
 
-    def read_latest(self) -> State | None:
+    def read_latest(self) -> CheckpointState | None:
         """The latest checkpoint that is valid on every rank."""
         steps = set(self._steps())
         while (step := int(self._ranks.max([float(max(steps, default=-1))])[0])) >= 0:
@@ -134,7 +134,7 @@ class CheckpointFiles:
         found = (pattern.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return [int(match[1]) for match in found if match]
 
-    def _read(self, step: int) -> State | None:
+    def _read(self, step: int) -> CheckpointState | None:
         try:
             state = load_file(self.path(step))
             if not isinstance(state, dict) or FORMAT_KEY not in state:

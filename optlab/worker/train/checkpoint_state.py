@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from optlab.worker.meters.devices import random_state, set_random_state
-from optlab.worker.train.checkpoint_files import State
+from optlab.worker.train.checkpoint_files import CheckpointState
 from optlab.worker.train.run import Run
 
 
-def generators(device: torch.device) -> State:
+def generators(device: torch.device) -> CheckpointState:
     return {"torch": random_state(device), **_host_generators()}
 
 
-def _host_generators() -> State:
+def _host_generators() -> CheckpointState:
     kind, keys, *rest = np.random.get_state()
     return {"python": random.getstate(), "numpy": (kind, keys.tolist(), *rest)}  # type: ignore[attr-defined]
 
@@ -29,8 +29,8 @@ class StepStart:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._step = device, -1
-        self._state: State = {}
-        self._untouched: State | None = _host_generators()
+        self._state: CheckpointState = {}
+        self._untouched: CheckpointState | None = _host_generators()
 
     def note(self, step: int) -> None:
         self._step = step
@@ -42,12 +42,12 @@ class StepStart:
         if self._untouched != _host_generators():
             self._untouched = None
 
-    def before(self, step: int) -> State:
+    def before(self, step: int) -> CheckpointState:
         """The saved RNG state, if it was taken after exactly `step` steps."""
         return self._state if step == self._step else {}
 
 
-def capture(run: Run, drawn: State) -> State:
+def capture(run: Run, drawn: CheckpointState) -> CheckpointState:
     """The run's state. `drawn` holds RNG states to save in place of the current ones."""
     recorder = run.recorder
     return {
@@ -67,7 +67,7 @@ def capture(run: Run, drawn: State) -> State:
     }
 
 
-def restore(run: Run, state: State) -> None:
+def restore(run: Run, state: CheckpointState) -> None:
     """Restore all but the RNG state. That comes last, since seeking in the data may use the RNG."""
     run.updater.load_model_state(state["model"])
     run.updater.load_state_dict(state["updater"])
@@ -81,7 +81,7 @@ def restore(run: Run, state: State) -> None:
     recorder.notes[:] = dict.fromkeys([*saved["notes"], *recorder.notes])
 
 
-def restore_generators(device: torch.device, state: State) -> None:
+def restore_generators(device: torch.device, state: CheckpointState) -> None:
     saved = state["random"]
     set_random_state(device, saved["torch"])
     random.setstate(saved["python"])

@@ -48,7 +48,7 @@ def forward_pass(run: Run, batch: Any) -> Tensor:
 
 
 def dry_run(run: Run) -> None:
-    """One eager forward pass, in which treatments watch what really runs."""
+    """One eager forward pass, in which treatments record which operators run."""
     run.matmuls = MatmulWatch()
     with preserving_state(run), run.eagerly(), run.context.watching_workload():
         batch = first_batch(run)

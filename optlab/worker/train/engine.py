@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 from optlab.errors import InvalidError
 from optlab.worker.meters.storage import plain_tensors, total_bytes
 from optlab.worker.train.run import Run
-from optlab.worker.train.schedule import Scheduler
-from optlab.worker.train.updater import Updater
+from optlab.worker.train.updater import Scheduler, Updater
 from optlab.worker.train.wrapped import LiveGradients
 
 # Where the wrappers of stages 1 and 2, stage 3, bf16 with fp32 gradients, and stage 0 keep them.

@@ -16,8 +16,7 @@ from optlab.worker.train.run import Run
 def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
     """Means over the validation set, under `loss` and each metric's name.
 
-    Training goes on exactly as if it had not happened. Every rank evaluates the whole set, so
-    sharded models stay in step.
+    It does not affect training. Every rank evaluates the whole set, so sharded models stay in step.
     """
     workload = run.workload
     wide = torch.float32 if run.device.type == "mps" else torch.float64

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from optlab.errors import InvalidError
 from optlab.schema.settings import Train
 from optlab.worker.process.ranks import Ranks
-from optlab.worker.train.batches import Batch, training_batches, validation_batches
+from optlab.worker.train.batches import MicroBatch, training_batches, validation_batches
 from optlab.workloads.workload import Workload
 
 _MOST_REPLAYED_BYTES = 1 << 30
@@ -31,11 +31,11 @@ class Feed:
         self._workload, self._train, self._seed, self._ranks = workload, train, seed, ranks
         self._alone = train.model_copy(update={"workers": 0})
         self._streamed = isinstance(workload.train, IterableDataset)
-        self._head: list[Batch] = []
+        self._head: list[MicroBatch] = []
         self._replay: IO[bytes] | None = None
         self._val_batches: int | None = None
 
-    def first(self) -> Batch:
+    def first(self) -> MicroBatch:
         """A copy of the batch that training starts with.
 
         The first call draws the random numbers that the batch needs, so make it outside a dry run.
@@ -46,7 +46,7 @@ class Feed:
             self._head.append(_copied(next(self._rest)))
         return _copied(self._head[0])
 
-    def training(self, skip: int = 0) -> Iterator[Batch]:
+    def training(self, skip: int = 0) -> Iterator[MicroBatch]:
         """This rank's micro-batches, after the first `skip`. Call it once."""
         if not self._streamed and (skip or self._train.workers):
             return training_batches(self._workload, self._train, self._seed, self._ranks, skip)
@@ -55,30 +55,30 @@ class Feed:
         next(islice(batches, skip, skip), None)
         return batches
 
-    def again(self) -> Iterator[Batch]:
+    def again(self) -> Iterator[MicroBatch]:
         """Training batches for a pass on the side. A stream gives only those already read."""
         if self._streamed:
             return map(_copied, self._head)
         return training_batches(self._workload, self._alone, self._seed)
 
-    def validation(self) -> Iterator[Batch]:
+    def validation(self) -> Iterator[MicroBatch]:
         """The same batches every time. Those of a stream are replayed from a temporary file."""
         if not isinstance(self._workload.val, IterableDataset):
             return validation_batches(self._workload, self._train)
         return self._replayed(self._replay) if self._replay else self._recorded()
 
-    def _keeping_head(self) -> Iterator[Batch]:
+    def _keeping_head(self) -> Iterator[MicroBatch]:
         for batch in self._rest:
             if self._streamed and len(self._head) < self.kept_batches:
                 self._head.append(_copied(batch))
             yield batch
 
-    def _replayed(self, file: IO[bytes]) -> Iterator[Batch]:
+    def _replayed(self, file: IO[bytes]) -> Iterator[MicroBatch]:
         file.seek(0)
         for _ in range(self._val_batches or 0):
             yield pickle.load(file)
 
-    def _recorded(self) -> Iterator[Batch]:
+    def _recorded(self) -> Iterator[MicroBatch]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         whole, count = self._val_batches is None, 0
@@ -96,16 +96,16 @@ class Feed:
             file.close()
 
 
-def _compact(batch: Batch) -> Batch:
+def _compact(batch: MicroBatch) -> MicroBatch:
     """With its own memory: a view would bring the whole tensor that it is part of."""
-    return Batch(tree_map_only(Tensor, _own_copy, batch.data), batch.count, batch.tokens)
+    return MicroBatch(tree_map_only(Tensor, _own_copy, batch.data), batch.count, batch.tokens)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _copied(batch: Batch) -> Batch:
+def _copied(batch: MicroBatch) -> MicroBatch:
     """A loss may change its batch in place."""
     try:
         return copy.deepcopy(_compact(batch))
@@ -113,7 +113,7 @@ def _copied(batch: Batch) -> Batch:
         return _compact(batch)
 
 
-def _append(file: IO[bytes], batch: Batch) -> bool:
+def _append(file: IO[bytes], batch: MicroBatch) -> bool:
     try:
         pickle.dump(_compact(batch), file)
         file.flush()

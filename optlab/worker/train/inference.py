@@ -20,7 +20,7 @@ from optlab.worker.meters.memory import MemoryMeter, memory_meter
 from optlab.worker.meters.storage import total_bytes, weights_of
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
-from optlab.worker.train.batches import Batch
+from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.build import apply, start
 from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
 from optlab.worker.train.dtypes import cast_model
@@ -102,7 +102,7 @@ def _time_calls(run: Run) -> None:
     recorder.memory = _memory(run, meter, weight_bytes)
 
 
-def _call(run: Run, batch: Batch) -> float:
+def _call(run: Run, batch: MicroBatch) -> float:
     """The clock starts with the input on the device."""
     data = run.place(batch.data)
     run.treatments["compile"].before_step(0)

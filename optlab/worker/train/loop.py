@@ -11,11 +11,17 @@ from torch import Tensor
 from optlab.schema.result import Timing
 from optlab.worker.meters.clock import Clock, seconds_of
 from optlab.worker.process.outcome import StoppedError
-from optlab.worker.train.batches import Batch
+from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.evaluation import evaluate
 from optlab.worker.train.footprint import Footprint, checksums, movement
 from optlab.worker.train.run import Run
-from optlab.worker.train.step import MOST_SKIPS_IN_A_ROW, WATCHED_UPDATES, Pause, Step, take_step
+from optlab.worker.train.step import (
+    MOST_SKIPS_IN_A_ROW,
+    WATCHED_UPDATES,
+    Pause,
+    StepOutput,
+    take_step,
+)
 from optlab.worker.train.updater import number
 
 _BLOCK_SECONDS = 0.25
@@ -25,7 +31,7 @@ _CURVE_POINTS = 1000
 
 @dataclass
 class Progress:
-    """How far a trial is. The schedule and the place in the data follow from it."""
+    """A trial's progress. The lr and the position in the data follow from it."""
 
     step: int = 0
     updates: int = 0
@@ -33,13 +39,13 @@ class Progress:
     tokens: int = 0
     skips_in_a_row: int = 0
     warm_up_steps: int = 0
-    """The steps so far that followed the watched ones, before the first timed one."""
+    """The warm-up steps so far, between the memory-profiled steps and the first timed one."""
     untimed_steps: int = 0
     untimed_seconds: float = 0.0
 
 
 class Training:
-    batches: Iterator[Batch] | None = None
+    batches: Iterator[MicroBatch] | None = None
     pause_every: int | None = None
     """Steps after which `paused` must be called, besides the ends of other blocks."""
     asked_to_stop = False
@@ -56,7 +62,7 @@ class Training:
         self.eval_every = math.ceil(steps / 5) if every is None else every or steps
         self._curve_every = math.ceil(steps / _CURVE_POINTS)
         self._inspect_every = max(10, steps // 50)
-        self._unread: list[tuple[int, Step, dict[str, Tensor | float]]] = []
+        self._unread: list[tuple[int, StepOutput, dict[str, Tensor | float]]] = []
 
     def finish(self) -> None:
         run, recorder = self.run, self.recorder
@@ -68,7 +74,7 @@ class Training:
         try:
             self.train()
         except Exception:
-            # Libraries raise all sorts of errors on NaN, and then divergence is the truer cause.
+            # Libraries raise all sorts of errors on NaN, and then divergence is the real cause.
             if run.ranks.size == 1:
                 with suppress(RuntimeError):
                     self.read_steps()
@@ -87,19 +93,19 @@ class Training:
         self._evaluate_if_due()
         self._timed_steps(self._untimed_steps())
 
-    def open_batches(self) -> Iterator[Batch]:
+    def open_batches(self) -> Iterator[MicroBatch]:
         if self.batches is None:
             self.batches = self.run.feed.training(self.progress.step * self.settings.accumulation)
         return self.batches
 
-    def step_is_next(self) -> None:
+    def before_step(self) -> None:
         """A hook before each step, which may be timed."""
 
     def paused(self) -> None:
         """A hook between blocks, after any evaluation, with the clock stopped."""
 
     def _untimed_steps(self) -> float:
-        """Watch the allocator, and warm this process up. Returns the last step's seconds."""
+        """Profile memory, and warm this process up. Returns the last step's seconds."""
         progress, steps, wanted = self.progress, self.settings.steps, self.settings.untimed_steps
         seconds, taken = _BLOCK_SECONDS, 0
         while progress.step < steps:
@@ -110,15 +116,15 @@ class Training:
                     break
                 if taken and progress.step == steps - 1 and not self.clock.steps:
                     break  # a very short run still gets one timed step
-            self.step_is_next()
+            self.before_step()
             if watched:
                 with self.footprint.watching():
                     seconds = self._time_one(self.footprint.mark, None)
             else:
-                # A resumed trial inspects the very steps that an unbroken one would.
+                # A resumed trial inspects the same steps that an uninterrupted one would.
                 inspected = (first_warm_up and progress.step < steps - 1) or self._inspects_next()
-                aside = self.footprint.meter.paused if inspected else None
-                seconds = self._time_one(lambda phase: None, aside)
+                pause = self.footprint.meter.paused if inspected else None
+                seconds = self._time_one(lambda phase: None, pause)
                 progress.warm_up_steps += first_warm_up
             taken += 1
             progress.untimed_steps += 1
@@ -144,8 +150,8 @@ class Training:
                 limits.append(self.period - self.clock.steps % self.period)
             self.clock.start()
             for _ in range(min(limits)):
-                self.step_is_next()
-                self._step(self.clock.mark, self._aside if self._inspects_next() else None)
+                self.before_step()
+                self._step(self.clock.mark, self._paused_meters if self._inspects_next() else None)
                 if self.asked_to_stop and alone:
                     break
             self.clock.stop(progress.step - first)
@@ -155,7 +161,7 @@ class Training:
         return (self.progress.step + 1) % self._inspect_every == 0
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _paused_meters(self) -> Iterator[None]:
         with self.clock.paused(), self.footprint.meter.paused():
             yield
 

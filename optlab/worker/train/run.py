@@ -1,4 +1,4 @@
-"""The parts of a trial while they are put together, and once they train."""
+"""The state of a trial, which treatments modify while it is built."""
 
 from __future__ import annotations
 

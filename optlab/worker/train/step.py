@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from optlab.worker.train.batches import Batch
+from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.run import Run
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -17,7 +17,7 @@ MOST_SKIPS_IN_A_ROW = 50
 
 
 @dataclass
-class Step:
+class StepOutput:
     """A step's outputs. Tensors stay on the device, to avoid a synchronisation."""
 
     loss: Tensor
@@ -28,10 +28,10 @@ class Step:
 
 def take_step(
     run: Run,
-    batches: Iterator[Batch],
+    batches: Iterator[MicroBatch],
     mark: Callable[[str], None],
     inspect: Pause | None = None,
-) -> Step:
+) -> StepOutput:
     """Run one step.
 
     `mark` is called after each phase, and `inspect` pauses the meters for checks.
@@ -73,7 +73,7 @@ def take_step(
         with inspect():
             for treatment in run.treatments.values():
                 treatment.after_inspected_update()
-    return Step(
+    return StepOutput(
         loss=sum(losses[1:], losses[0]),
         applied=applied,
         tokens=sum(batch.tokens for batch in micro_batches),

@@ -1,6 +1,6 @@
 """`measure: optimizer-step`: real training, in which only the update is timed and watched.
 
-Made-up gradients would not do: d grows, bases settle and scales overflow only with real ones.
+Synthetic gradients would mislead: d grows, bases converge and scales overflow only with real ones.
 """
 
 import math
@@ -18,8 +18,8 @@ from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.build import build
 from optlab.worker.train.footprint import Footprint, checksum, checksums, movement
 from optlab.worker.train.run import Run
-from optlab.worker.train.schedule import Scheduler
 from optlab.worker.train.step import MOST_SKIPS_IN_A_ROW, WATCHED_UPDATES, take_step
+from optlab.worker.train.updater import Scheduler
 
 _LONGEST_ADDED_PERIOD = 1000
 

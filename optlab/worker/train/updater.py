@@ -11,12 +11,35 @@ from torch.optim import Optimizer
 
 from optlab.optim.dtensors import gathered
 from optlab.optim.galore.int8_tensor import Int8Weight
+from optlab.optim.schedules import lr_factor
 from optlab.optim.wrapper import load_inner
+from optlab.schema.settings import Train
 from optlab.worker.meters.storage import state_of, total_bytes, weights_of
-from optlab.worker.train.schedule import Scheduler
 
 if TYPE_CHECKING:
     from optlab.worker.train.run import Run
+
+
+class Scheduler:
+    """Sets each group's lr from the count of applied updates, so a skipped step leaves it alone."""
+
+    def __init__(self, optimizer: Optimizer, train: Train) -> None:
+        self._optimizer = optimizer
+        self._train = train
+        self.peaks = [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
+
+    def prepare(self, updates: int) -> None:
+        """Set the lr for the update that follows `updates` applied ones."""
+        schedule, steps = self._train.schedule, self._train.steps
+        warmup = schedule.warmup_steps(steps)
+        factor = lr_factor(
+            updates, schedule.name, steps, warmup, schedule.min_ratio, schedule.decay
+        )
+        for group, peak in zip(self._optimizer.param_groups, self.peaks, strict=True):
+            if isinstance(group.get("lr"), Tensor):
+                group["lr"].fill_(peak * factor)  # a new float would recompile a compiled step
+            elif peak:
+                group["lr"] = peak * factor
 
 
 class Updater(ABC):

@@ -1,4 +1,4 @@
-"""Building any optimizer, and observing what its traits claim."""
+"""Building any optimizer, and verifying its declared traits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,7 +97,7 @@ class OptimizerTreatment(Treatment):
             yield
         finally:
             switch.train()
-            # The way back rounds, by up to 0.01 in bf16. Evaluating must not change the run.
+            # Switching back rounds, by up to 0.01 in bf16, and evaluation must not change the run.
             for weight, before in zip(weights, saved, strict=True):
                 weight.copy_(before)
             self.run.updating = False
@@ -131,14 +131,16 @@ class OptimizerTreatment(Treatment):
         if self._finds_lr:
             first, last = self.first_d or 0.0, number(self._group.get("d", 0.0))
             found.append(
-                self.saw("d to grow", f"d go from {first:.3g} to {last:.3g}", last > first)
+                self.saw("d to grow", f"d going from {first:.3g} to {last:.3g}", last > first)
             )
         if Trait.SCHEDULE_FREE in self.choice.traits and self._gap is not None:
             observed = f"weights {self._gap**0.5:.3g} away from the training point"
             found.append(self.saw("evaluation at the averaged weights", observed, self._gap > 0))
         if self.entry.fixed.get("fused"):
             fused = all(g.get("fused") for each in self.optimizers for g in each.param_groups)
-            found.append(self.saw("the fused kernel", "it" if fused else "an unfused step", fused))
+            found.append(
+                self.saw("the fused kernel", "a fused step" if fused else "an unfused step", fused)
+            )
         return found
 
     def _low_bit_evidence(self) -> Evidence:

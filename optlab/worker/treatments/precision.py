@@ -96,7 +96,7 @@ class ScaledAutocast(Precision):
 
 
 class PureHalf(Precision):
-    """Half-precision weights with no master copy, so updates below half a unit are lost."""
+    """Half-precision weights with no master copy, so updates below half an ulp are lost."""
 
     kept = ("_lost", "_due")
 
