@@ -110,6 +110,10 @@ class OptimizerTechnique(Technique):
     """Takes `(model, **options)` and returns parameter groups."""
     grouping_options: tuple[str, ...] = ()
     """Options for the grouping alone, which the factory does not get."""
+    shared_options: tuple[str, ...] = ()
+    """Options that hold for all parameters, so that `param_groups` cannot set them."""
+    lr_scale_key: str | None = None
+    """The group key that scales the update, for an optimizer that needs one lr in all groups."""
     state_bytes: Callable[[TensorShape], int] | None = None
     """The closed form of one tensor's state, without step counters."""
 

@@ -1,6 +1,6 @@
 """Optimizers for your own training code. They need torch and nothing of the harness."""
 
-from optlab.optim.factory import create, param_groups
+from optlab.optim.factory import Builder, create, param_groups
 from optlab.optim.fused import (
     CompactAdamW,
     CompactLion,
@@ -20,9 +20,10 @@ from optlab.optim.in_backward import InBackward
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.master_weights import MasterWeights
 from optlab.optim.memory_efficient import MemoryEfficientFP16
-from optlab.optim.schedules import lr_factor
+from optlab.optim.schedules import is_schedule_free, lr_factor
 
 __all__ = [
+    "Builder",
     "CompactAdamW",
     "CompactLion",
     "CompactSGD",
@@ -39,6 +40,7 @@ __all__ = [
     "QGaLoreAdamW8bit",
     "create",
     "galore_param_groups",
+    "is_schedule_free",
     "lr_factor",
     "param_groups",
 ]

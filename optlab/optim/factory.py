@@ -1,21 +1,27 @@
 """Any optimizer of the catalog, by name."""
 
-from __future__ import annotations
-
+import inspect
+import re
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optlab.nn.roles import find_head
+from optlab import catalog
+from optlab.catalog import OptimizerTechnique
+from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, read_rules
+from optlab.errors import suggest
+from optlab.nn.roles import find_head, written_name
+from optlab.optim.group_rules import as_argument, find_members, split_groups
 from optlab.optim.groups import ParamGroup, Params, split_by_decay
 from optlab.optim.muon import muon_groups
+from optlab.optim.schedules import is_schedule_free
 from optlab.targets import load_target
 
-if TYPE_CHECKING:
-    from optlab.catalog import OptimizerTechnique
+_PLAIN_TYPE = re.compile(r"\b(str|int|float|bool|dict|list|Path|Literal)\b")
 
 
 def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Optimizer:
@@ -24,17 +30,23 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
     A model or a list of tensors is grouped so that biases and norms take no weight decay. Groups
     are used as they are. A schedule-free optimizer comes back ready to train.
 
+    `param_groups` gives options to the parameters of a role (embeddings, head, matrices, vectors)
+    or of a name pattern. The first match wins, and `lr_scale` multiplies the lr.
+
     >>> optimizer = create("adamw", nn.Linear(4, 2), weight_decay=0.1)
     >>> [group["weight_decay"] for group in optimizer.param_groups]
     [0.1, 0.0]
+    >>> optimizer = create("sgd", nn.Linear(4, 2), lr=0.5, param_groups={"bias": {"lr_scale": 4}})
+    >>> [group["lr"] for group in optimizer.param_groups]
+    [0.5, 2.0]
     """
+    if isinstance(model_or_params, nn.Module):
+        builder = Builder(name, model_or_params, **options)
+        return builder(builder.param_groups())
     given = set(options)
     entry, options = _resolve(name, options)
-    if isinstance(model_or_params, nn.Module):
-        groups = group_model(entry, model_or_params, options)
-        _warn_of_unknown_head(entry, model_or_params)
-        return construct(entry, groups, options)
-    if needing_model := given.intersection(entry.grouping_options):
+    own = {PARAM_GROUPS} if group_rules(entry, options) else set()
+    if needing_model := given & {*entry.grouping_options, *own}:
         raise ValueError(
             f"{min(needing_model)} needs the model, not its parameters. Pass the model, or pass "
             "the option to param_groups() alone."
@@ -52,10 +64,40 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
 
 def param_groups(name: str, model: nn.Module, **options: Any) -> list[ParamGroup]:
     """The groups that `create` would make of a model, for a wrapper such as MasterWeights."""
-    entry, options = _resolve(name, options)
-    groups = group_model(entry, model, options)
-    _warn_of_unknown_head(entry, model)
-    return groups
+    return Builder(name, model, **options).param_groups()
+
+
+class Builder:
+    """`create` in two steps, for a wrapper: first `param_groups()`, and then a call.
+
+    `name` may also be your own optimizer, as `package.module:Class` or `file.py:Class`.
+
+    >>> from optlab.optim import MasterWeights
+    >>> make = Builder("adamw", nn.Linear(4, 2).bfloat16(), lr=0.01)
+    >>> optimizer = MasterWeights(make.param_groups(), make)
+    """
+
+    def __init__(self, name: str, model: nn.Module, /, **options: Any) -> None:
+        self._model = model
+        self._entry, self._options = _resolve(name, options)
+
+    def param_groups(self) -> list[ParamGroup]:
+        groups = group_model(self._entry, self._model, self._options)
+        _warn_of_unknown_head(self._entry, self._model)
+        rules = group_rules(self._entry, self._options)
+        for selector, params in find_members(self._model, rules).items():
+            if not params:
+                warnings.warn(all_taken_note(selector), stacklevel=2)
+        return groups
+
+    def __call__(self, groups: Any) -> Optimizer:
+        return construct(self._entry, groups, self._options, self._model)
+
+
+def all_taken_note(selector: str) -> str:
+    return (
+        f"The group {selector} does nothing: earlier groups took every parameter that it matches."
+    )
 
 
 def _warn_of_unknown_head(entry: OptimizerTechnique, model: nn.Module | None) -> None:
@@ -73,28 +115,111 @@ def _warn_of_unknown_head(entry: OptimizerTechnique, model: nn.Module | None) ->
     warnings.warn(f"{entry.name} {text}", stacklevel=3)
 
 
+def group_rules(entry: OptimizerTechnique, options: Mapping[str, Any]) -> Rules:
+    """The checked `param_groups`; none if the optimizer has an argument of that name itself."""
+    if options.get(PARAM_GROUPS) is None or _has_own_param_groups(entry):
+        return {}
+    return read_rules(entry, options[PARAM_GROUPS], options)
+
+
+def base_lr(entry: OptimizerTechnique, options: Mapping[str, Any]) -> Any:
+    """The lr of parameters that no group scales: the one given, or the signature's default."""
+    if options.get("lr") is not None:
+        return options["lr"]
+    default = getattr(_signature(entry).get("lr"), "default", None)
+    return default if isinstance(default, Real) else None
+
+
 def group_model(
-    entry: OptimizerTechnique, model: nn.Module, options: Mapping[str, Any]
+    entry: OptimizerTechnique, model: nn.Module, options: Mapping[str, Any], names: bool = True
 ) -> list[ParamGroup]:
-    return load_target(entry.grouping)(model, **options)
+    """The optimizer's own groups, split by `param_groups`. A user's optimizer also gets names."""
+    own = {key: value for key, value in options.items() if key not in (PARAM_GROUPS, "model")}
+    groups = load_target(entry.grouping)(model, **own)
+    if rules := group_rules(entry, options):
+        present = own | {"lr": base_lr(entry, options)}
+        groups = split_groups(entry, groups, find_members(model, rules), rules, present)
+    if names and entry.open_options:
+        known = {id(param): written_name(name) for name, param in model.named_parameters()}
+        for group in groups:
+            if all(id(param) in known for param in group["params"]):
+                group["param_names"] = [known[id(param)] for param in group["params"]]
+    return groups
 
 
-def construct(entry: OptimizerTechnique, groups: Any, options: Mapping[str, Any]) -> Optimizer:
-    arguments = {
-        # Suites have lists where optimizers expect tuples.
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in options.items()
-        if key not in entry.grouping_options
-    }
-    optimizer = load_target(entry.factory)(groups, **arguments)
-    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+def construct(
+    entry: OptimizerTechnique,
+    groups: Any,
+    options: Mapping[str, Any],
+    model: nn.Module | None = None,
+) -> Optimizer:
+    withheld = {*entry.grouping_options, PARAM_GROUPS}
+    if PARAM_GROUPS in options and _has_own_param_groups(entry):
+        withheld.remove(PARAM_GROUPS)
+    arguments = {key: as_argument(value) for key, value in options.items() if key not in withheld}
+    rules, factory = group_rules(entry, options), load_target(entry.factory)
+    asks_for_model = model is not None and "model" not in options and _asks_for_model(entry)
+    if asks_for_model and next(iter(_signature(entry))) == "model":
+        if rules:
+            raise GroupError((), f"{entry.name} takes the model, and forms its own groups")
+        optimizer = factory(model, **arguments)
+    else:
+        arguments |= {"model": model} if asks_for_model else {}
+        optimizer = _call_factory(factory, groups, arguments)
+    if entry.open_options:
+        _check_group_options(entry, optimizer, rules)
+    if is_schedule_free(optimizer):
         optimizer.train()
     return optimizer
 
 
-def _resolve(name: str, given: dict[str, Any]) -> tuple[OptimizerTechnique, dict[str, Any]]:
-    from optlab import catalog
+def _call_factory(factory: Any, groups: Any, arguments: dict[str, Any]) -> Any:
+    """Some optimizers refuse `param_names`, or mix in groups without it, which torch refuses."""
+    if not any(isinstance(group, dict) and "param_names" in group for group in groups):
+        return factory(groups, **arguments)
+    bare = [{key: x for key, x in group.items() if key != "param_names"} for group in groups]
+    try:
+        return factory(groups, **arguments)
+    except Exception as with_names:
+        try:
+            return factory(bare, **arguments)
+        except Exception:
+            raise with_names from None
 
-    entry = catalog.find("optimizer", name)
-    assert isinstance(entry, catalog.OptimizerTechnique)
-    return entry, entry.checked(given, unread=(Tensor,)) | dict(entry.fixed)
+
+def _check_group_options(entry: OptimizerTechnique, optimizer: Optimizer, rules: Rules) -> None:
+    """torch accepts any key in a group, so a misspelled one would do nothing."""
+    for selector, rule in rules.items():
+        known = dict.fromkeys(["lr_scale", *optimizer.defaults, *list(_signature(entry))[1:]])
+        for name in rule:
+            if name not in known:
+                raise GroupError((selector, name), f"unknown key. {suggest(name, known)}")
+
+
+def _signature(entry: OptimizerTechnique) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(load_target(entry.factory)).parameters
+
+
+def _has_own_param_groups(entry: OptimizerTechnique) -> bool:
+    if PARAM_GROUPS in entry.options:
+        return True
+    return entry.open_options and PARAM_GROUPS in list(_signature(entry))[1:]
+
+
+def _asks_for_model(entry: OptimizerTechnique) -> bool:
+    """An argument such as `model="fast"` or `model: str | None = None` means something else."""
+    argument = _signature(entry).get("model")
+    if argument is None or _PLAIN_TYPE.search(str(argument.annotation)):
+        return False
+    return argument.default is None or argument.default is argument.empty
+
+
+def _resolve(name: str, given: dict[str, Any]) -> tuple[OptimizerTechnique, dict[str, Any]]:
+    if ":" in name:
+        entry = catalog.custom("optimizer", name.rpartition(":")[2], name)
+    else:
+        entry = catalog.find("optimizer", name)
+    assert isinstance(entry, OptimizerTechnique)
+    groups = {PARAM_GROUPS: given[PARAM_GROUPS]} if PARAM_GROUPS in given else {}
+    rest = {key: value for key, value in given.items() if key not in groups}
+    return entry, entry.checked(rest, unread=(Tensor,)) | dict(entry.fixed) | groups

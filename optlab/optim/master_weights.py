@@ -182,7 +182,7 @@ class MasterWeights(HalfPrecision):
             own = {param: _Master([param], flat=False) for param in halves}
             masters += own.values()
             params = [own[p].tensor if p in own else p for p in group["params"]]
-            return {**options, "params": params}
+            return {**group, "params": params}
         if group.get("rank") is not None:
             raise ValueError("flatten leaves no matrix for a group with a rank to project")
         by_device = defaultdict(list)

@@ -3,6 +3,16 @@
 import math
 
 
+def is_schedule_free(optimizer: object) -> bool:
+    """Whether an optimizer averages its weights in place of a schedule, also inside our wrappers.
+
+    Such an optimizer has `train` and `eval`, which switch between the two sets of weights.
+    """
+    if inner := getattr(optimizer, "inner_optimizers", None):
+        return any(map(is_schedule_free, inner()))
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
 def lr_factor(
     update: int,
     name: str,

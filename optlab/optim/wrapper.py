@@ -9,6 +9,7 @@ from torch.optim import LBFGS, Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.regrouping import adopt_saved_groups
+from optlab.optim.schedules import is_schedule_free
 from optlab.optim.state import load_state_exactly
 
 MakeOptimizer = Callable[[Any], Optimizer]
@@ -181,7 +182,7 @@ class Wrapper(Optimizer):
         groups = [group for group in self.param_groups if group["params"]]
         # transformers.Trainer calls train() before every micro-batch.
         already = all(group.get("train_mode") is (mode == "train") for group in groups)
-        if not already and _has_modes(self):
+        if not already and is_schedule_free(self):
             self._switch(mode)
             self._refresh_groups()
 
@@ -284,12 +285,6 @@ def load_inner(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 def _identities(groups: list[ParamGroup]) -> set[int]:
     return {id(param) for group in groups for param in group["params"]}
-
-
-def _has_modes(optimizer: Optimizer) -> bool:
-    if isinstance(optimizer, Wrapper):
-        return any(map(_has_modes, optimizer.inner_optimizers()))
-    return callable(getattr(optimizer, "eval", None))
 
 
 def _assign(group: ParamGroup, key: str, value: Any) -> None:

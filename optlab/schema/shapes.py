@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from optlab.catalog import OptimizerTechnique
+from optlab.catalog.param_groups import PARAM_GROUPS
 from optlab.catalog.traits import Trait
-from optlab.schema.trial import Cell, digest
+from optlab.schema.trial import Cell
 
 
 class Tensors(NamedTuple):
@@ -40,6 +41,6 @@ def grouping_key(cell: Cell) -> str:
     choice = cell.choices["optimizer"]
     entry = choice.technique
     assert isinstance(entry, OptimizerTechnique)
-    if entry.grouping == OptimizerTechnique.grouping:
+    if entry.grouping == OptimizerTechnique.grouping and PARAM_GROUPS not in choice.options:
         return entry.grouping  # it reads no option
-    return digest([entry.grouping, {**choice.options, **entry.fixed, "lr": None}])
+    return choice.with_options(lr=None).id

@@ -10,6 +10,7 @@ from pydantic import field_validator
 from optlab import catalog
 from optlab.catalog import AXES, Technique
 from optlab.catalog.host import Need
+from optlab.catalog.param_groups import merged_options, rule_order
 from optlab.catalog.traits import Trait
 from optlab.schema.settings import Record, Train
 
@@ -64,7 +65,8 @@ class Choice(Record):
 
     @cached_property
     def id(self) -> str:
-        return digest([self.name, self.options | self.digests, self.twin])
+        order = rule_order(self.options) if self.axis == "optimizer" else []
+        return digest([self.name, self.options | self.digests, self.twin, *order])
 
     @property
     def is_default(self) -> bool:
@@ -74,7 +76,7 @@ class Choice(Record):
     def with_options(self, **options: Any) -> "Choice":
         """The same choice with some options changed. (`model_copy` would keep the cached id.)"""
         fields = {name: getattr(self, name) for name in Choice.model_fields}
-        return Choice.model_validate(fields | {"options": self.options | options})
+        return Choice.model_validate(fields | {"options": merged_options(self.options, options)})
 
 
 @cache

@@ -34,6 +34,7 @@ def _entry(
         summary=f"bitsandbytes' {summary}",
         factory=f"bitsandbytes.optim:{cls}",
         options=options | {"min_8bit_size": Option("int", 4096, "smaller tensors keep fp32 state")},
+        shared_options=("min_8bit_size", "momentum"),  # the library reads neither from a group
         traits=(Trait.LOW_BIT_STATE, Trait.BITSANDBYTES),
         needs=(package("bitsandbytes"), *needs),
         state_bytes=state_bytes,

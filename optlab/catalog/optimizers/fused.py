@@ -9,6 +9,7 @@ from optlab.catalog.host import Host, Need
 from optlab.catalog.optimizers.options import SGD, adam, betas, lr, nesterov_fault, weight_decay
 from optlab.catalog.optimizers.tuning_free import (
     DADAPT_ADAMW_OPTIONS,
+    ESTIMATE_OPTIONS,
     LEARNING_RATE_FREE,
     PRODIGY_OPTIONS,
     SCHEDULE_FREE_ADAMW_OPTIONS,
@@ -70,6 +71,7 @@ def _entry(
         return moments(tensor) + corrected * tensor.numel
 
     more.setdefault("when", _backend_need)
+    more["shared_options"] = ("backend", *more.get("shared_options", ()))
     return OptimizerTechnique(
         target="optlab.worker.treatments.fused:FusedTreatment",
         factory=f"optlab.optim.fused:{cls}",
@@ -114,6 +116,7 @@ ENTRIES = (
         PRODIGY_OPTIONS,
         _prodigy_bytes,
         name="prodigy-fused",
+        shared_options=ESTIMATE_OPTIONS,
         summary="our Prodigy, in two passes; lr multiplies the step size that it finds",
         traits=(*LEARNING_RATE_FREE, Trait.SUMS_OVER_RANKS),
     ),
@@ -122,6 +125,8 @@ ENTRIES = (
         DADAPT_ADAMW_OPTIONS,
         lambda tensor: 12 * tensor.numel,
         name="dadapt-adamw-fused",
+        shared_options=ESTIMATE_OPTIONS,
+        lr_scale_key="layer_scale",
         summary="our D-Adaptation Adam with decoupled decay, in one pass",
         fixed={"decouple": True},
         traits=(*LEARNING_RATE_FREE, Trait.SUMS_OVER_RANKS),

@@ -146,6 +146,7 @@ def _entry(
         factory=f"optlab.optim.galore:{cls}",
         grouping="optlab.optim.galore:galore_param_groups",
         grouping_options=("target_modules", "weight_group_size"),
+        shared_options=("int8_weights", "is_paged"),
         options=_PROJECTION | options,
         traits=(Trait.NEEDS_MATRICES, *([Trait.LOW_BIT_STATE, Trait.BITSANDBYTES] * low_bit)),
         needs=(package("bitsandbytes"),) * low_bit,

@@ -32,6 +32,7 @@ def _torchao(bits: int, block_size: int) -> OptimizerTechnique:
             "block_size": Option("int", block_size, "values that share a scale", minimum=2),
             "bf16_stochastic_round": Option("bool", help="round bf16 weights stochastically"),
         },
+        shared_options=("block_size", "bf16_stochastic_round"),
         traits=(Trait.LOW_BIT_STATE, Trait.COMPILES_ITSELF),
         needs=(package("torchao", "pip install 'torch-optlab[ao]'"), Need(_compiler)),
         aliases=(f"adamw-torch-{bits}bit",),
@@ -54,6 +55,7 @@ ENTRIES = (
         factory="optlab.optim.flash:flash_adamw",
         options=adam()
         | {"master_weight_bits": Option("int", 24, "16 has no correction", choices=(16, 24, 32))},
+        shared_options=("master_weight_bits",),
         traits=(Trait.LOW_BIT_STATE,),
         needs=(package("flashoptim"), cuda(otherwise="It has no kernel for other devices.")),
         aliases=("flashoptim",),

@@ -73,6 +73,7 @@ ENTRIES = (
         | weight_decay(0.0)
         | {"lr_decay": Option("float"), "initial_accumulator_value": Option("float")}
         | _FOREACH,
+        shared_options=("initial_accumulator_value",),
         state_bytes=copies(1),
     ),
     OptimizerTechnique(
@@ -96,6 +97,7 @@ ENTRIES = (
         target="optlab.worker.treatments.optimizer:MuonTreatment",
         factory="optlab.optim.muon:MuonWithAdamW",
         grouping="optlab.optim.muon:muon_groups",
+        shared_options=("adamw_lr",),
         options=lr(2e-3)
         | momentum(0.95)
         | weight_decay(0.1)

@@ -33,6 +33,8 @@ PRODIGY_OPTIONS = DADAPT_ADAMW_OPTIONS | {
     "d_coef": Option("float", help="multiplies the estimate of d", above=0),
     "slice_p": Option("int", help="estimate d from every nth value", minimum=1),
 }
+ESTIMATE_OPTIONS = (*(PRODIGY_OPTIONS.keys() - {"lr", "eps", "weight_decay"}), "momentum")
+"""These go into the one step size of all parameters, and are read from the first group."""
 SCHEDULE_FREE_ADAMW_OPTIONS = adam(2.5e-3) | _WARMUP | _AVERAGING
 
 
@@ -52,6 +54,8 @@ ENTRIES = (
         summary="D-Adaptation's Adam; lr multiplies the step size that it finds",
         factory="dadaptation:DAdaptAdam",
         options=DADAPT_ADAM_OPTIONS,
+        shared_options=ESTIMATE_OPTIONS,
+        lr_scale_key="layer_scale",
         traits=LEARNING_RATE_FREE,
         needs=_DADAPTATION,
         state_bytes=copies(3),
@@ -61,6 +65,8 @@ ENTRIES = (
         summary="D-Adaptation's Adam with decoupled decay",
         factory="dadaptation:DAdaptAdam",
         options=DADAPT_ADAMW_OPTIONS,
+        shared_options=ESTIMATE_OPTIONS,
+        lr_scale_key="layer_scale",
         fixed={"decouple": True},
         traits=LEARNING_RATE_FREE,
         needs=_DADAPTATION,
@@ -71,6 +77,7 @@ ENTRIES = (
         summary="D-Adaptation's SGD with momentum",
         factory="dadaptation:DAdaptSGD",
         options=lr(1.0) | momentum() | weight_decay(0.0) | _D,
+        shared_options=(*ESTIMATE_OPTIONS, "weight_decay"),
         traits=LEARNING_RATE_FREE,
         needs=_DADAPTATION,
         state_bytes=copies(3),
@@ -80,6 +87,7 @@ ENTRIES = (
         summary="D-Adaptation's Adagrad",
         factory="dadaptation:DAdaptAdaGrad",
         options=lr(1.0) | momentum(0.0) | eps(1e-6) | weight_decay(0.0) | _D | _ADAGRAD_D0,
+        shared_options=(*ESTIMATE_OPTIONS, "lr"),
         traits=LEARNING_RATE_FREE,
         needs=_DADAPTATION,
         state_bytes=copies(3),
@@ -89,6 +97,7 @@ ENTRIES = (
         summary="Prodigy; lr multiplies the step size that it finds",
         factory="prodigyopt:Prodigy",
         options=PRODIGY_OPTIONS,
+        shared_options=ESTIMATE_OPTIONS,
         traits=LEARNING_RATE_FREE,
         needs=(package("prodigyopt"),),
         state_bytes=_prodigy_bytes,

@@ -40,7 +40,9 @@ def galore_param_groups(
         raise ValueError('rank must be a whole number of at least 1, or "auto", not None')
     decay = {} if weight_decay is None else {"weight_decay": weight_decay}
     settings = {"rank": rank, **decay, **options}
-    check_options(settings | {"int8_weights": int8_weights, "weight_group_size": weight_group_size})
+    storage = {"int8_weights": int8_weights, "weight_group_size": weight_group_size}
+    # Adafactor's eps is a pair, so the optimizer checks that one.
+    check_options({key: value for key, value in (settings | storage).items() if key != "eps"})
     weights = select_weights(model, target_modules)
     if int8_weights:
         quantize_weights(model, weights, weight_group_size)
