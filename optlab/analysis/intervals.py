@@ -1,8 +1,9 @@
 """Paired confidence intervals, and what they allow one to say. Lower values are better."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -11,9 +12,14 @@ import numpy as np
 ALPHA = 0.05
 BORROWED_DEGREES = 4
 """The most degrees of freedom that a cell takes from others, whose noise may not be its own."""
+MOST_SEEDS = 50
+"""The largest number of seeds that is ever suggested."""
+_NOISY_CELLS = 5
+_POWER_Z = 0.84
+"""The normal quantile for a power of 80%."""
 
 BySeed = Mapping[int | None, float]
-Call = Literal["better", "worse", "tie"]
+Call = Literal["better", "worse", "same", "unclear"]
 
 
 class Variance(NamedTuple):
@@ -36,17 +42,39 @@ class Gap:
 
     mean: float
     margin: float | None
+    seeds: int = field(default=1, compare=False)
+    deviation: float = field(default=0.0, compare=False)
+    """The standard deviation of one seed's difference."""
+    comparisons: int = field(default=1, compare=False)
 
     @property
     def bounds(self) -> tuple[float, float] | None:
         return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
 
-    def call(self, min_effect: float) -> Call | None:
+    def call(self, min_effect: float, noise: float = 0.0) -> Call | None:
+        """`noise` is a bias that the seeds do not show, such as a machine's drift."""
         if self.margin is None:
             return None
-        if abs(self.mean) <= self.margin or abs(self.mean) < min_effect:
-            return "tie"
-        return "better" if self.mean < 0 else "worse"
+        size = abs(self.mean)
+        if size > self.margin and size >= max(min_effect, noise):
+            return "better" if self.mean < 0 else "worse"
+        return "same" if size + self.margin <= min_effect else "unclear"
+
+    def seeds_to_call(self, min_effect: float, noise: float = 0.0) -> int | None:
+        """About how many seeds in all would end `unclear`, if the mean and deviation hold."""
+        size = abs(self.mean)
+        return self.seeds_for_margin(size if size >= max(min_effect, noise) else min_effect - size)
+
+    def seeds_for_margin(self, margin: float) -> int | None:
+        """The seeds that resolve a distance of `margin` with 80% power. None past MOST_SEEDS."""
+
+        def suffice(seeds: int) -> bool:
+            multiple = critical_t(seeds - 1, self.comparisons) + _POWER_Z
+            return multiple * self.deviation < margin * math.sqrt(seeds)
+
+        counts = range(self.seeds + 1, MOST_SEEDS + 1)
+        first = bisect_left(counts, True, key=suffice)
+        return counts[first] if first < len(counts) else None
 
 
 @lru_cache(maxsize=1024)
@@ -72,9 +100,16 @@ def paired_gap(
     mean = math.fsum(gaps) / len(gaps)
     if len(gaps) == 1:
         return Gap(mean, None)
-    spread = variance_of([gaps]).pooled_with(pooled)
-    error = math.sqrt(spread.variance / len(gaps))
-    return Gap(mean, critical_t(spread.degrees, comparisons, sides) * error)
+    own = variance_of([gaps])
+    spread = own.pooled_with(pooled)
+    margin = max(
+        critical_t(spread.degrees, comparisons, sides) * math.sqrt(spread.variance),
+        # Borrowed degrees of freedom overstate what is known of a cell that is far noisier than
+        # the rest. Its own interval, corrected for a few such cells, bounds the false alarms.
+        critical_t(own.degrees, min(comparisons, _NOISY_CELLS), sides) * math.sqrt(own.variance),
+    )
+    deviation = math.sqrt(spread.variance)
+    return Gap(mean, margin / math.sqrt(len(gaps)), len(gaps), deviation, comparisons)
 
 
 def variance_of(sets: Sequence[Sequence[float]]) -> Variance:
