@@ -1,34 +1,36 @@
 """The sentences that tell a reader how far to trust a group's figures."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from optlab.analysis.entry import Entry
-from optlab.analysis.group import Group
-from optlab.analysis.target import compile_seconds
+from optlab.analysis.group import BUDGET_TOLERANCE, Group
+from optlab.analysis.intervals import MOST_SEEDS
+from optlab.analysis.target import seconds_at
 from optlab.analysis.units import as_seconds, counted, listing
 
-_LARGE_GAP = 10
-"""In multiples of min_effect."""
+_MOST_PARTS = 6
 _SAME_DATA = 0.01
 """The share by which rounding to whole steps may change the data without a warning."""
-_BUDGET_TOLERANCE = 0.15
 
 
 def warnings_on(group: Group) -> Iterator[str]:
-    if len(group.ok) > 1 and group.noise.level > math.log1p(group.min_effect.speed):
+    if len(group.ok) > 1 and group.noise.level > group.min_effect.log_speed:
         yield (
             f"The machine was too noisy to rank close speeds: {group.noise.describe()}. "
-            "Smaller gaps count as ties."
+            "Smaller gaps are not called."
         )
     if group.ok and not group.baseline.ok:
         yield (
             f"The baseline, {group.baseline.label}, is {group.baseline.status}, so nothing is "
             "compared with it. The suite's first values make the baseline."
         )
-    if edited := _edited_inputs(group):
-        yield f"{listing(edited)} changed between these trials. Run their suites again."
+    if group.changed_inputs:
+        older = listing(entry.label for entry in group.ok if entry.changed_inputs)
+        yield (
+            f"{listing(group.changed_inputs)} changed between these trials, so the earlier ones "
+            f"are not compared or ranked{older and f': {older}'}. Run their suites again."
+        )
     yield from _unequal_data(group)
     yield from _missed_budget(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
@@ -37,18 +39,6 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"Tuning ended at the edge of its range for {listing(at_edge)}, so a better value "
             "may lie beyond. Raise tune.trials."
         )
-
-
-def _edited_inputs(group: Group) -> list[str]:
-    versions = defaultdict(set)
-    for entry in group.ok:
-        # Two optimizers in different folders may each have a file of the same name.
-        own = entry.cell.own_code if entry.cell else None
-        code = own.digests.get("target") if own else None
-        for sample in entry.samples:
-            for name, digest in sample.inputs.items():
-                versions[code, name].add(digest)
-    return [name for (_, name), digests in versions.items() if len(digests) > 1]
 
 
 def _unequal_data(group: Group) -> Iterator[str]:
@@ -79,20 +69,25 @@ def _missed_budget(group: Group) -> Iterator[str]:
     missed = []
     for entry in group.ok:
         if entry.cell and (budget := entry.cell.train.seconds) and entry.row["train_seconds"]:
-            spent = entry.row["train_seconds"]
-            spent += compile_seconds(entry) if entry.cell.train.count_compile else 0
-            if abs(spent / budget - 1) > _BUDGET_TOLERANCE:
+            spent = seconds_at(entry, entry.cell.train.steps)
+            if abs(spent / budget - 1) > BUDGET_TOLERANCE:
                 missed.append(f"{entry.label} ({as_seconds(spent)} of {as_seconds(budget)})")
     if missed:
         yield (
             f"The time was not equal: {listing(missed)} missed the budget by more than "
-            f"{_BUDGET_TOLERANCE:.0%}, as the speed changed after calibration or the budget is "
+            f"{BUDGET_TOLERANCE:.0%}, as the speed changed after calibration or the budget is "
             "only a few steps. Run the suite into a new folder on a quiet machine, or give it "
             "more time."
         )
 
 
 def notes_on(group: Group) -> Iterator[str]:
+    if group.equal_seconds and group.baseline.cell:
+        counts = "counted" if group.baseline.cell.train.count_compile else "not counted"
+        yield (
+            f"Equal time: each cell trained for as many steps as fit in "
+            f"{as_seconds(group.equal_seconds)}. Compile time is {counts} (train.count_compile)."
+        )
     yield from _fairness(group)
     if emulated := [entry.label for entry in group.ok if entry.emulated]:
         yield f"Emulated on this hardware, so not ranked by speed: {listing(emulated)}."
@@ -113,13 +108,7 @@ def _fairness(group: Group) -> Iterator[str]:
     cells = [entry for entry in group.ok if entry.cell]
     if len(cells) > 1 and all(len(entry.samples) == 1 for entry in cells):
         yield "One seed, so no gap can be told from chance. Add seeds=[0,1,2] for intervals."
-    unsure = [entry for entry in cells if entry.row["loss_vs_baseline"] == "tie"]
-    if any(abs(entry.row["loss_gap"]) > _LARGE_GAP * group.min_effect.loss for entry in unsure):
-        seeds = counted(min(len(entry.samples) for entry in unsure), "seed")
-        yield (
-            f"With {seeds} and {counted(len(cells) - 1, 'comparison')}, even some large gaps in "
-            "loss are too close to call. Add seeds, or compare fewer cells."
-        )
+    yield from _seeds_needed(group)
     trained = [entry for entry in cells if entry.losses]
     untuned = [entry for entry in trained if entry.tuning is None]
     if len(trained) > 1 and len(untuned) == len(trained):
@@ -129,6 +118,26 @@ def _fairness(group: Group) -> Iterator[str]:
         )
     elif untuned and len(trained) > 1:
         yield f"Untuned, unlike the others: {listing(entry.label for entry in untuned)}."
+
+
+def _seeds_needed(group: Group) -> Iterator[str]:
+    for figure in ("loss", "speed"):
+        labels = defaultdict(list)
+        for entry in group.ok:
+            if entry.row[f"{figure}_call"] == "unclear":
+                labels[entry.row[f"{figure}_seeds_needed"]].append(entry.label)
+        unsettled = labels.pop(None, None)
+        parts = [f"about {seeds} for {listing(labels[seeds])}" for seeds in sorted(labels)]
+        if len(parts) > _MOST_PARTS:
+            rest = counted(sum(len(labels[n]) for n in sorted(labels)[_MOST_PARTS:]), "other")
+            parts[_MOST_PARTS:] = [f"up to {max(labels)} for {rest}"]
+        if unsettled:
+            noisy = figure == "speed" and group.noise.level > group.min_effect.log_speed
+            parts.append(
+                f"over {MOST_SEEDS}{', or a quieter machine,' * noisy} for {listing(unsettled)}"
+            )
+        if parts:
+            yield f"Seeds that would settle an unclear {figure}: {'; '.join(parts)}."
 
 
 def not_run(entries: list[Entry]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from optlab.analysis.sample import Curve, Sample
 from optlab.analysis.settings import hidden_results_note
-from optlab.schema.result import Tuning
+from optlab.schema.result import RunRecord, Tuning
 from optlab.schema.settings import MinEffect
 from optlab.schema.trial import Cell
 
@@ -53,6 +53,10 @@ class Entry:
     missing_seeds: int = 0
     min_effect: MinEffect = field(default_factory=MinEffect)
     tuning: Tuning | None = None
+    run: RunRecord | None = None
+    """The latest run that asked for it."""
+    changed_inputs: list[str] = field(default_factory=list)
+    """Files that it read, and that later trials of its group found changed."""
     replaces: list[Cell] = field(default_factory=list)
     """Earlier forms of the cell, whose results are in the folder and not in the report."""
     row: Row = field(default_factory=dict)
@@ -67,6 +71,14 @@ class Entry:
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @property
+    def comparable(self) -> bool:
+        return self.ok and not self.changed_inputs
+
+    @property
+    def seeds(self) -> set[int | None]:
+        return {sample.seed for sample in self.samples}
 
     @property
     def reason(self) -> str | None:

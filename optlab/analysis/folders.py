@@ -80,7 +80,7 @@ def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
         cell=cell,
     )
     if run:
-        entry.min_effect = run.min_effect
+        entry.run, entry.min_effect = run, run.min_effect
     return entry
 
 

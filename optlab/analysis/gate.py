@@ -12,9 +12,12 @@ from optlab.analysis.entry import Entry, log_time
 from optlab.analysis.intervals import Variance, critical_t, paired_gap, variance_of
 from optlab.analysis.noise import measure_noise
 from optlab.analysis.units import as_bytes, as_gap, as_loss, listing
+from optlab.schema.settings import Effect, MinEffect, effect_size
 
 PROCESS_NOISE = 0.02
 """The deviation assumed between two processes' step times, where nothing was repeated."""
+_EVERY_SEED = "the old run alone, as every seed is clearly worse"
+_NO_SEED_BETTER = "the old run's seeds, as no seed is better"
 
 Pair = tuple[Entry, Entry]
 
@@ -23,7 +26,8 @@ Pair = tuple[Entry, Entry]
 class Limits:
     slowdown: float = 0.05
     memory_growth: float = 0.02
-    loss_increase: float = 0.01
+    loss_increase: Effect = MinEffect().loss
+    """A difference, or a share of the old loss such as "0.5%"."""
 
 
 @dataclass(frozen=True)
@@ -90,28 +94,28 @@ def compare(old: Comparison, new: Comparison, limits: Limits) -> Gate:
 
 
 def _match(old: list[Entry], new: list[Entry]) -> tuple[list[Pair], list[Entry], list[Entry]]:
-    """Pair cells by the closest likeness first, and return those left on each side."""
-    likenesses: tuple[Callable[[Entry], Hashable], ...] = (
-        lambda entry: (entry.id, entry.hardware),
-        lambda entry: entry.id,
+    """Pair cells by label, then the rest by content, and return those left on each side."""
+    keys: tuple[Callable[[Entry], Hashable], ...] = (
         lambda entry: (entry.slot, entry.hardware),
         lambda entry: entry.slot,
         lambda entry: entry.slot[:2] + entry.slot[3:],  # On another type of device.
+        lambda entry: (entry.id, entry.hardware),
+        lambda entry: entry.id,
         # An axis value's label grows when a sibling with the same name joins the suite.
         lambda entry: (
             (entry.group, *(c.id for c in entry.cell.choices.values())) if entry.cell else id(entry)
         ),
     )
     partner: dict[Entry, Entry] = {}
-    for likeness in likenesses:
+    for key in keys:
         taken = set(partner.values())
         free = defaultdict(list)
         for entry in new:
             if entry not in taken:
-                free[likeness(entry)].append(entry)
+                free[key(entry)].append(entry)
         for entry in old:
-            if entry not in partner and free[likeness(entry)]:
-                partner[entry] = free[likeness(entry)].pop(0)
+            if entry not in partner and free[key(entry)]:
+                partner[entry] = free[key(entry)].pop(0)
     taken = set(partner.values())
     return (
         [(entry, partner[entry]) for entry in old if entry in partner],
@@ -147,6 +151,9 @@ def _check_speed(matches: list[Match], limit: float) -> None:
             spread = _unrepeated(match)
             variance = spread.variance
         margin = critical_t(spread.degrees, len(matches), sides=1) * math.sqrt(variance)
+        clear = _clear_gap(before, math.log1p(limit))
+        if len(after) > 1 and clear < min(min(after) - max(before), margin):
+            margin, source = clear, _EVERY_SEED
         if drift > margin:
             margin, source = drift, "the baseline's drift against its control trials"
         old, new = match.old.row, match.new.row
@@ -168,22 +175,40 @@ def _unrepeated(match: Match) -> Variance:
     return Variance(variance, int(min(1000, variance**2 / doubt)) if doubt else 1000)
 
 
-def _check_loss(matches: list[Match], limit: float) -> None:
+def _clear_gap(old: list[float], limit: float) -> float:
+    """How far every seed must be worse for a change to fail, however wide its interval is.
+
+    Uneven damage widens the interval, so this looks only at how the old run varied.
+    """
+    return max(limit, min(2 * math.sqrt(variance_of([old]).variance), 3 * limit))
+
+
+def _check_loss(matches: list[Match], max_increase: Effect) -> None:
     for match in matches:
         before, after = match.old.losses, match.new.losses
         old, new = match.old.row["val_loss"], match.new.row["val_loss"]
         gap = paired_gap(after, before, len(matches), sides=1)
         spread = variance_of([list(before.values()), list(after.values())])
         noise, source = 0.0, "nothing: one seed gives no estimate, so the threshold alone decides"
-        if gap is not None:
-            shared = [seed for seed in before if seed in after]
+        if shared := [seed for seed in before if seed in after]:
             old, new = (fmean(side[seed] for seed in shared) for side in (before, after))
-            if gap.margin is not None:
-                noise, source = gap.margin, "the spread of the seeds' paired differences"
-        elif spread.degrees:
+        limit = effect_size(max_increase, old)
+        least = gap.smallest if gap else min(after.values()) - max(before.values())
+        if gap and gap.margin is not None:
+            noise, source = gap.margin, "the spread of the seeds' paired differences"
+            # If nothing changed, the new seeds vary as the old ones do. This second test gets
+            # a fifth of the error rate.
+            own = variance_of([list(before.values())])
+            bound = critical_t(own.degrees, 5 * len(matches), sides=1)
+            bound *= math.sqrt(2 * own.variance / gap.seeds)
+            if least >= -limit and bound < gap.mean <= noise:
+                noise, source = bound, _NO_SEED_BETTER
+        elif gap is None and spread.degrees:
             error = math.sqrt(spread.variance * (1 / len(before) + 1 / len(after)))
             noise = critical_t(spread.degrees, len(matches), sides=1) * error
             source = "the spread between seeds, which the two runs do not share"
+        if least > (clear := _clear_gap(list(before.values()), limit)) and new - old <= noise:
+            noise, source = clear, _EVERY_SEED
         match.checks["val_loss"] = Check(old, new, new - old, limit, noise, source)
 
 
@@ -195,8 +220,19 @@ def _check_memory(match: Match, limit: float) -> None:
         if old is not None and new is not None:
             seeds = [[s.memory[key] or 0 for s in e.samples] for e in (match.old, match.new)]
             noise = max(max(sizes) - min(sizes) for sizes in seeds) / max(old, 1)
-            change = (new - old) / max(old, 1)
-            match.checks[key] = Check(old, new, change, limit, noise, "the range between seeds")
+            change, source = (new - old) / max(old, 1), "the range between seeds"
+            if change <= noise and _every_seed_grew(match, key, limit):
+                noise, source = limit, _EVERY_SEED
+            match.checks[key] = Check(old, new, change, limit, noise, source)
+
+
+def _every_seed_grew(match: Match, key: str, limit: float) -> bool:
+    """Each new seed against the same old one, or else against the largest."""
+    old = {sample.seed: sample.memory[key] or 0 for sample in match.old.samples}
+    return all(
+        (sample.memory[key] or 0) > (1 + limit) * old.get(sample.seed, max(old.values()))
+        for sample in match.new.samples
+    )
 
 
 def _regressions(match: Match) -> list[str]:
@@ -209,7 +245,7 @@ def describe(key: str, check: Check) -> str:
     if key == "val_loss":
         return (
             f"the loss rose from {as_loss(check.old)} to {as_loss(check.new)} "
-            f"({as_gap(check.change)}; limit {check.limit:g}, noise {check.noise:.2g})"
+            f"({as_gap(check.change, check.old)}; limit {check.limit:.3g}, noise {check.noise:.2g})"
         )
     bounds = f"limit {check.limit * 100:g}%, noise {check.noise:.1%}"
     if key == "step_seconds":
@@ -230,6 +266,18 @@ def _notes(matches: list[Match], across_hardware: list[Match]) -> list[str]:
         for key, check in match.checks.items():
             if check.over_limit and not check.failed:
                 notes.append(f"{match.label}: {describe(key, check)}, which is within the noise.")
+    if moved := [m.label for m in matches if "val_loss" in m.checks and _data_differs(m)]:
+        notes.append(f"The data changed, which may account for a change in loss: {listing(moved)}.")
     if partial := [m.label for m in matches if m.new.samples and m.new.missing_seeds]:
         notes.append(f"Some seeds of the new run have not run yet: {listing(partial)}.")
     return notes
+
+
+def _data_differs(match: Match) -> bool:
+    """Whether the workload's data, or a file other than code that both runs read, has changed."""
+    old, new = (
+        {name: digest for name, digest in e.samples[0].inputs.items() if not name.endswith(".py")}
+        | {key: d for key, d in (e.cell.workload.digests if e.cell else {}).items() if key != "target"}
+        for e in (match.old, match.new)
+    )
+    return any(new.get(name, digest) != digest for name, digest in old.items())

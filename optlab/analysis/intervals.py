@@ -46,6 +46,8 @@ class Gap:
     deviation: float = field(default=0.0, compare=False)
     """The standard deviation of one seed's difference."""
     comparisons: int = field(default=1, compare=False)
+    smallest: float = field(default=0.0, compare=False)
+    """The least of the seeds' differences."""
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -99,7 +101,7 @@ def paired_gap(
         return None
     mean = math.fsum(gaps) / len(gaps)
     if len(gaps) == 1:
-        return Gap(mean, None)
+        return Gap(mean, None, smallest=mean)
     own = variance_of([gaps])
     spread = own.pooled_with(pooled)
     margin = max(
@@ -109,7 +111,7 @@ def paired_gap(
         critical_t(own.degrees, min(comparisons, _NOISY_CELLS), sides) * math.sqrt(own.variance),
     )
     deviation = math.sqrt(spread.variance)
-    return Gap(mean, margin / math.sqrt(len(gaps)), len(gaps), deviation, comparisons)
+    return Gap(mean, margin / math.sqrt(len(gaps)), len(gaps), deviation, comparisons, min(gaps))
 
 
 def variance_of(sets: Sequence[Sequence[float]]) -> Variance:

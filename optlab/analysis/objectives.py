@@ -1,36 +1,109 @@
-"""How each objective orders cells, and says who won and by how much."""
+"""What `recommend` can rank by: how each objective orders cells, and words its result."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
 from optlab.analysis.intervals import BySeed
-from optlab.analysis.target import log_seconds_by_seed
-from optlab.analysis.units import as_bytes, as_gap, as_loss, as_seconds
+from optlab.analysis.rows import figure_key
+from optlab.analysis.target import Target, log_seconds_by_seed
+from optlab.analysis.units import as_bytes, as_gap, as_loss, as_ratio, as_seconds, counted
+from optlab.errors import InputError, suggest
 
-MEMORY_TIE = 0.01
+OBJECTIVES = ("time", "loss", "throughput", "memory")
+SAME_MEMORY = 0.01
+_HIGHER = """
+    accuracy acc auc auroc auprc ap bleu dice em exact f1 iou map mcc miou mrr ndcg pearson
+    precision psnr r2 recall reward rouge rougel spearman ssim"""
+_LOWER = """
+    bpb bpc brier bytes cer ece err error fid latency loss mae mape mse nll perplexity ppl rmse
+    seconds wer"""
 
 
 @dataclass(frozen=True)
+class Metric:
+    """A workload's metric, or a technique's figure, as an objective."""
+
+    name: str
+    higher_is_better: bool
+
+    @property
+    def sign(self) -> int:
+        """Multiplied by it, lower values are better."""
+        return -1 if self.higher_is_better else 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Ranking:
     """How one objective orders cells. Lower scores are better."""
 
     score: Callable[[Row], float]
-    by_seed: Callable[[Entry], BySeed]
-    floor: float
-    """A lead below this is a tie."""
-    pooled: bool
+    min_effect: Callable[[Row], float]
+    """The smallest lead in score that matters, given the winner's row."""
     won: Callable[[Row], str]
     behind: Callable[[Row, Row], str]
+    by_seed: Callable[[Entry], BySeed] | None = None
+    """Each seed's score. None where the seeds do not scatter."""
+    timed: bool = False
+    """Scores are log times, so they share the machine's noise."""
+
+
+def metrics_of(group: Group) -> list[str]:
+    return list(dict.fromkeys(k for e in group.ok for s in e.samples for k in s.extras))
+
+
+def metric_name(objective: str) -> str:
+    return re.sub("^(max|min):", "", objective)
+
+
+def read_metric(objective: str, group: Group) -> Metric:
+    """`accuracy`; or with its direction, `max:accuracy` or `min:error`."""
+    typed = metric_name(objective)
+    known = {key: name for name in metrics_of(group) for key in (figure_key(name), name)}
+    name = known.get(typed) or known.get(typed.removeprefix("val_"))
+    if name is None:
+        hint = suggest(typed, [*OBJECTIVES, *metrics_of(group)])
+        raise InputError(f"--objective: no cell has a metric '{typed}'. {hint}")
+    if typed != objective:
+        return Metric(name, objective.startswith("max:"))
+    words = set(re.findall(r"[a-z]+\d*", name.lower()) + re.findall("[a-z]+", name.lower()))
+    named = {up for up, names in ((True, _HIGHER), (False, _LOWER)) if words & {*names.split()}}
+    if len(named) != 1 or words & {"neg", "negative", "minus", "inverse"}:
+        named = _directions_in_training(name, group)
+    if len(named) != 1:
+        raise InputError(
+            f"--objective: neither its name nor its curves show whether a higher '{name}' is "
+            f"better. Write max:{name} or min:{name}."
+        )
+    return Metric(name, named.pop())
+
+
+def _directions_in_training(name: str, group: Group) -> set[bool]:
+    """Whether the metric rose, for each cell whose loss fell."""
+    bands = [(entry.band("val_loss"), entry.band(f"val_{name}")) for entry in group.ok]
+    return {
+        bool(metric.mean[-1] > metric.mean[0])
+        for loss, metric in bands
+        if loss and metric and loss.mean[-1] < loss.mean[0] and metric.mean[-1] != metric.mean[0]
+    }
 
 
 def _log(value: float) -> float:
     return math.log(max(value, 1e-12))
 
 
-def _by_time(group: Group, target: float) -> Ranking:
+def by_time(group: Group, target: Target) -> Ranking:
+    def won(row: Row) -> str:
+        text = (
+            f"reaches a loss of {as_loss(row['target_loss'])} soonest: "
+            f"{as_seconds(row['seconds_to_target'])}, at step {row['steps_to_target']:,}"
+        )
+        ratio = None if row["cell"] == group.baseline.id else row["time_to_target_ratio"]
+        return f"{text}, {as_ratio(ratio)} the baseline's time" if ratio else text
+
     def behind(row: Row, best: Row) -> str:
         seconds, least = row["seconds_to_target"], best["seconds_to_target"]
         return f"takes {as_seconds(seconds)} to reach the target, against {as_seconds(least)}"
@@ -38,24 +111,20 @@ def _by_time(group: Group, target: float) -> Ranking:
     return Ranking(
         score=lambda row: _log(row["seconds_to_target"]),
         by_seed=lambda entry: log_seconds_by_seed(entry, target),
-        floor=group.speed_floor,
-        pooled=True,
-        won=lambda row: (
-            f"reaches a loss of {as_loss(target)} soonest: "
-            f"{as_seconds(row['seconds_to_target'])}, at step {row['steps_to_target']:,}"
-        ),
+        min_effect=lambda best: group.min_effect.log_speed,
+        timed=True,
+        won=won,
         behind=behind,
     )
 
 
-def by_steps(group: Group, target: float) -> Ranking:
+def by_steps() -> Ranking:
     return Ranking(
         score=lambda row: row["steps_to_target"],
-        by_seed=lambda entry: {},
-        floor=0,
-        pooled=False,
+        min_effect=lambda best: 0,
         won=lambda row: (
-            f"reaches a loss of {as_loss(target)} first, at step {row['steps_to_target']:,}"
+            f"reaches a loss of {as_loss(row['target_loss'])} first, "
+            f"at step {row['steps_to_target']:,}"
         ),
         behind=lambda row, best: (
             f"takes {row['steps_to_target']:,} steps, against {best['steps_to_target']:,}"
@@ -63,45 +132,63 @@ def by_steps(group: Group, target: float) -> Ranking:
     )
 
 
-def _by_loss(group: Group, target: float) -> Ranking:
+def by_loss(group: Group) -> Ranking:
+    def behind(row: Row, best: Row) -> str:
+        gap = as_gap(row["val_loss"] - best["val_loss"], best["val_loss"])
+        return f"ends at {as_loss(row['val_loss'])} ({gap})"
+
     return Ranking(
         score=lambda row: row["val_loss"],
         by_seed=lambda entry: entry.losses,
-        floor=group.min_effect.loss,
-        pooled=False,
-        won=lambda row: f"ends at the lowest loss: {as_loss(row['val_loss'])}",
-        behind=lambda row, best: (
-            f"ends at {as_loss(row['val_loss'])} ({as_gap(row['val_loss'] - best['val_loss'])})"
-        ),
+        min_effect=lambda best: group.min_effect.for_loss(best["val_loss"]),
+        won=lambda row: f"ends at the lowest loss{_after(group, row)}: {as_loss(row['val_loss'])}",
+        behind=behind,
     )
 
 
-def _by_throughput(group: Group, target: float) -> Ranking:
+def by_metric(group: Group, metric: Metric) -> Ranking:
+    key, best_word = figure_key(metric.name), "highest" if metric.higher_is_better else "lowest"
+
+    def by_seed(entry: Entry) -> BySeed:
+        values = {sample.seed: sample.extras.get(metric.name) for sample in entry.samples}
+        return {seed: metric.sign * value for seed, value in values.items() if value is not None}
+
+    return Ranking(
+        score=lambda row: metric.sign * row[key],
+        by_seed=by_seed,
+        min_effect=lambda best: group.min_effect.for_metric(best[key]),
+        won=lambda row: f"has the {best_word} {metric.name}{_after(group, row)}: {row[key]:.4g}",
+        behind=lambda row, best: f"its {metric.name} is {row[key]:.4g}, against {best[key]:.4g}",
+    )
+
+
+def _after(group: Group, row: Row) -> str:
+    if group.equal_seconds:
+        return f" in equal time ({as_seconds(group.equal_seconds)})"
+    return f" after {counted(row['steps'], 'step')}" if row["steps"] else ""
+
+
+def by_throughput(group: Group) -> Ranking:
     def seconds(row: Row) -> float:
-        """Per sample, since a step on several ranks takes more of them."""
+        """Per sample, since cells may differ in batch size and in ranks."""
         return 1 / row["samples_per_second"] if row["samples_per_second"] else row["step_seconds"]
 
     return Ranking(
         score=lambda row: _log(seconds(row)),
         by_seed=lambda entry: entry.log_times,
-        floor=group.speed_floor,
-        pooled=True,
+        min_effect=lambda best: group.min_effect.log_speed,
+        timed=True,
         won=lambda row: f"is the fastest: {as_seconds(row['step_seconds'])} a step",
         behind=lambda row, best: f"takes {seconds(row) / seconds(best):.2f} times as long",
     )
 
 
-def _by_memory(group: Group, target: float) -> Ranking:
+def by_memory() -> Ranking:
     return Ranking(
         score=lambda row: _log(row["peak_bytes"]),
-        by_seed=lambda entry: {},
-        floor=math.log1p(MEMORY_TIE),
-        pooled=False,
+        min_effect=lambda best: math.log1p(SAME_MEMORY),
         won=lambda row: f"needs the least memory: {as_bytes(row['peak_bytes'])} at its peak",
         behind=lambda row, best: (
             f"needs {as_bytes(row['peak_bytes'])}, against {as_bytes(best['peak_bytes'])}"
         ),
     )
-
-
-SCALES = {"time": _by_time, "loss": _by_loss, "throughput": _by_throughput, "memory": _by_memory}

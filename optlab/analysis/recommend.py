@@ -1,127 +1,245 @@
-"""Which cell to use: the winner within a budget, its ties, and why each other cell lost."""
+"""Which cell to use: the winner within a memory budget, and whether that answer is decided."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from optlab.analysis import objectives
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
-from optlab.analysis.intervals import paired_gap, pooled_variance
-from optlab.analysis.objectives import SCALES, Ranking, by_steps
-from optlab.analysis.target import default_target, reach
-from optlab.analysis.units import as_bytes, as_loss, listing
-
-Objective = Literal["time", "loss", "throughput", "memory"]
+from optlab.analysis.next_run import next_command
+from optlab.analysis.objectives import OBJECTIVES, Metric, Ranking, read_metric
+from optlab.analysis.rows import TARGET_KEYS, figure_key, on_seeds, shared_seeds
+from optlab.analysis.standings import Standing, never_reached, standings, standings_by_time
+from optlab.analysis.target import Target, default_target, reach
+from optlab.analysis.units import as_bytes, as_loss, counted, listing
 
 
 @dataclass(kw_only=True)
 class Recommendation:
     group: Group
-    objective: Objective
+    objective: str
+    """One of OBJECTIVES, or the name of a metric."""
     memory_bytes: int | None
-    target_loss: float | None = None
+    metric: Metric | None = None
+    target: Target | None = None
     winner: Entry | None = None
-    ties: list[Entry] = field(default_factory=list)
-    lost: dict[Entry, str] = field(default_factory=dict)
-    """The other cells, the runners-up first, each with why it lost."""
-    near_misses: list[Entry] = field(default_factory=list)
-    """Cells that missed the target, though their final loss cannot be told from the winner's."""
+    standings: dict[Entry, Standing] = field(default_factory=dict)
+    """Every other cell, the runners-up first."""
+    decided: bool = False
+    next: str | None = None
+    """The command that would decide."""
+    stop_step: int | None = None
+    """Where to stop a winner that is past its best by the end."""
     verdict: str = ""
     notes: list[str] = field(default_factory=list)
     _rows: dict[Entry, Row] = field(default_factory=dict)
 
-    def row(self, entry: Entry) -> Row:
-        """A cell's row, for this recommendation's target."""
-        if entry not in self._rows:
-            same = self.target_loss in (None, self.group.target_loss)
-            self._rows[entry] = entry.row if same else entry.row | reach(entry, self.target_loss)
-        return self._rows[entry]
+    @property
+    def target_loss(self) -> float | None:
+        return self.target.loss if self.target else None
 
     @property
-    def tie_sentence(self) -> str | None:
-        openings = {
-            "Too close to call against it": self.ties,
-            "Short of the target, but not clearly worse in loss": self.near_misses,
-        }
-        named = {start: listing(e.label for e in cells) for start, cells in openings.items()}
-        return " ".join(f"{start}: {labels}." for start, labels in named.items() if labels) or None
+    def ties(self) -> list[Entry]:
+        """The cells that cannot be told from the winner."""
+        return [entry for entry, standing in self.standings.items() if standing.close]
+
+    @property
+    def open(self) -> dict[Entry, str]:
+        """The cells that could still win, each with why."""
+        return {entry: s.why for entry, s in self.standings.items() if s.remedy}
+
+    @property
+    def lost(self) -> dict[Entry, str]:
+        return {entry: s.why for entry, s in self.standings.items() if not (s.close or s.remedy)}
+
+    def row(self, entry: Entry) -> Row:
+        """A cell's row, for this recommendation's target."""
+        if self.target is None or not entry.samples:
+            return entry.row
+        return entry.row | (self._rows.get(entry) or self.group.reach(entry, self.target))
 
 
 def recommend(
     group: Group,
-    objective: Objective = "time",
+    objective: str = "time",
     memory_bytes: int | None = None,
     target_loss: float | None = None,
 ) -> Recommendation:
-    """Without a loss to reach, as in inference, the objective `time` means `throughput`."""
-    if objective == "time" and target_loss is None and not any(e.losses for e in group.ok):
-        objective = "throughput"
+    """Rank a group's cells on the seeds that they share.
+
+    Unless a target is given, the objective `time` means `loss` under equal time, and
+    `throughput` where there is no loss, as in inference.
+    """
+    if objective == "time" and target_loss is None:
+        if not any(entry.losses for entry in group.ok):
+            objective = "throughput"
+        elif group.equal_seconds:
+            objective = "loss"
     advice = Recommendation(group=group, objective=objective, memory_bytes=memory_bytes)
-    out: dict[Entry, str] = {}
+    if objective not in OBJECTIVES:
+        advice.metric = read_metric(objective, group)
+        advice.objective = advice.metric.name
+    out: dict[Entry, Standing] = {}
 
     def keep(cells: list[Entry], fault: Callable[[Entry], str | None]) -> list[Entry]:
-        out.update({entry: why for entry in cells if (why := fault(entry))})
+        out.update({entry: Standing(why) for entry in cells if (why := fault(entry))})
         return [entry for entry in cells if entry not in out]
 
     ok = keep(group.entries, _failure)
     fitting = keep(ok, lambda entry: _over_budget(entry, memory_bytes))
-    timed = [entry for entry in fitting if not group.why_untimed(entry)]
-    if objective == "time" and target_loss is None:
-        target_loss = default_target(timed or fitting, group.min_effect.loss)
-    advice.target_loss = target_loss
-    cells = keep(fitting, lambda entry: _short_of_target(advice, entry))
-    missed = [entry for entry in timed if entry in out and entry.losses]
-
-    if objective == "time" and cells and all(map(group.why_untimed, cells)):
+    waiting = {e: Standing(_why_waiting(e), remedy="seeds") for e in _waiting(group, fitting)}
+    cells = [entry for entry in fitting if entry.comparable]
+    timed = [entry for entry in cells if not group.why_untimed(entry)]
+    if target_loss is not None:
+        advice.target = Target(target_loss)
+    elif objective == "time" and not advice.metric:
+        advice.target = default_target(group.baseline, timed or cells)
+    reaching = (e for e in timed if advice.row(e)["steps_to_target"] is not None)
+    by_steps = _by_time(advice) and not any(reaching)
+    by_steps = by_steps and any(advice.row(e)["steps_to_target"] is not None for e in cells)
+    if by_steps:
         advice.notes.append("No cell that reaches the target has a ranked speed, so steps decide.")
-        scale = by_steps(group, target_loss or 0.0)
     else:
-        cells = keep(cells, lambda entry: _unmeasured(group, objective, entry))
-        scale = SCALES[objective](group, target_loss or 0.0)
-    if cells:
-        _rank(advice, cells, scale)
-        if objective == "time" and any(advice.row(e)["steps_to_target"] == 0 for e in cells):
-            advice.verdict += (
-                " The untrained model already meets that target, so this ranks nothing: train for "
-                "longer, or set a lower --target-loss."
-            )
-        advice.near_misses = _tied_in_loss(advice, missed, len(fitting) - 1)
-    else:
-        advice.verdict = _no_winner(advice, ok, fitting)
+        cells = keep(cells, lambda entry: _unmeasured(advice, entry))
+
+    best = _rank_on_shared_seeds(advice, cells, by_steps) if cells else None
+    advice.standings |= waiting
     order = sorted(out, key=lambda e: (not e.ok, e.row["val_loss"] is None, e.row["val_loss"]))
-    advice.lost |= {entry: out[entry] for entry in order}
+    advice.standings |= {entry: out[entry] for entry in order}
+    advice.decided = best is not None and not advice.open
+    if advice.open:
+        advice.next = next_command(group, advice.winner, advice.standings)
+    if best is None:
+        advice.verdict = _no_winner(advice, ok, fitting)
+        return advice
+    opening = f"within {as_bytes(memory_bytes)}, " if memory_bytes else ""
+    opening = f"Not decided. So far, {opening}" if advice.open else opening.replace("w", "W", 1)
+    advice.verdict = f"{opening}{best.label} {_ranking(advice, by_steps).won(best.row)}."
+    if _by_time(advice) and best.row["steps_to_target"] == 0:
+        advice.decided = False
+        advice.verdict += (
+            " The untrained model already meets that target, so this ranks nothing: train for "
+            "longer, or set a lower --target-loss."
+        )
+    else:
+        _check_past_best(advice, best)
     return advice
 
 
-def _rank(advice: Recommendation, cells: list[Entry], scale: Ranking) -> None:
-    def order(entry: Entry) -> tuple[float, float]:
-        return scale.score(advice.row(entry)), entry.row["val_loss"] or 0.0
-
-    winner, *others = sorted(cells, key=order)
-    best = advice.row(winner)
-    values = {entry: scale.by_seed(entry) for entry in cells}
-    pooled = pooled_variance(list(values.values())) if scale.pooled else None
-    for entry in others:
-        row = advice.row(entry)
-        gap = paired_gap(values[entry], values[winner], len(others), pooled)
-        lead = scale.score(row) - scale.score(best)
-        unsure = gap is not None and gap.margin is not None and lead <= gap.margin
-        if lead == 0 or lead < scale.floor or unsure:
-            advice.ties.append(entry)
-        else:
-            advice.lost[entry] = scale.behind(row, best)
-    budget = advice.memory_bytes
-    within = f"Within {as_bytes(budget)}, " if budget else ""
-    advice.winner, advice.verdict = winner, f"{within}{winner.label} {scale.won(best)}."
+def _by_time(advice: Recommendation) -> bool:
+    return advice.objective == "time" and advice.metric is None
 
 
-def _tied_in_loss(advice: Recommendation, cells: list[Entry], comparisons: int) -> list[Entry]:
-    best, floor = advice.winner.losses if advice.winner else {}, advice.group.min_effect.loss
-    gaps = {entry: paired_gap(entry.losses, best, comparisons) for entry in cells}
-    tied = [entry for entry, gap in gaps.items() if gap and gap.call(floor) == "tie"]
-    return sorted(tied, key=lambda entry: entry.row["val_loss"])
+def _ranking(advice: Recommendation, by_steps: bool) -> Ranking:
+    if advice.metric:
+        return objectives.by_metric(advice.group, advice.metric)
+    if advice.objective == "memory":
+        return objectives.by_memory()
+    if advice.objective == "loss":
+        return objectives.by_loss(advice.group)
+    if advice.objective == "throughput":
+        return objectives.by_throughput(advice.group)
+    assert advice.target
+    return objectives.by_steps() if by_steps else objectives.by_time(advice.group, advice.target)
+
+
+def _rank_on_shared_seeds(
+    advice: Recommendation, cells: list[Entry], by_steps: bool
+) -> Entry | None:
+    """Fill in the winner and the standings, and return the winner on the seeds that chose it.
+
+    Cells that are short of seeds are judged first. If none of them wins, the others are ranked
+    again without them, on more seeds.
+    """
+    limit = set(advice.target.by_seed) if advice.target and advice.target.by_seed else None
+    seeds = shared_seeds(cells, limit)
+    for entry in cells:
+        if not seeds <= entry.seeds:
+            why = "shares no seed with the cells that were ranked"
+            advice.standings[entry] = Standing(why, remedy="seeds")
+    cells = [entry for entry in cells if seeds <= entry.seeds]
+    while True:
+        best = _rank(advice, cells, seeds, by_steps)
+        fuller = [entry for entry in cells if len(entry.seeds) > len(seeds)]
+        more = shared_seeds(fuller, limit)
+        if len(fuller) < 2 or not more > seeds or (best and advice.winner not in fuller):
+            break
+        cells, seeds = [entry for entry in fuller if more <= entry.seeds], more
+    if fuller and len(cells) > 1:
+        advice.notes.append(
+            f"Ranked on the {counted(len(seeds), 'seed')} that the cells share, so the other "
+            f"seeds of {listing(entry.label for entry in fuller)} are left out."
+        )
+    return best
+
+
+def _rank(
+    advice: Recommendation, cells: list[Entry], seeds: set[int | None], by_steps: bool
+) -> Entry | None:
+    group, target, ranking = advice.group, advice.target, _ranking(advice, by_steps)
+    whole: dict[Entry, Entry] = {}
+    for entry in cells:
+        view = on_seeds(entry, seeds)
+        if target and (view is not entry or target != group.target):
+            view = replace(view, row=view.row | group.reach(view, target))
+        advice._rows[entry] = {key: view.row[key] for key in TARGET_KEYS}
+        whole[view] = entry
+    missed = [view for view in whole if target and view.row["steps_to_target"] is None]
+    missed.sort(key=lambda view: (view.row["val_loss"] is None, view.row["val_loss"]))
+    found = {view: Standing(never_reached(view)) for view in missed}
+    best, *others = sorted(
+        (view for view in whole if view not in found),
+        key=lambda view: (ranking.score(view.row), view.row["val_loss"] or 0.0),
+    ) or [None]
+    ranked = [view for view in others if view]
+    if best and _by_time(advice) and not by_steps:
+        found = standings_by_time(group, ranking, best, ranked, missed)
+    elif best:
+        found = standings(group, ranking, best, ranked) | found
+    advice.winner = whole[best] if best else None
+    earlier = {entry: s for entry, s in advice.standings.items() if entry not in set(cells)}
+    advice.standings = {whole[view]: standing for view, standing in found.items()} | earlier
+    return best
+
+
+def _check_past_best(advice: Recommendation, winner: Entry) -> None:
+    """Say if the winner ends clearly worse than it was earlier, and choose where to stop."""
+    metric, min_effect = advice.metric, advice.group.min_effect
+    name, sign = (metric.name, metric.sign) if metric else ("loss", 1)
+    band = winner.band(f"val_{name}")
+    if band is None or not np.isfinite(band.mean[-1:]).any():
+        return
+    index = int(np.nanargmin(sign * band.mean))
+    best, last, step = float(band.mean[index]), float(band.mean[-1]), int(band.steps[index])
+    effect = min_effect.for_metric if metric else min_effect.for_loss
+    write = (lambda value: f"{value:.4g}") if metric else as_loss
+    if abs(last - best) > effect(best):
+        advice.stop_step = step or None
+        advice.verdict += (
+            f" It is past its best by the end: its {name} goes from {write(best)} at step "
+            f"{step:,} to {write(last)}"
+            + (f", so stop at step {step:,}." if step else ", so training does it harm.")
+        )
+    if advice.objective == "loss" and not metric:
+        earlier = [e for e in advice.lost if e.comparable and e.row["best_step"]]
+        earlier = [e for e in earlier if e.seeds == winner.seeds and e in advice._rows]
+        if lower := [e.label for e in earlier if e.row["best_val_loss"] < best - effect(best)]:
+            advice.notes.append(
+                f"Final losses are ranked. Stopped at their best_step, these are lower than the "
+                f"winner ever is: {listing(lower)}."
+            )
+
+
+def _waiting(group: Group, fitting: list[Entry]) -> list[Entry]:
+    return [*group.not_run, *(entry for entry in fitting if not entry.comparable)]
+
+
+def _why_waiting(entry: Entry) -> str:
+    if entry.samples:
+        return f"ran before {listing(entry.changed_inputs)} changed, so it is not ranked"
+    return "has not run yet"
 
 
 def _failure(entry: Entry) -> str | None:
@@ -137,22 +255,20 @@ def _over_budget(entry: Entry, budget: int | None) -> str | None:
     return f"needs {as_bytes(peak)}, which is {as_bytes(peak - budget)} over the budget"
 
 
-def _short_of_target(advice: Recommendation, entry: Entry) -> str | None:
-    if advice.target_loss is None or advice.row(entry)["steps_to_target"] is not None:
-        return None
-    band = entry.band("val_loss")
-    if band is None or np.isnan(band.mean).all():
-        return "has no validation loss"
-    best = float(np.nanmin(band.mean))
-    return f"never reached {as_loss(advice.target_loss)}; its best loss was {as_loss(best)}"
-
-
-def _unmeasured(group: Group, objective: Objective, entry: Entry) -> str | None:
-    if objective == "loss":
-        return "has no validation loss" if entry.row["val_loss"] is None else None
-    if objective == "memory":
+def _unmeasured(advice: Recommendation, entry: Entry) -> str | None:
+    group, metric = advice.group, advice.metric
+    if metric:
+        if any(sample.extras.get(metric.name) is None for sample in entry.samples):
+            return f"has no {figure_key(metric.name)}"
+    elif advice.objective == "memory":
         return None if entry.row["peak_bytes"] else "its peak memory was not measured"
-    return group.why_untimed(entry)
+    elif advice.objective != "throughput" and len(entry.losses) < len(entry.samples):
+        return "has no validation loss"
+    elif advice.objective != "loss":
+        return group.why_untimed(entry)
+    if group.equal_seconds and entry.hardware != group.hardware:
+        return f"it ran on {entry.hardware}, so its time was not equal"
+    return None
 
 
 def _no_winner(advice: Recommendation, ok: list[Entry], fitting: list[Entry]) -> str:
@@ -164,6 +280,6 @@ def _no_winner(advice: Recommendation, ok: list[Entry], fitting: list[Entry]) ->
         needs = least and f" The least is {as_bytes(least.row['peak_bytes'])}, for {least.label}."
         return f"Nothing fits in {as_bytes(advice.memory_bytes)}.{needs or ''}"
     cell = "No cell that fits" if advice.memory_bytes else "No cell"
-    if advice.target_loss is not None and all(_short_of_target(advice, e) for e in fitting):
-        return f"{cell} reaches a loss of {as_loss(advice.target_loss)}."
+    if advice.target and all(advice.row(entry)["steps_to_target"] is None for entry in fitting):
+        return f"{cell} reaches a loss of {as_loss(advice.target.loss)}."
     return f"{cell} can be ranked by {advice.objective}."

@@ -1,9 +1,12 @@
 """The row of a cell or a trial, before any comparison with others."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import replace
 from statistics import fmean, geometric_mean, mean
 from typing import Any
+
+import numpy as np
 
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.intervals import variance_of
@@ -11,12 +14,17 @@ from optlab.analysis.sample import MEMORY_KEYS, Sample
 from optlab.catalog import AXES, SETTING_AXES
 
 PHASES = ("data", "forward", "backward", "optimizer")
-TARGET_KEYS = ("target_loss", "steps_to_target", "samples_to_target", "seconds_to_target")
+TARGET_KEYS = (
+    *("target_loss", "steps_to_target", "samples_to_target", "seconds_to_target"),
+    "time_to_target_ratio",
+)
 KEYS = (
     *("label", "workload", *AXES, *SETTING_AXES, "status", "reason", "seeds", "lr", "tuned"),
     *("val_loss", "val_loss_std", "loss_vs_baseline", "loss_gap", "loss_gap_low", "loss_gap_high"),
+    *("loss_call", "loss_seeds_needed", "best_val_loss", "best_step"),
     *("step_seconds", "train_seconds", "samples_per_second", "tokens_per_second", "emulated"),
     *("speed_vs_baseline", "speedup", "speedup_low", "speedup_high"),
+    *("speed_call", "speed_seeds_needed"),
     *(f"{phase}_share" for phase in PHASES),
     *TARGET_KEYS,
     *("compile_payoff_steps", "scaling_efficiency"),
@@ -52,6 +60,27 @@ def trial_row(entry: Entry, sample: Sample) -> Row:
     return row | _footprint([sample]) | _figures([sample]) | _outcome(entry, [sample])
 
 
+def on_seeds(entry: Entry, seeds: Set[int | None]) -> Entry:
+    """The cell as it would be with only these of its seeds."""
+    samples = [sample for sample in entry.samples if sample.seed in seeds]
+    if len(samples) == len(entry.samples):
+        return entry
+    return replace(entry, samples=samples, row=entry.row | _outcome(entry, samples) | _figures(samples))
+
+
+def shared_seeds(cells: Sequence[Entry], within: Set[int | None] | None = None) -> set[int | None]:
+    """The seeds that the cells have in common, passing over a cell that would leave none."""
+    seeds = set(within or (cells[0].seeds if cells else ()))
+    for entry in cells:
+        seeds = seeds & entry.seeds or seeds
+    return seeds
+
+
+def figure_key(name: str) -> str:
+    """The row key of a workload's metric or a technique's figure."""
+    return f"metric_{name}" if name in _TAKEN else name
+
+
 def _naming(entry: Entry) -> Row:
     return (
         dict.fromkeys(KEYS)
@@ -72,11 +101,24 @@ def _outcome(entry: Entry, samples: Sequence[Sample]) -> Row:
 
     return {
         "val_loss": _mean(s.val_loss for s in samples),
+        **_best(replace(entry, samples=list(samples))),
         "step_seconds": seconds,
         "train_seconds": seconds * entry.cell.train.steps if seconds and entry.cell else None,
         "samples_per_second": per_second(s.samples_per_step for s in samples),
         "tokens_per_second": per_second(s.tokens_per_step for s in samples),
     } | {f"{phase}_share": _mean(s.shares.get(phase) for s in samples) for phase in PHASES}
+
+
+def _best(entry: Entry) -> Row:
+    """The evaluation at which the mean over seeds is lowest."""
+    band = entry.band("val_loss")
+    if band is None or np.isnan(band.mean).all():
+        return {"best_val_loss": None, "best_step": None}
+    index = int(np.nanargmin(band.mean))
+    last = _mean(s.val_loss for s in entry.samples) if index == len(band.mean) - 1 else None
+    # The final loss itself, since a mean taken in another order may differ in its last digit.
+    loss = last if last and math.isclose(last, band.mean[index]) else float(band.mean[index])
+    return {"best_val_loss": loss, "best_step": int(band.steps[index])}
 
 
 def _footprint(samples: Sequence[Sample]) -> Row:
@@ -89,7 +131,7 @@ def _footprint(samples: Sequence[Sample]) -> Row:
 
 def _figures(samples: Sequence[Sample]) -> Row:
     return {
-        f"metric_{key}" if key in _TAKEN else key: _mean(s.extras.get(key) for s in samples)
+        figure_key(key): _mean(s.extras.get(key) for s in samples)
         for key in dict.fromkeys(key for sample in samples for key in sample.extras)
     }
 

@@ -88,7 +88,7 @@ class Sample:
     extras: dict[str, Any] = field(default_factory=dict)
     """The figures and metrics that only some cells have."""
     curves: dict[str, Curve] = field(default_factory=dict)
-    """val_loss and a thinned train_loss; or every curve, whole, where that was asked for."""
+    """The validation curves and a thinned train_loss; on request, every curve in full."""
     evidence: tuple[tuple[str, str, str, bool], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -100,7 +100,7 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
     curves = {
         name: Curve.of(series.steps, series.values)
         for name, series in result.curves.items()
-        if whole_curves or name == "val_loss"
+        if whole_curves or name.startswith("val_")
     }
     if "val_loss" not in curves and result.val_loss is not None:
         curves["val_loss"] = Curve.of([result.trial.cell.train.steps], [result.val_loss])

@@ -75,12 +75,17 @@ def as_seconds(seconds: float) -> str:
     return f"{digits(seconds * 1e6)} us"
 
 
-def as_loss(loss: float, sign: str = "") -> str:
-    return format(loss, f"{sign}.3f" if loss == 0 or 0.01 <= abs(loss) < 1e4 else f"{sign}.3g")
+def as_loss(loss: float) -> str:
+    return format(loss, ".3f" if loss == 0 or 0.1 <= abs(loss) < 1e4 else "#.3g")
 
 
-def as_gap(gap: float) -> str:
-    return format(gap, "+z.3f" if abs(gap) < 1e4 else "+.3g")
+def as_gap(gap: float, loss: float = 1.0) -> str:
+    """A difference from `loss`, with enough digits to show at that scale."""
+    return format(gap, "+z.3f" if abs(gap) < 1e4 and abs(loss) >= 0.2 else "+z.3g")
+
+
+def as_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x" if 0.1 <= ratio < 100 else f"{digits(ratio)}x"
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:
