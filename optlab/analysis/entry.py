@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Entry:
     tuning: Tuning | None = None
     run: RunRecord | None = None
     """The latest run that asked for it."""
+    run_path: Path | None = None
     changed_inputs: list[str] = field(default_factory=list)
     """Files that it read, and that later trials of its group found changed."""
     replaces: list[Cell] = field(default_factory=list)

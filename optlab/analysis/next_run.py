@@ -10,7 +10,6 @@ from optlab.analysis.entry import Entry
 from optlab.analysis.group import Group
 from optlab.analysis.standings import FEWEST_SEEDS, Standing
 from optlab.analysis.target import compile_seconds, seconds_at
-from optlab.store.folder import ResultFolder
 
 _FINER = 5
 """How many evaluations replace each one, where they were too far apart."""
@@ -42,8 +41,7 @@ def next_command(
     commands = {}
     # The latest run gives a folder its baseline, so the baseline's run comes last.
     for entry in sorted(cells, key=lambda entry: entry.run is group.baseline.run):
-        if entry.run and entry.cell:
-            record = ResultFolder(Path(entry.source)).run_path(entry.run)
+        if entry.run and entry.cell and (record := entry.run_path):
             more = [f"seeds=[{','.join(map(str, seeds))}]"] * (set(seeds) != set(entry.run.seeds))
             out = f"{Path(entry.source).resolve()}-again" if repeat else _as_argument(entry.source)
             words = [_as_argument(record), *overrides, *more, "--out", out]

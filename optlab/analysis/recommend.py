@@ -7,6 +7,7 @@ import numpy as np
 
 from optlab.analysis import objectives
 from optlab.analysis.entry import Entry, Row
+from optlab.analysis.fitting import needed_bytes, over_budget
 from optlab.analysis.group import Group
 from optlab.analysis.next_run import next_command
 from optlab.analysis.objectives import OBJECTIVES, Metric, Ranking, read_metric
@@ -54,6 +55,12 @@ class Recommendation:
     def lost(self) -> dict[Entry, str]:
         return {entry: s.why for entry, s in self.standings.items() if not (s.close or s.remedy)}
 
+    @property
+    def contenders(self) -> list[Entry]:
+        """The winner, and the cells with results that have not lost to it."""
+        rest = (e for e, s in self.standings.items() if (s.close or s.remedy) and e.samples)
+        return [*filter(None, [self.winner]), *rest]
+
     def row(self, entry: Entry) -> Row:
         """A cell's row, for this recommendation's target."""
         if self.target is None or not entry.samples:
@@ -88,7 +95,7 @@ def recommend(
         return [entry for entry in cells if entry not in out]
 
     ok = keep(group.entries, _failure)
-    fitting = keep(ok, lambda entry: _over_budget(entry, memory_bytes))
+    fitting = keep(ok, lambda entry: over_budget(entry.row, memory_bytes))
     waiting = {e: Standing(_why_waiting(e), remedy="seeds") for e in _waiting(group, fitting)}
     cells = [entry for entry in fitting if entry.comparable]
     timed = [entry for entry in cells if not group.why_untimed(entry)]
@@ -246,15 +253,6 @@ def _failure(entry: Entry) -> str | None:
     return None if entry.ok else ": ".join(filter(None, [entry.status, entry.reason]))
 
 
-def _over_budget(entry: Entry, budget: int | None) -> str | None:
-    peak = entry.row["peak_bytes"]
-    if budget is None or (peak is not None and peak <= budget):
-        return None
-    if peak is None:
-        return "its peak memory was not measured, so it may not fit"
-    return f"needs {as_bytes(peak)}, which is {as_bytes(peak - budget)} over the budget"
-
-
 def _unmeasured(advice: Recommendation, entry: Entry) -> str | None:
     group, metric = advice.group, advice.metric
     if metric:
@@ -275,9 +273,9 @@ def _no_winner(advice: Recommendation, ok: list[Entry], fitting: list[Entry]) ->
     if not ok:
         return "No cell is ok."
     if not fitting and advice.memory_bytes:
-        sized = [entry for entry in ok if entry.row["peak_bytes"] is not None]
-        least = min(sized, key=lambda entry: entry.row["peak_bytes"], default=None)
-        needs = least and f" The least is {as_bytes(least.row['peak_bytes'])}, for {least.label}."
+        sizes = {entry: size for entry in ok if (size := needed_bytes(entry.row)) is not None}
+        least = min(sizes, key=sizes.__getitem__, default=None)
+        needs = least and f" The least is {as_bytes(sizes[least])}, for {least.label}."
         return f"Nothing fits in {as_bytes(advice.memory_bytes)}.{needs or ''}"
     cell = "No cell that fits" if advice.memory_bytes else "No cell"
     if advice.target and all(advice.row(entry)["steps_to_target"] is None for entry in fitting):

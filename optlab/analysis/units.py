@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from optlab.catalog.option import has_decimal_comma, read_float
 from optlab.errors import InputError
+from optlab.schema.settings import Effect, read_effect
 
 _SIZE = re.compile(r"(.*?)(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE | re.DOTALL | re.ASCII)
 
@@ -48,6 +49,14 @@ def read_share(text: str, option: str) -> float:
     if share >= 1:
         raise InputError(f"{option}: '{text}' is ambiguous. Write {text}% or a share below 1.")
     return share
+
+
+def read_difference(text: str, option: str) -> Effect:
+    """`0.01`, or `0.5%` of the figure that it is compared with."""
+    try:
+        return read_effect(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
 
 
 def digits(value: float) -> str:

@@ -18,8 +18,8 @@ def compare(
         str, typer.Option(metavar="SHARE", help="In peak memory or optimizer state.")
     ] = "2%",
     max_loss_increase: Annotated[
-        str, typer.Option(metavar="LOSS", help="In the final validation loss.")
-    ] = "0.01",
+        str, typer.Option(metavar="LOSS", help="In the final validation loss: 0.5% or 0.01.")
+    ] = "0.5%",
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.TABLE,
 ) -> None:
     """Exit 1 if a cell regressed beyond both its threshold and the noise, or stopped being ok."""
@@ -27,14 +27,14 @@ def compare(
 
     from optlab.analysis import gate
     from optlab.analysis.comparison import read_comparison
-    from optlab.analysis.units import read_amount, read_share
+    from optlab.analysis.units import read_difference, read_share
     from optlab.report.gate import gate_as_data, print_gate
     from optlab.report.grid import warn
 
     limits = gate.Limits(
         slowdown=read_share(max_slowdown, "--max-slowdown"),
         memory_growth=read_share(max_memory_growth, "--max-memory-growth"),
-        loss_increase=read_amount(max_loss_increase, "--max-loss-increase"),
+        loss_increase=read_difference(max_loss_increase, "--max-loss-increase"),
     )
     outcome = gate.compare(read_comparison([old], warn), read_comparison([new], warn), limits)
     if not any(match.old.ok for match in outcome.matches):

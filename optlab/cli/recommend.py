@@ -3,7 +3,7 @@
 import json
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -16,13 +16,6 @@ class AdviceFormat(StrEnum):
     PYTHON = auto()
 
 
-class ObjectiveOption(StrEnum):
-    TIME = auto()
-    LOSS = auto()
-    THROUGHPUT = auto()
-    MEMORY = auto()
-
-
 def recommend(
     paths: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Result folders.")],
     memory: Annotated[
@@ -30,12 +23,16 @@ def recommend(
     ] = None,
     target_loss: Annotated[
         str | None,
-        typer.Option(metavar="L", help="By default the best loss that fits, plus min_effect."),
+        typer.Option(metavar="L", help="By default the baseline's final loss."),
     ] = None,
     objective: Annotated[
-        ObjectiveOption,
-        typer.Option(case_sensitive=False, help="`time` is time to the target loss."),
-    ] = ObjectiveOption.TIME,
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="time (to the target loss), loss, throughput, memory, or a metric such as "
+            "accuracy. max:NAME or min:NAME gives a metric's direction.",
+        ),
+    ] = "time",
     workload: Annotated[
         str | None, typer.Option(metavar="LABEL", help="One of several workloads.")
     ] = None,
@@ -44,11 +41,12 @@ def recommend(
         typer.Option(case_sensitive=False, help="`python` prints the winner's code alone."),
     ] = AdviceFormat.TABLE,
 ) -> None:
-    """Name the best cell within a memory budget, its ties, and the code that sets it up."""
+    """Name the best cell within a memory budget, whether that is decided, and its code."""
     from rich.console import Console
 
     from optlab.analysis import recommend as ranking
     from optlab.analysis.comparison import read_comparison
+    from optlab.analysis.objectives import OBJECTIVES, metric_name, metrics_of
     from optlab.analysis.units import read_amount, read_bytes
     from optlab.report.advice import advice_as_data, code_for, print_advice
     from optlab.report.grid import warn
@@ -65,11 +63,15 @@ def recommend(
             raise InputError(f"--workload: no results for '{workload}'. {suggest(workload, known)}")
         groups = [group for group in groups if group.baseline.names["workload"] == workload]
     groups = [group for group in groups if group.ok] or groups
-    aim = cast(ranking.Objective, objective.value)
-    answers = [ranking.recommend(group, aim, budget, target) for group in groups]
+    if objective.lower() in OBJECTIVES:
+        objective = objective.lower()
+    else:
+        groups = [group for group in groups if metric_name(objective) in metrics_of(group)] or groups
+    answers = [ranking.recommend(group, objective, budget, target) for group in groups]
 
     if format is AdviceFormat.JSON:
-        first, *others = [*map(advice_as_data, answers)] or [{"winner": None, "ties": []}]
+        nothing = {"winner": None, "ties": [], "decided": False, "open": [], "next": None}
+        first, *others = [*map(advice_as_data, answers)] or [nothing]
         typer.echo(json.dumps(first | {"other_groups": others}, indent=2))
     elif format is AdviceFormat.PYTHON:
         if len(answers) > 1:
@@ -77,6 +79,8 @@ def recommend(
         answers = answers[:1]
         if answers and (code := code_for(answers[0])):
             typer.echo(code.encode(), nl=False)
+            if not answers[0].decided:
+                warn(answers[0].verdict)
         elif answers:
             warn(f"There is no code to print. {answers[0].verdict}")
     else:

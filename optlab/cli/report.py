@@ -46,7 +46,7 @@ def report(
     ] = None,
     target_loss: Annotated[
         str | None,
-        typer.Option(metavar="L", help="By default the best final loss, plus min_effect."),
+        typer.Option(metavar="L", help="By default the baseline's final loss."),
     ] = None,
 ) -> None:
     """Show stored results as a table, a page or data."""

@@ -20,6 +20,7 @@ from optlab.config.document import Document, parse_document, read_document
 from optlab.config.exclusions import Exclusion, read_exclusions
 from optlab.config.limits import MAX_CELLS, MAX_TRIALS
 from optlab.config.overrides import apply_override
+from optlab.config.recorded import read_recorded_suite
 from optlab.config.records import Settings, read_record
 from optlab.config.training import SettingValues, check_measure, read_training
 from optlab.config.tunables import checked_tune
@@ -160,6 +161,8 @@ def _open(source: Source) -> tuple[Document, str, Path]:
         return Document(value, "suite"), "suite", Path.cwd()
     path, built_in = existing(Path(), os.fspath(source)), built_in_suites()
     if path and not path.is_dir():
+        if recorded := read_recorded_suite(path):
+            return recorded
         # Messages name the file as the user did. A file's name need not be valid UTF-8.
         document = read_document(Path(source) if os.path.exists(source) else path)
         return document, os.fsencode(path.stem).decode(errors="replace"), path.parent.resolve()

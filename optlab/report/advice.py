@@ -6,12 +6,17 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from optlab.analysis.recommend import Recommendation
+from optlab.analysis.entry import Entry
+from optlab.analysis.fitting import figures_used
+from optlab.analysis.group import Group
+from optlab.analysis.recommend import Recommendation, recommend
+from optlab.analysis.rows import figure_key
 from optlab.analysis.snippet import snippet
 from optlab.analysis.units import listing
 from optlab.report import summary
-from optlab.report.columns import columns_for
+from optlab.report.columns import columns_for, metric_column
 from optlab.report.grid import print_grid, say
+from optlab.report.text import visible
 
 _KEYS = ("val_loss", "step_seconds", "peak_bytes", "lr")
 
@@ -24,11 +29,16 @@ def advice_as_data(advice: Recommendation) -> dict[str, Any]:
     return {
         "winner": advice.winner and advice.row(advice.winner),
         "ties": [advice.row(entry) for entry in advice.ties],
+        "decided": advice.decided,
+        "open": [advice.row(entry) | {"why": why} for entry, why in advice.open.items()],
+        "next": advice.next,
         "lost": [advice.row(entry) | {"why": why} for entry, why in advice.lost.items()],
         "title": advice.group.title,
         "verdict": advice.verdict,
         "objective": advice.objective,
         "memory_bytes": advice.memory_bytes,
+        "memory_figure": _memory_figure(advice),
+        "stop_step": advice.stop_step,
         "target_loss": advice.target_loss,
         "warnings": advice.group.warnings,
         "notes": advice.notes + advice.group.notes,
@@ -36,34 +46,69 @@ def advice_as_data(advice: Recommendation) -> dict[str, Any]:
     }
 
 
-def losers(advice: Recommendation) -> list[tuple[str, str]]:
-    """Labels and why they lost. Cells that lost for one reason share a line."""
+def _memory_figure(advice: Recommendation) -> str | None:
+    return figures_used(entry.row for entry in advice.group.ok) if advice.memory_bytes else None
+
+
+def report_advice(group: Group) -> Recommendation:
+    """The recommendation that heads a group's report."""
+    return recommend(group, target_loss=group.given_target_loss)
+
+
+def role(advice: Recommendation, entry: Entry) -> str | None:
+    """One word for a cell that has not lost."""
+    if entry is advice.winner:
+        return "winner" if advice.decided else "leader"
+    standing = advice.standings[entry]
+    return "open" if standing.remedy else "close" if standing.close else None
+
+
+def contenders_sentence(advice: Recommendation) -> str:
+    as_good = [entry for entry in advice.ties if not advice.standings[entry].remedy]
+    openings = {"Could still win": list(advice.open), "Too close to matter": as_good}
+    named = {start: listing(entry.label for entry in cells) for start, cells in openings.items()}
+    return " ".join(f"{start}: {labels}." for start, labels in named.items() if labels)
+
+
+def print_verdict(advice: Recommendation, console: Console) -> None:
+    say(console, f"{advice.verdict} {contenders_sentence(advice)}".strip(), "bold")
+    if advice.next:
+        say(console, "To decide, run:")
+        # Unwrapped, so that it can be copied.
+        console.print(Text(f"  {visible(advice.next)}"), soft_wrap=True)
+
+
+def _print_reasons(console: Console, title: str, reasons: dict[Entry, str]) -> None:
+    """Cells with the same reason share a line."""
     labels = defaultdict(list)
-    for entry, why in advice.lost.items():
+    for entry, why in reasons.items():
         labels[why].append(entry.label)
-    return [(listing(names, len(names)), why) for why, names in labels.items()]
+    if labels:
+        say(console, title, "bold")
+        for why, names in labels.items():
+            say(console, f"{listing(names, len(names))}: {why}", lead="- ")
+        console.print()
 
 
 def print_advice(advice: Recommendation, console: Console) -> None:
     group = advice.group
     say(console, f"{group.title}: {summary.subtitle(group)}", "dim")
-    say(console, " ".join(filter(None, [advice.verdict, advice.tie_sentence])), "bold")
+    print_verdict(advice, console)
     console.print()
     if advice.winner:
-        best = [advice.winner, *advice.ties]
-        rows = [advice.row(entry) for entry in best]
-        keys = _KEYS if advice.target_loss is None else (*_KEYS, "seconds_to_target")
+        rows = [advice.row(entry) for entry in advice.contenders]
+        keys = _KEYS if advice.target is None else (*_KEYS, "seconds_to_target")
         shown = [column for column in columns_for(rows) if column.key in keys]
-        columns = [(column.title, [Text(column.write(row)) for row in rows]) for column in shown]
-        print_grid(console, [entry.label for entry in best], columns, len(columns))
-    if advice.lost:
-        say(console, "Why the others lost" if advice.winner else "Why not", "bold")
-        for labels, why in losers(advice):
-            say(console, f"{labels}: {why}", lead="- ")
-        console.print()
+        if advice.metric:
+            shown.insert(0, metric_column(figure_key(advice.metric.name)))
+        columns = [(visible(c.title), [Text(c.write(row)) for row in rows]) for c in shown]
+        print_grid(console, [entry.label for entry in advice.contenders], columns, len(columns))
+    _print_reasons(console, "Still open", advice.open)
+    _print_reasons(console, "Why the others lost" if advice.winner else "Why not", advice.lost)
     for warning in group.warnings:
         say(console, warning, "yellow", lead="warning: ")
-    for note in advice.notes + group.notes:
+    target = summary.describe_target(advice.target)
+    for note in filter(None, [target, _memory_figure(advice), *advice.notes, *group.notes]):
         say(console, note, "dim", lead="note: ")
     if code := code_for(advice):
         console.print()

@@ -25,8 +25,8 @@ _POINTS_IN_ALL = 40_000
 
 
 def ranked(advice: Recommendation) -> list[Entry]:
-    """The winner, its ties, and the rest from the runner-up down."""
-    return [*filter(None, [advice.winner]), *advice.ties, *advice.lost]
+    """The winner, the cells that have not lost, and the rest from the runner-up down."""
+    return [*advice.contenders, *advice.lost]
 
 
 def cell_records(group: Group, entries: list[Entry], cells_in_all: int) -> list[Record]:

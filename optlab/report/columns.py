@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from optlab.analysis.entry import Row
+from optlab.analysis.intervals import MOST_SEEDS
 from optlab.analysis.rows import KEYS
-from optlab.analysis.units import as_bytes, as_gap, as_loss, as_seconds, digits
+from optlab.analysis.units import as_bytes, as_gap, as_loss, as_ratio, as_seconds, digits
 
-_SPEED_CALLS = {"better": "faster", "worse": "slower", "tie": "tie"}
+_SPEED_CALLS = {"better": "faster", "worse": "slower"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Column:
     write: Callable[[Row], str]
     help: str = ""
     verdict_key: str | None = None
-    """The row key that says whether this figure is better, worse or a tie."""
+    """The row key that says whether this figure is better, worse, the same or unclear."""
 
 
 def _figure(key: str, title: str, form: Callable[[Any], str], help: str, **more: Any) -> Column:
@@ -35,23 +36,31 @@ def _percent(share: float) -> str:
 
 def _loss_gap(row: Row) -> str:
     if row["loss_gap"] is None:
-        return "baseline" if row["loss_vs_baseline"] and row["val_loss"] is not None else ""
-    return f"{as_gap(row['loss_gap'])} {row['loss_vs_baseline'] or ''}".strip()
+        return "baseline" if row["loss_call"] and row["val_loss"] is not None else ""
+    return f"{as_gap(row['loss_gap'], row['val_loss'])} {row['loss_call'] or ''}".strip()
 
 
 def _speedup(row: Row) -> str:
-    if row["speed_vs_baseline"] == "baseline":
+    if row["speed_call"] == "baseline":
         return "baseline"
-    call = "emulated" if row["emulated"] else _SPEED_CALLS.get(row["speed_vs_baseline"], "")
+    call = "emulated" if row["emulated"] else _SPEED_CALLS.get(row["speed_call"], row["speed_call"])
     if row["speedup"] is None:
-        return call if row["step_seconds"] else ""
-    ratio = f"{row['speedup']:.2f}" if row["speedup"] >= 0.1 else digits(row["speedup"])
-    return f"{ratio}x {call}".strip()
+        return call if call and row["step_seconds"] else ""
+    return f"{as_ratio(row['speedup'])} {call or ''}".strip()
+
+
+def _best(row: Row) -> str:
+    """Shown only for a cell whose loss rose again."""
+    best, last = row["best_val_loss"], row["val_loss"]
+    if best is None or last is None or as_loss(best) == as_loss(last):
+        return ""
+    return f"{as_loss(best)} at {row['best_step']:,}"
 
 
 def _to_target(row: Row) -> str:
     if row["seconds_to_target"] is not None:
-        return as_seconds(row["seconds_to_target"])
+        ratio = row["time_to_target_ratio"]
+        return as_seconds(row["seconds_to_target"]) + (f", {as_ratio(ratio)}" if ratio else "")
     missed = row["target_loss"] is not None and row["steps_to_target"] is None
     return "never" if missed and row["val_loss"] is not None else ""
 
@@ -67,8 +76,21 @@ def interval(row: Row, key: str) -> str:
     if low is None or high is None:
         return ""
     if key == "loss_gap":
-        return f"{as_gap(low)} to {as_gap(high)}"
+        return f"{as_gap(low, row['val_loss'])} to {as_gap(high, row['val_loss'])}"
     return f"{digits(low)}x to {digits(high)}x"
+
+
+def with_interval(column: Column, row: Row) -> str:
+    bounds = interval(row, column.key)
+    return f"{column.write(row)} ({bounds})" if bounds else column.write(row)
+
+
+def seeds_needed(column: Column, row: Row) -> str:
+    """For an unclear figure, about how many seeds would settle it."""
+    if not column.verdict_key or row.get(column.verdict_key) != "unclear":
+        return ""
+    seeds = row[column.verdict_key.replace("_call", "_seeds_needed")]
+    return f"about {seeds} seeds" if seeds else f"over {MOST_SEEDS} seeds"
 
 
 COLUMNS = (
@@ -77,20 +99,26 @@ COLUMNS = (
         "loss_gap",
         "loss gap",
         _loss_gap,
-        "Paired difference from the baseline; a tie is too close to call",
-        verdict_key="loss_vs_baseline",
+        "Paired difference from the baseline",
+        verdict_key="loss_call",
     ),
     _figure("step_seconds", "step", as_seconds, "Time of one step, in the steady state"),
     Column(
         "speedup",
         "speed",
         _speedup,
-        "Throughput as a multiple of the baseline's; a tie is too close to call",
-        verdict_key="speed_vs_baseline",
+        "Throughput as a multiple of the baseline's",
+        verdict_key="speed_call",
     ),
     _figure("peak_bytes", "peak", as_bytes, "The most tensor memory on one device"),
     _figure("state_bytes", "state", as_bytes, "Optimizer state, with master copies"),
-    Column("seconds_to_target", "to target", _to_target, "Time to the target loss, with compiling"),
+    Column(
+        "seconds_to_target",
+        "to target",
+        _to_target,
+        "Time to the target loss, and as a multiple of the baseline's",
+    ),
+    Column("best_val_loss", "best loss", _best, "Where the loss rose again: its lowest, and the step"),
     _figure("samples_per_second", "samples/s", digits, "Over all ranks"),
     _figure("lr", "lr", lambda lr: f"{lr:.3g}", "The peak learning rate"),
     _figure("compile_cold_seconds", "compile", as_seconds, "Compile time with an empty cache"),
@@ -111,6 +139,11 @@ COLUMNS = (
     _figure("perplexity", "ppl", digits, "Perplexity on the validation data"),
 )
 _KNOWN = {column.key for column in COLUMNS}.union(KEYS)
+
+
+def metric_column(key: str) -> Column:
+    known = (column for column in COLUMNS if column.key == key)
+    return next(known, _figure(key, key, lambda value: f"{value:.4g}", ""))
 
 
 def columns_for(rows: Sequence[Row]) -> list[Column]:

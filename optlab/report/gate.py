@@ -65,5 +65,5 @@ def _change(match: Match, key: str) -> Text:
     check = match.checks.get(key)
     if check is None:
         return Text()
-    change = as_gap(check.change) if key == "val_loss" else f"{check.change:+.1%}"
+    change = as_gap(check.change, check.old) if key == "val_loss" else f"{check.change:+.1%}"
     return Text(f"! {change}", "red") if check.failed else Text(change)

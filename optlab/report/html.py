@@ -17,18 +17,18 @@ from optlab.analysis.changes import environment
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import Group
-from optlab.analysis.recommend import Objective, Recommendation, recommend
+from optlab.analysis.recommend import Recommendation, recommend
 from optlab.analysis.settings import settings_of
 from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
 from optlab.files import cache_folder, write_text
 from optlab.report import charts, summary
-from optlab.report.advice import code_for
+from optlab.report.advice import code_for, contenders_sentence, report_advice, role
 from optlab.report.chart_data import cell_records, ranked, tuning_records
-from optlab.report.columns import Column, columns_for, interval, other_figures
+from optlab.report.columns import Column, columns_for, interval, other_figures, seeds_needed
 from optlab.report.text import visible
 
-_BESTS: tuple[tuple[Objective, str, str, Any], ...] = (
+_BESTS: tuple[tuple[str, str, str, Any], ...] = (
     ("loss", "Lowest loss", "val_loss", as_loss),
     ("throughput", "Fastest step", "step_seconds", as_seconds),
     ("memory", "Least peak memory", "peak_bytes", as_bytes),
@@ -78,7 +78,7 @@ def _template() -> jinja2.Template:
 
 
 def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
-    advice = recommend(group, target_loss=group.target_loss)
+    advice = report_advice(group)
     order = ranked(advice)
     data = {"cells": cell_records(group, order, cells_in_all), "tuning": tuning_records(group)}
     columns = columns_for([entry.row for entry in order])
@@ -91,6 +91,7 @@ def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
     return {
         "group": group,
         "advice": advice,
+        "contenders": contenders_sentence(advice),
         "subtitle": summary.subtitle(group),
         "legend": summary.legend(group),
         "bests": _bests(group),
@@ -109,7 +110,7 @@ def _bests(group: Group) -> list[dict[str, Any]]:
         advice = recommend(group, objective)
         if advice.winner:
             value, label = form(advice.winner.row[key]), advice.winner.label
-            found.append({"title": title, "value": value, "label": label, "ties": len(advice.ties)})
+            found.append({"title": title, "value": value, "label": label, "close": len(advice.contenders) - 1})
     return found
 
 
@@ -117,13 +118,13 @@ def _line(
     advice: Recommendation, entry: Entry, columns: list[Column], filters: dict[str, list[str]]
 ) -> dict[str, Any]:
     row = entry.row
-    role = "winner" if entry is advice.winner else "" if entry in advice.lost else "tie"
+    standing = advice.standings.get(entry)
     cells = [
         (
             column.write(row),
             "" if row.get(column.key) is None else f"{row[column.key]:.8g}",
             row.get(column.verdict_key or "") or "",
-            interval(row, column.key),
+            ", ".join(filter(None, [interval(row, column.key), seeds_needed(column, row)])),
         )
         for column in (columns if entry.ok else ())
     ]
@@ -132,10 +133,10 @@ def _line(
     evidence |= {e[:2]: e for s in entry.samples for e in s.evidence if not e[3]}
     return {
         "entry": entry,
-        "tags": [tag for tag in (role, "baseline" * (entry is advice.group.baseline)) if tag],
+        "tags": [tag for tag in (role(advice, entry), "baseline" * (entry is advice.group.baseline)) if tag],
         "filters": " ".join(str(values.index(str(row[key]))) for key, values in filters.items()),
         "cells": cells,
-        "why": advice.lost.get(entry) if entry.ok else None,
+        "why": standing.why if standing and entry.ok else None,
         "evidence": list(evidence.values()),
         "seeds": [_seed(sample) for sample in entry.samples],
         "facts": {

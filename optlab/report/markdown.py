@@ -6,10 +6,10 @@ from urllib.parse import quote
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Row
 from optlab.analysis.group import Group
-from optlab.analysis.recommend import recommend
 from optlab.report import summary
-from optlab.report.columns import Column, columns_for, interval
-from optlab.report.text import for_markdown
+from optlab.report.advice import contenders_sentence, report_advice
+from optlab.report.columns import columns_for, with_interval
+from optlab.report.text import for_markdown, visible
 
 Pictures = Mapping[Group, Sequence[tuple[str, str]]]
 """For each group, the title and relative path of each chart."""
@@ -26,15 +26,17 @@ def render_markdown(
 
 
 def _section(comparison: Comparison, group: Group, trials: bool) -> Iterator[str]:
-    advice = recommend(group, target_loss=group.target_loss)
+    advice = report_advice(group)
     yield f"## {for_markdown(group.title)}"
-    yield f"**{for_markdown(advice.verdict)}** {for_markdown(advice.tie_sentence or '')}".strip()
+    yield f"**{for_markdown(advice.verdict)}** {for_markdown(contenders_sentence(advice))}".strip()
+    if advice.next:
+        yield f"To decide, run:\n\n    {visible(advice.next)}"
     yield for_markdown(f"{summary.subtitle(group)}. {summary.legend(group)}")
     for warning in group.warnings:
         yield f"> **Warning:** {for_markdown(warning)}"
     yield _table(*summary.lines(comparison, group, trials))
     remarks = [f"{labels} ({status}): {why}" for labels, status, why in summary.failures(group)]
-    if remarks := remarks + group.notes:
+    if remarks := remarks + advice.notes + group.notes:
         yield "\n".join(f"- {for_markdown(remark)}" for remark in remarks)
 
 
@@ -45,11 +47,6 @@ def _table(labels: list[str], rows: list[Row]) -> str:
         [":--", ":--", *("--:" for _ in columns)],
     ]
     for label, row in zip(labels, rows, strict=True):
-        figures = (_figure(column, row) for column in columns)
+        figures = (with_interval(column, row) for column in columns)
         lines.append([for_markdown(label), for_markdown(row["status"]), *figures])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _figure(column: Column, row: Row) -> str:
-    bounds = interval(row, column.key)
-    return f"{column.write(row)} ({bounds})" if bounds else column.write(row)

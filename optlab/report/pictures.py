@@ -5,9 +5,9 @@ from pathlib import Path
 import vl_convert
 
 from optlab.analysis.comparison import Comparison
-from optlab.analysis.recommend import recommend
 from optlab.files import write_text
 from optlab.report import charts
+from optlab.report.advice import report_advice
 from optlab.report.chart_data import cell_records, ranked, tuning_records
 from optlab.report.markdown import Pictures
 
@@ -16,7 +16,7 @@ def write_pictures(comparison: Comparison, page: Path) -> Pictures:
     folder = page.with_name(f"{page.stem}-charts")
     pictures = {}
     for number, group in enumerate(comparison.groups, 1):
-        order = ranked(recommend(group, target_loss=group.target_loss))
+        order = ranked(report_advice(group))
         records = cell_records(group, order, len(comparison.entries))
         data = {"cells": records, "tuning": tuning_records(group)}
         links = []

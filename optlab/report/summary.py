@@ -5,6 +5,7 @@ from collections import defaultdict
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Row
 from optlab.analysis.group import Group
+from optlab.analysis.target import Target
 from optlab.analysis.units import as_loss, counted
 
 
@@ -38,10 +39,19 @@ def failures(group: Group) -> list[tuple[str, str, str]]:
 
 
 def legend(group: Group) -> str:
-    sentences = []
-    calls = {e.row[key] for e in group.ok for key in ("loss_vs_baseline", "speed_vs_baseline")}
-    if "tie" in calls:
-        sentences.append("A tie is too close to call.")
-    if group.target_loss is not None:
-        sentences.append(f"The target loss is {as_loss(group.target_loss)}.")
-    return " ".join(sentences)
+    calls = {entry.row[key] for entry in group.ok for key in ("loss_call", "speed_call")}
+    effect = group.min_effect
+    within = f"{effect.loss} in loss, {effect.speed * 100:g}% in speed"
+    sentences = [
+        f"'same' is within min_effect ({within})." * ("same" in calls),
+        "'unclear' needs more evidence." * ("unclear" in calls),
+        describe_target(group.target),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def describe_target(target: Target | None) -> str | None:
+    if target is None:
+        return None
+    source = f", where {target.source} ends" if target.source else ""
+    return f"The target loss is {as_loss(target.loss)}{source}."

@@ -6,13 +6,15 @@ from rich.text import Text
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import REFUSED, Row
 from optlab.analysis.group import Group
-from optlab.analysis.recommend import recommend
 from optlab.report import summary
-from optlab.report.columns import Column, columns_for
+from optlab.report.advice import print_verdict, report_advice
+from optlab.report.columns import Column, columns_for, with_interval
 from optlab.report.grid import print_grid, say
 from optlab.report.text import visible
 
-_STYLES = {"better": "green", "worse": "red", "tie": "dim", "baseline": "dim"}
+_STYLES = {"better": "green", "worse": "red", "unclear": "yellow", "baseline": "dim"}
+_WIDE = 120
+"""From this width on, an unclear figure shows its interval."""
 
 
 def print_table(comparison: Comparison, console: Console, trials: bool = False) -> None:
@@ -38,15 +40,18 @@ def _print_rows(console: Console, labels: list[str], rows: list[Row], trials: bo
         return
     labels, rows = [label for label, _ in lines], [row for _, row in lines]
     shown = columns_for(rows)
-    columns = [(column.title, [_cell(column, row) for row in rows]) for column in shown]
+    columns = [(column.title, [_cell(column, row, console) for row in rows]) for column in shown]
     if not columns or any(row["status"] != "ok" for row in rows):
         statuses = [Text(visible(row["status"]), _status_style(row["status"])) for row in rows]
         columns.insert(0, ("status", statuses))
     print_grid(console, labels, columns, together=5)
 
 
-def _cell(column: Column, row: Row) -> Text:
-    return Text(column.write(row), _STYLES.get(row.get(column.verdict_key or "") or "", ""))
+def _cell(column: Column, row: Row, console: Console) -> Text:
+    call = row.get(column.verdict_key or "") or ""
+    show_interval = call == "unclear" and console.width >= _WIDE
+    text = with_interval(column, row) if show_interval else column.write(row)
+    return Text(text, _STYLES.get(call, ""))
 
 
 def _status_style(status: str) -> str:
@@ -58,9 +63,9 @@ def _print_findings(console: Console, group: Group) -> None:
         say(console, f"{labels}: {reason}", _status_style(status), lead=f"{status}: ")
     for warning in group.warnings:
         say(console, warning, "yellow", lead="warning: ")
-    for note in filter(None, [*group.notes, summary.legend(group)]):
+    advice = report_advice(group)
+    for note in filter(None, [*advice.notes, *group.notes, summary.legend(group)]):
         say(console, note, "dim", lead="note: ")
-    if len(group.ok) != 1:
-        advice = recommend(group, target_loss=group.target_loss)
+    if len(group.ok) != 1 or advice.stop_step:
         console.print()
-        say(console, " ".join(filter(None, [advice.verdict, advice.tie_sentence])), "bold")
+        print_verdict(advice, console)

@@ -157,3 +157,18 @@ class RunRecord(Stored):
     cells: list[Cell]
     """In the suite's order. The first of each group is its baseline."""
     tunings: list[Tuning] = Field(default_factory=list)
+
+
+def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 wrote out its default `min_effect.loss` of 0.01, which suits only losses near 2.
+
+    That value is read as today's default. Otherwise format 2 only adds keys with defaults.
+    """
+
+    def upgraded(holder: Any) -> Any:
+        effect = holder.get("min_effect") if isinstance(holder, dict) else None
+        if isinstance(effect, dict) and effect.get("loss") == 0.01:
+            return holder | {"min_effect": effect | {"loss": MinEffect().loss}}
+        return holder
+
+    return upgraded(stored) | ({"suite": upgraded(stored["suite"])} if "suite" in stored else {})

@@ -1,5 +1,6 @@
 """The settings of a suite that are not techniques."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -158,8 +159,36 @@ class Tune(Record):
         return value
 
 
-class MinEffect(Record):
-    """Gaps below these are too close to call, however steady they are."""
+def read_effect(value: Any) -> float | str:
+    """A difference, such as 0.01, or a share of the figure compared with, such as "0.5%"."""
+    relative = isinstance(value, str) and value.strip().endswith("%")
+    size = read_float(value.strip()[:-1] if relative else value)
+    if size < 0:
+        raise ValueError(f"must be at least 0, not {value}")
+    return f"{size:g}%" if relative else size
 
-    loss: Amount = 0.01
-    speed: Share = 0.02
+
+Effect = Annotated[float | str, BeforeValidator(read_effect)]
+
+
+def effect_size(effect: Effect, reference: float) -> float:
+    return float(effect[:-1]) / 100 * abs(reference) if isinstance(effect, str) else effect
+
+
+class MinEffect(Record):
+    """Gaps below these do not matter, however steady they are."""
+
+    loss: Effect = "0.5%"
+    metric: Effect = "0.5%"
+    """For a workload's metric, when `recommend` ranks by one."""
+    speed: Annotated[Share, BeforeValidator(lambda x: effect_size(read_effect(x), 1))] = 0.02
+
+    def for_loss(self, reference: float) -> float:
+        return effect_size(self.loss, reference)
+
+    def for_metric(self, reference: float) -> float:
+        return effect_size(self.metric, reference)
+
+    @property
+    def log_speed(self) -> float:
+        return math.log1p(self.speed)

@@ -9,13 +9,11 @@ from pydantic import BaseModel, ValidationError
 
 from optlab.errors import InputError
 from optlab.files import read_text
-from optlab.schema.result import FORMAT
+from optlab.schema.result import FORMAT, from_format_1
 
 File = TypeVar("File", bound=BaseModel)
 
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    1: lambda stored: stored,  # format 2 only adds keys, each with a default
-}
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: from_format_1}
 """For each earlier format, the function that turns one of its files into the next format."""
 
 
