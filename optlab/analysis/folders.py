@@ -18,12 +18,11 @@ from optlab.store.folder import ResultFolder, Warn
 def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[Entry]]:
     """A folder's name and cells. A later run's cell supersedes one with the same slot or id."""
     folder = ResultFolder(path)
-    runs = folder.runs(warn)
+    runs = folder.runs_by_path(warn)
     entries: dict[str, Entry] = {}
-    asked_seeds: dict[str, list[int]] = {}
     slots: set[tuple[str, ...]] = set()
     superseded: dict[str, Cell] = {}
-    for run in runs:
+    for run_path, run in runs.items():
         tunings = {id_: t for t in run.tunings for id_ in t.cells}
         for cell in run.cells:
             if cell.id in entries:
@@ -33,7 +32,7 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
                 continue
             entries[cell.id] = _entry(cell, path, run)
             entries[cell.id].tuning = tunings.get(cell.id)
-            asked_seeds[cell.id] = run.seeds
+            entries[cell.id].run_path = run_path
         slots.update(cell.slot for cell in run.cells)
 
     strays: dict[str, Entry] = {}
@@ -54,8 +53,8 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
         kept = entry.samples if purpose == "measure" else entry.controls
         kept.append(summarize(result, whole_curves, hosts))
 
-    for id_, seeds in asked_seeds.items():
-        entries[id_].missing_seeds = len(set(seeds) - {s.seed for s in entries[id_].samples})
+    for entry in entries.values():
+        entry.missing_seeds = len(set(entry.run.seeds if entry.run else ()) - entry.seeds)
     found = [*entries.values(), *_latest_of_each_slot(list(strays.values()))]
     for entry in strays.values():
         if entry.samples and entry.cell and entry not in found:
@@ -64,7 +63,7 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
         entry.replaces = list(hidden.get(entry.slot, {}).values())
     if not found:
         raise InputError(f"{path}: holds no results. {_hint(path)}")
-    return (runs[0].name if runs else path.resolve().name), found
+    return next((run.name for run in runs.values()), path.resolve().name), found
 
 
 def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:

@@ -277,7 +277,11 @@ def _data_differs(match: Match) -> bool:
     """Whether the workload's data, or a file other than code that both runs read, has changed."""
     old, new = (
         {name: digest for name, digest in e.samples[0].inputs.items() if not name.endswith(".py")}
-        | {key: d for key, d in (e.cell.workload.digests if e.cell else {}).items() if key != "target"}
+        | {
+            key: d
+            for key, d in (e.cell.workload.digests if e.cell else {}).items()
+            if key != "target"
+        }
         for e in (match.old, match.new)
     )
     return any(new.get(name, digest) != digest for name, digest in old.items())

@@ -39,8 +39,8 @@ def next_command(
     repeat = "repeat" in remedies and not overrides and not wanted
 
     commands = {}
-    # The latest run gives a folder its baseline, so the baseline's run comes last.
-    for entry in sorted(cells, key=lambda entry: entry.run is group.baseline.run):
+    # In their first order, since the latest run gives a folder its baseline.
+    for entry in sorted(cells, key=lambda entry: entry.run.started_at if entry.run else 0):
         if entry.run and entry.cell and (record := entry.run_path):
             more = [f"seeds=[{','.join(map(str, seeds))}]"] * (set(seeds) != set(entry.run.seeds))
             out = f"{Path(entry.source).resolve()}-again" if repeat else _as_argument(entry.source)

@@ -13,7 +13,7 @@ from optlab.analysis.next_run import next_command
 from optlab.analysis.objectives import OBJECTIVES, Metric, Ranking, read_metric
 from optlab.analysis.rows import TARGET_KEYS, figure_key, on_seeds, shared_seeds
 from optlab.analysis.standings import Standing, never_reached, standings, standings_by_time
-from optlab.analysis.target import Target, default_target, reach
+from optlab.analysis.target import Target, default_target
 from optlab.analysis.units import as_bytes, as_loss, counted, listing
 
 

@@ -65,7 +65,9 @@ def on_seeds(entry: Entry, seeds: Set[int | None]) -> Entry:
     samples = [sample for sample in entry.samples if sample.seed in seeds]
     if len(samples) == len(entry.samples):
         return entry
-    return replace(entry, samples=samples, row=entry.row | _outcome(entry, samples) | _figures(samples))
+    return replace(
+        entry, samples=samples, row=entry.row | _outcome(entry, samples) | _figures(samples)
+    )
 
 
 def shared_seeds(cells: Sequence[Entry], within: Set[int | None] | None = None) -> set[int | None]:

@@ -66,7 +66,9 @@ def recommend(
     if objective.lower() in OBJECTIVES:
         objective = objective.lower()
     else:
-        groups = [group for group in groups if metric_name(objective) in metrics_of(group)] or groups
+        groups = [
+            group for group in groups if metric_name(objective) in metrics_of(group)
+        ] or groups
     answers = [ranking.recommend(group, objective, budget, target) for group in groups]
 
     if format is AdviceFormat.JSON:

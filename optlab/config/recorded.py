@@ -58,5 +58,7 @@ def _restore_paths(run: RunRecord) -> Path:
     for values in (run.suite.get("workload", []), *axes.values()):
         for value in values:
             if isinstance(value, dict) and "target" in value:
-                value |= {k: found[v] for k, v in value.items() if isinstance(v, str) and v in found}
+                value |= {
+                    k: found[v] for k, v in value.items() if isinstance(v, str) and v in found
+                }
     return folder

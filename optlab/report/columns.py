@@ -118,7 +118,9 @@ COLUMNS = (
         _to_target,
         "Time to the target loss, and as a multiple of the baseline's",
     ),
-    Column("best_val_loss", "best loss", _best, "Where the loss rose again: its lowest, and the step"),
+    Column(
+        "best_val_loss", "best loss", _best, "Where the loss rose again: its lowest, and the step"
+    ),
     _figure("samples_per_second", "samples/s", digits, "Over all ranks"),
     _figure("lr", "lr", lambda lr: f"{lr:.3g}", "The peak learning rate"),
     _figure("compile_cold_seconds", "compile", as_seconds, "Compile time with an empty cache"),

@@ -110,7 +110,14 @@ def _bests(group: Group) -> list[dict[str, Any]]:
         advice = recommend(group, objective)
         if advice.winner:
             value, label = form(advice.winner.row[key]), advice.winner.label
-            found.append({"title": title, "value": value, "label": label, "close": len(advice.contenders) - 1})
+            found.append(
+                {
+                    "title": title,
+                    "value": value,
+                    "label": label,
+                    "close": len(advice.contenders) - 1,
+                }
+            )
     return found
 
 
@@ -133,7 +140,11 @@ def _line(
     evidence |= {e[:2]: e for s in entry.samples for e in s.evidence if not e[3]}
     return {
         "entry": entry,
-        "tags": [tag for tag in (role(advice, entry), "baseline" * (entry is advice.group.baseline)) if tag],
+        "tags": [
+            tag
+            for tag in (role(advice, entry), "baseline" * (entry is advice.group.baseline))
+            if tag
+        ],
         "filters": " ".join(str(values.index(str(row[key]))) for key, values in filters.items()),
         "cells": cells,
         "why": standing.why if standing and entry.ok else None,

@@ -147,17 +147,22 @@ class ResultFolder:
 
     def runs(self, warn: Warn) -> list[RunRecord]:
         """The recorded runs, the latest first."""
+        return list(self.runs_by_path(warn).values())
+
+    def runs_by_path(self, warn: Warn) -> dict[Path, RunRecord]:
         runs = self._read_all("runs", RunRecord, warn)
-        return sorted(runs, key=lambda run: run.started_at, reverse=True)
+        return dict(sorted(runs, key=lambda found: found[1].started_at, reverse=True))
 
     def results(self, warn: Warn) -> Iterator[Result]:
         """Every result, one at a time. A damaged file is named, and does not hide the others."""
-        return self._read_all("trials", Result, warn)
+        return (result for _, result in self._read_all("trials", Result, warn))
 
-    def _read_all(self, subfolder: str, kind: type[File], warn: Warn) -> Iterator[File]:
+    def _read_all(
+        self, subfolder: str, kind: type[File], warn: Warn
+    ) -> Iterator[tuple[Path, File]]:
         for path in sorted((self.path / subfolder).glob("[!.]*.json")):
             try:
-                yield read_stored(path, kind)
+                yield path, read_stored(path, kind)
             except DamagedFileError as error:
                 warn(f"{error}. It is left out.")
 
