@@ -122,7 +122,7 @@ def _missed(
     effect = ranking.min_effect(winner.row)
     if gap and gap.margin is not None and reached and gap.mean - gap.margin < -effect:
         seeds = gap.seeds_for_margin(abs(gap.mean) + effect) or MOST_SEEDS
-        return Standing(f"{why}, but on some seeds it is ahead", remedy="seeds", seeds=seeds)
+        return Standing(f"{why}, but some seeds got there sooner", remedy="seeds", seeds=seeds)
     return Standing(why)
 
 

@@ -11,7 +11,8 @@ def called_different(table, pool=False):
     """Whether each later row of a cells-by-seeds table is told from the first."""
     baseline, *others = cells = [dict(enumerate(row)) for row in table.tolist()]
     pooled = pooled_variance(cells) if pool else None
-    return [paired_gap(cell, baseline, len(others), pooled).call(0) != "tie" for cell in others]
+    gaps = [paired_gap(cell, baseline, len(others), pooled) for cell in others]
+    return [gap.call(0) in ("better", "worse") for gap in gaps]
 
 
 def false_alarms(cells, seeds, pool=False, scales=1.0, suites=5000):
@@ -68,9 +69,11 @@ def test_only_shared_seeds_are_paired():
 @pytest.mark.parametrize(
     ("gap", "call"),
     [
-        (Gap(0.0, 0.0), "tie"),
-        (Gap(0.009, 0.0), "tie"),
-        (Gap(0.5, 0.6), "tie"),
+        (Gap(0.0, 0.0), "same"),
+        (Gap(0.009, 0.0), "same"),
+        (Gap(0.009, 0.002), "unclear"),
+        (Gap(0.0, 0.011), "unclear"),
+        (Gap(0.5, 0.6), "unclear"),
         (Gap(0.02, 0.0), "worse"),
         (Gap(-0.5, 0.4), "better"),
         (Gap(5.0, None), None),

@@ -25,18 +25,25 @@ def group(tmp_path_factory):
     return read(write(tmp_path_factory.mktemp("results"), trials)).groups[0]
 
 
-def test_the_winner_reaches_the_best_loss_that_fits_soonest(group):
-    advice = recommend(group, memory_bytes=24 * GB)
-    assert advice.target_loss == pytest.approx(2.01)
+def test_the_winner_reaches_the_target_soonest_within_the_budget(group):
+    advice = recommend(group, memory_bytes=24 * GB, target_loss=2.01)
     assert (advice.winner.label, [tie.label for tie in advice.ties]) == ("quick", ["twin"])
     assert advice.row(advice.winner)["seconds_to_target"] == pytest.approx(1.0)
     assert {entry.label: why for entry, why in advice.lost.items()} == {
         "slow": "takes 3.00 s to reach the target, against 1.00 s",
         "big": "needs 40.0 GB, which is 16.0 GB over the budget",
-        "poor": "never reached 2.010; its best loss was 3.000",
         "emulated": "this hardware emulates its precision, so its speed is not ranked",
         "broken": "inactive: 3 of 3 seeds: fp32 ran",
     }
+    assert [*advice.open.values()] == [
+        "never reached 2.010; its best loss was 3.000, but it had only 500 ms, "
+        "and quick took 1.00 s"
+    ]
+
+
+def test_the_target_is_the_baselines_loss_unless_nothing_that_fits_reaches_it(group):
+    assert recommend(group).target_loss == pytest.approx(1.5)
+    assert recommend(group, memory_bytes=24 * GB).target_loss == pytest.approx(2.0)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +62,7 @@ def test_the_winner_reaches_the_best_loss_that_fits_soonest(group):
 def test_objectives_and_targets_choose_their_own_winners(group, options, winner):
     advice = recommend(group, **options)
     assert advice.winner.label == winner
-    assert {advice.winner, *advice.ties, *advice.lost} == set(group.entries)
+    assert {advice.winner, *advice.ties, *advice.open, *advice.lost} == set(group.entries)
 
 
 def test_emulated_cells_win_on_steps_only_when_nothing_else_can(group):
@@ -71,11 +78,12 @@ def test_no_winner_says_why(group):
     assert recommend(group, target_loss=1.0).verdict == "No cell reaches a loss of 1.000."
 
 
-def test_a_lead_inside_the_variance_of_seeds_is_a_tie(tmp_path):
+def test_a_lead_inside_the_variance_of_seeds_decides_nothing(tmp_path):
     trials = [*repeats(cell("a"), [2.0, 2.4, 2.1]), *repeats(cell("b"), [2.3, 2.1, 2.4])]
     advice = recommend(read(write(tmp_path, trials)).groups[0], "loss")
     assert (advice.winner.label, advice.ties[0].label) == ("a", "b")
-    assert recommend(advice.group).tie_sentence.endswith("not clearly worse in loss: b.")
+    for each in (advice, recommend(advice.group)):
+        assert (each.decided, [entry.label for entry in each.open], each.lost) == (False, ["b"], {})
 
 
 def test_without_a_loss_the_fastest_wins(tmp_path):

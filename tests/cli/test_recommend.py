@@ -15,14 +15,14 @@ def test_json_names_the_winner_its_ties_and_why_others_lost(folder):
     status, out, _ = optlab("recommend", folder, "--memory", "24GB", "--format", "json")
     answer = json.loads(out)
     assert (status, answer["winner"]["label"], answer["ties"][0]["label"]) == (0, "small", "same")
-    assert answer["winner"]["target_loss"] == answer["target_loss"] == pytest.approx(2.11)
+    assert answer["winner"]["target_loss"] == answer["target_loss"] == pytest.approx(2.1)
     assert answer["lost"][0]["why"] == "needs 30.0 GB, which is 6.00 GB over the budget"
 
 
 def test_the_table_ends_in_code_that_can_be_copied_whole(folder):
     _, table, _ = optlab("recommend", folder)
     _, code, _ = optlab("recommend", folder, "--format", "python")
-    assert "small, same: never reached 1.110" in table
+    assert "small, same: never reached 1.100" in table
     assert table.endswith(code)
     assert "class Trainer" in code
 

@@ -17,7 +17,7 @@ def test_the_table_ends_in_the_verdict(folder):
     status, out, err = optlab("report", folder)
     assert (status, err) == (0, "")
     assert "-1.000 better" in out
-    assert out.splitlines()[-1].startswith("b reaches a loss of 1.110 soonest")
+    assert out.split("\n\n")[-1].startswith("b reaches a loss of 2.100 soonest")
 
 
 def test_json_goes_to_standard_output_and_warnings_do_not(folder):
