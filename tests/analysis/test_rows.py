@@ -70,7 +70,12 @@ def test_pairing_finds_a_small_gap_under_large_differences_between_seeds(tmp_pat
     write(tmp_path, [r for name, values in losses.items() for r in repeats(cell(name), values)])
     calls = [row["loss_vs_baseline"] for row in read(tmp_path).rows]
     assert calls == ["baseline", "better", "worse", "tie", "tie", "tie"]
-    assert read(tmp_path).groups[0].notes[0].startswith("Seeds that would settle an unclear loss: about")
+    assert (
+        read(tmp_path)
+        .groups[0]
+        .notes[0]
+        .startswith("Seeds that would settle an unclear loss: about")
+    )
 
 
 def test_the_suites_min_effect_decides_ties(tmp_path):
