@@ -153,10 +153,17 @@ RULES: tuple[Conflict | Requirement, ...] = (
         f"{_FREES}, before {{b}} has averaged it over the ranks. Drop either.",
     ),
     Conflict(
-        Trait.SHARDS_STATE,
+        Trait.PARTITIONS,
         Trait.NEEDS_MATRICES,
         "{a} gives each rank's optimizer a part of the weights; {b} works on whole matrices. Use "
         "ddp.",
+    ),
+    Requirement(
+        Trait.NEEDS_MATRICES,
+        Trait.GATHERS_MATRICES,
+        "{a} works on whole matrices, and FSDP2 gives each rank's optimizer a part of the weights. "
+        "Use ddp, or compact-muon.",
+        within=Trait.DTENSORS,
     ),
     Conflict(
         Trait.SHARDS_WEIGHTS,

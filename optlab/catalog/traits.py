@@ -18,6 +18,8 @@ class Trait(StrEnum):
     SUMS_OVER_RANKS = auto()
     """Those sums cover every shard of a DTensor."""
     NEEDS_MATRICES = auto()
+    GATHERS_MATRICES = auto()
+    """Puts the shards of a DTensor together where it needs a whole matrix."""
     LEARNING_RATE_FREE = auto()
     SCHEDULE_FREE = auto()
     LOW_BIT_STATE = auto()

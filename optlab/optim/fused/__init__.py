@@ -6,11 +6,13 @@ The update rule (`rules`), the stored format (`format`, `codes`, `rounding`) and
 
 from optlab.optim.fused.adaptive import FusedDAdaptAdam, FusedProdigy
 from optlab.optim.fused.compact import CompactAdamW, CompactLion, CompactSGD
+from optlab.optim.fused.muon import CompactMuon
 from optlab.optim.fused.schedule_free import FusedScheduleFreeAdamW
 
 __all__ = [
     "CompactAdamW",
     "CompactLion",
+    "CompactMuon",
     "CompactSGD",
     "FusedDAdaptAdam",
     "FusedProdigy",

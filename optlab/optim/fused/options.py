@@ -43,7 +43,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "beta3": (lambda x: x is None or _real(lambda y: 0 <= y <= 1)(x), "None or from 0 to 1"),
     "growth_rate": (_real(lambda x: x >= 1), "1 or more"),
-    "slice_p": (_whole(1), "a whole number, 1 or more"),
+    **dict.fromkeys(("slice_p", "workspace_bytes"), (_whole(1), "a whole number, 1 or more")),
     "state_bits": (lambda x: isinstance(x, int) and x in (4, 8), "8 or 4"),
     "rounding": (lambda x: x in ROUNDINGS, "one of " + ", ".join(ROUNDINGS)),
     "amsgrad": (lambda x: not x, "False (use torch.optim.AdamW for AMSGrad)"),

@@ -95,6 +95,8 @@ class Plan:
         stride: int,
     ) -> None:
         parts: dict[Any, _Part] = {}
+        self.options: dict[str, Any] = {"seed": seed, "offset": offset, "rounding": rounding}
+        self.options.update(bits=bits, stride=stride)
         # State is held weakly, so that offloading it between steps frees its memory.
         self._freed: list[Any] = []
         self._watched: list[Any] = []

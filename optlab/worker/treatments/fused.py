@@ -3,13 +3,17 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from optlab.catalog.traits import Trait
 from optlab.errors import UnavailableError
+from optlab.nn.roles import find_head, written_name
 from optlab.optim.dtensors import local
 from optlab.optim.fused.backends import NATIVE, choose_backend
+from optlab.optim.matrices import describe_groups
 from optlab.schema.result import Evidence
 from optlab.worker.treatments.optimizer import OptimizerTreatment
+from optlab.worker.treatments.swaps import note_no_head
 
 
 class FusedTreatment(OptimizerTreatment):
@@ -60,6 +64,27 @@ class FusedTreatment(OptimizerTreatment):
         observed = f"{stored / values:.2f} bits" if values else "no codes"
         holds = values > 0 and 0 <= stored - bits * values <= padding
         return self.saw(f"{bits} bits for each value of a moment", observed, holds)
+
+
+class CompactMuonTreatment(FusedTreatment):
+    def ready(self) -> None:
+        super().ready()
+        # FSDP2's parameters name their own ranks. DDP's are plain tensors.
+        if isinstance(self.run.forward, DistributedDataParallel):
+            for optimizer in self.optimizers:
+                optimizer.process_group = self.run.forward.process_group  # type: ignore[attr-defined]
+
+    def evidence(self) -> list[Evidence]:
+        names = {param: written_name(name) for name, param in self.run.model.named_parameters()}
+        groups = self.run.updater.optimizer.param_groups
+        self.run.recorder.details["compact_muon"] = describe_groups(groups, names)
+        if find_head(self.run.model) is None:
+            note_no_head(self)
+        # A tensor's count advances only when an orthogonalised update is applied to it.
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
+        count = sum("rms_codes" not in state and int(state["step"]) > 0 for state in states)
+        observed = f"{count} of {len(states)} tensors under Muon, and the rest under AdamW"
+        return [*super().evidence(), self.saw("orthogonalised updates", observed, count > 0)]
 
 
 def _shard_padding(param: Tensor, codes: Tensor) -> int:
