@@ -13,9 +13,10 @@ from optlab.cli import app
 EXPORTS = {
     "optlab": "InputError Workload inject load nn optim run testing",
     "optlab.optim": """
-        CompactAdamW CompactLion CompactSGD DynamicLossScaler FusedDAdaptAdam FusedProdigy
-        FusedScheduleFreeAdamW GaLoreAdafactor GaLoreAdamW GaLoreAdamW8bit InBackward MasterWeights
-        MemoryEfficientFP16 QGaLoreAdamW8bit create galore_param_groups lr_factor param_groups""",
+        Builder CompactAdamW CompactLion CompactMuon CompactSGD DynamicLossScaler
+        FusedDAdaptAdam FusedProdigy FusedScheduleFreeAdamW GaLoreAdafactor GaLoreAdamW
+        GaLoreAdamW8bit InBackward MasterWeights MemoryEfficientFP16 QGaLoreAdamW8bit create
+        galore_param_groups is_schedule_free lr_factor param_groups""",
     "optlab.optim.galore": """
         GaLoreAdafactor GaLoreAdamW GaLoreAdamW8bit GaLoreOptimizer Int8Weight Projection
         QGaLoreAdamW8bit dequantize_weights galore_param_groups quantize_weights""",
@@ -73,6 +74,7 @@ ARGUMENTS = {
     optim.MemoryEfficientFP16: "params make_optimizer scaler",
     optim.InBackward: "params make_optimizer",
     optim.CompactAdamW: "params lr betas eps weight_decay amsgrad",
+    optim.CompactMuon: "params lr betas eps weight_decay",
     optim.CompactSGD: "params lr momentum dampening weight_decay nesterov",
     nn.replace_linear: "model kind",
     nn.replace_embedding: "model kind",

@@ -4,6 +4,7 @@ from optlab.optim.factory import Builder, create, param_groups
 from optlab.optim.fused import (
     CompactAdamW,
     CompactLion,
+    CompactMuon,
     CompactSGD,
     FusedDAdaptAdam,
     FusedProdigy,
@@ -26,6 +27,7 @@ __all__ = [
     "Builder",
     "CompactAdamW",
     "CompactLion",
+    "CompactMuon",
     "CompactSGD",
     "DynamicLossScaler",
     "FusedDAdaptAdam",

@@ -8,15 +8,18 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optlab import catalog
 from optlab.catalog import OptimizerTechnique
 from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, read_rules
 from optlab.errors import suggest
-from optlab.nn.roles import find_head, written_name
+from optlab.nn.roles import written_name
+from optlab.optim.fused import CompactMuon
 from optlab.optim.group_rules import as_argument, find_members, split_groups
 from optlab.optim.groups import ParamGroup, Params, split_by_decay
+from optlab.optim.matrices import compact_muon_groups, warn_of_unknown_head
 from optlab.optim.muon import muon_groups
 from optlab.optim.schedules import is_schedule_free
 from optlab.targets import load_target
@@ -91,7 +94,10 @@ class Builder:
         return groups
 
     def __call__(self, groups: Any) -> Optimizer:
-        return construct(self._entry, groups, self._options, self._model)
+        optimizer = construct(self._entry, groups, self._options, self._model)
+        if isinstance(optimizer, CompactMuon) and isinstance(self._model, DistributedDataParallel):
+            optimizer.process_group = self._model.process_group
+        return optimizer
 
 
 def all_taken_note(selector: str) -> str:
@@ -101,18 +107,8 @@ def all_taken_note(selector: str) -> str:
 
 
 def _warn_of_unknown_head(entry: OptimizerTechnique, model: nn.Module | None) -> None:
-    if load_target(entry.grouping) is not muon_groups:
-        return
-    if model is None:
-        text = (
-            "cannot tell embeddings and the output layer from hidden matrices without the model, "
-            "so Muon updates them too. Pass the model."
-        )
-    elif find_head(model) is None:
-        text = "recognised no output layer, so Muon may update it too. Name that module head."
-    else:
-        return
-    warnings.warn(f"{entry.name} {text}", stacklevel=3)
+    if load_target(entry.grouping) in (muon_groups, compact_muon_groups):
+        warn_of_unknown_head(entry.name, model, stacklevel=4)
 
 
 def group_rules(entry: OptimizerTechnique, options: Mapping[str, Any]) -> Rules:

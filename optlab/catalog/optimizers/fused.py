@@ -6,7 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from optlab.catalog.host import Host, Need
-from optlab.catalog.optimizers.options import SGD, adam, betas, lr, nesterov_fault, weight_decay
+from optlab.catalog.optimizers.options import (
+    SGD,
+    adam,
+    betas,
+    lr,
+    momentum,
+    nesterov_fault,
+    weight_decay,
+)
 from optlab.catalog.optimizers.tuning_free import (
     DADAPT_ADAMW_OPTIONS,
     ESTIMATE_OPTIONS,
@@ -37,12 +45,34 @@ _SHARED = {
     ),
 }
 _BITS = {"state_bits": Option("int", 8, "bits for each value of a moment", choices=(8, 4))}
+_MUON = {
+    "nesterov": Option("bool", True),
+    "normalize_rows": Option("bool", True, "updates of one size for all outputs, as in NorMuon"),
+    "coefficients": Option(
+        "str", "polar-express", "of the Newton-Schulz rounds", choices=("polar-express", "classic")
+    ),
+    "cautious_decay": Option("bool", False, "decay only hidden weights that the update shrinks"),
+    "ns_dtype": Option(
+        "str", "auto", "of the Newton-Schulz rounds", choices=("auto", "bfloat16", "float32")
+    ),
+    "workspace_bytes": Option("int", 128 << 20, "the most memory for temporaries", minimum=1),
+    "state_bits": Option("int", 8, "bits for each value of a moment", choices=(8, 4)),
+}
 
 
 def _coded_bytes(tensor: TensorShape) -> int:
     """One moment: a code for each value, and four bytes for each block."""
     codes = math.ceil(tensor.numel * tensor.group["state_bits"] / 8)
     return codes + 4 * math.ceil(tensor.numel / _BLOCK)
+
+
+def _muon_bytes(tensor: TensorShape) -> int:
+    group, shape = tensor.group, tensor.shape
+    if not group.get("use_muon"):
+        return 2 * _coded_bytes(tensor)
+    stacked = int(bool(group.get("stacked")))
+    outputs = math.prod(shape[stacked + 1 :]) if group.get("transposed") else shape[stacked]
+    return _coded_bytes(tensor) + 4 * group["normalize_rows"] * math.prod(shape[:stacked]) * outputs
 
 
 def _prodigy_bytes(tensor: TensorShape) -> int:
@@ -71,9 +101,9 @@ def _entry(
         return moments(tensor) + corrected * tensor.numel
 
     more.setdefault("when", _backend_need)
+    more.setdefault("target", "optlab.worker.treatments.fused:FusedTreatment")
     more["shared_options"] = ("backend", *more.get("shared_options", ()))
     return OptimizerTechnique(
-        target="optlab.worker.treatments.fused:FusedTreatment",
         factory=f"optlab.optim.fused:{cls}",
         options=options | _SHARED,
         recipe=seeded_optimizer,
@@ -109,6 +139,17 @@ ENTRIES = (
             *_backend_need(options),
             *([Trait.LOW_BIT_STATE] if options.get("momentum") else []),
         ),
+        validate=nesterov_fault,
+    ),
+    _entry(
+        "CompactMuon",
+        adam(2e-3, 0.1) | momentum(0.95) | _MUON,
+        _muon_bytes,
+        name="compact-muon",
+        summary="our Muon with 8-bit momentum on hidden matrices, and compact-adamw on the rest",
+        target="optlab.worker.treatments.fused:CompactMuonTreatment",
+        grouping="optlab.optim.matrices:compact_muon_groups",
+        traits=(Trait.LOW_BIT_STATE, Trait.NEEDS_MATRICES, Trait.GATHERS_MATRICES),
         validate=nesterov_fault,
     ),
     _entry(

@@ -93,7 +93,7 @@ ENTRIES = (
     ),
     OptimizerTechnique(
         name="muon",
-        summary="torch's Muon on hidden matrices, and AdamW on the other parameters",
+        summary="torch's Muon on hidden matrices and filters, and AdamW on the other parameters",
         target="optlab.worker.treatments.optimizer:MuonTreatment",
         factory="optlab.optim.muon:MuonWithAdamW",
         grouping="optlab.optim.muon:muon_groups",

@@ -51,7 +51,7 @@ class Item:
         self.number, self.index = number, index
         self.param = param = work.tensors.params[index]
         self.layout = layout = Layout.of(work.group)
-        self.count, outputs, inputs = layout.sizes(param.shape)
+        self.count, _, inputs = layout.sizes(param.shape)
         options = work.group["coefficients"], work.group["normalize_rows"]
         self.forms = [
             Form(each, inputs, layout.transposed, *options) for each in layout.outputs(param.shape)

@@ -127,8 +127,8 @@ class CompactMuon(CompactAdamW):
             return {"momentum_buffer": values[0]}
         return super()._name_moments(values, group, step)
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _reset_plans(self) -> None:
+        super()._reset_plans()
         self._batches: list[MuonBatch] = []
         self._batched_for: list[Any] = []
 
