@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optlab.analysis import load
-from optlab.config.suite import Source
+from optlab.config.suite import SuiteSource
 from optlab.errors import InputError
 from optlab.launch.flags import with_flags
 from optlab.launch.launcher import Listener
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @with_flags(lambda flag: Any)
 def run(
-    suite: Source = "quickstart",
+    suite: SuiteSource = "quickstart",
     out: str | os.PathLike[str] | None = None,
     *,
     overrides: Iterable[str] = (),

@@ -29,7 +29,7 @@ class Technique:
     when: Callable[[Options], Iterable[Trait | Need]] = lambda options: ()
     """Further traits and needs that follow from the options."""
     validate: Callable[[Options], str | None] = lambda options: None
-    """Why the options do not fit together, or None."""
+    """Returns an error message if the options are inconsistent, or None."""
     aliases: tuple[str, ...] = ()
     open_options: bool = False
     """Passes on options that it does not list, as users' own code does."""
@@ -38,18 +38,18 @@ class Technique:
     locate: str | None = None
     """A function, free of torch, that finds the technique's input files before anything runs.
 
-    It takes `(options, folder)`, and returns the options with absolute paths, and a digest for
-    each option that names an input. It raises InputError for one that cannot be had.
+    It takes `(options, folder)`, and returns the options with absolute paths, and a digest for each
+    option that names an input. It raises InputError for a missing one.
     """
     unused_axes: Mapping[str, str] = field(default_factory=dict)
     """For a measure: the axes that must stay at their defaults, each with the cause."""
     recipe: Writer | None = None
     """Adds its lines to the code that `optlab recommend` prints, where its traits do not say."""
     arithmetic: Callable[[Options], str] | None = None
-    """Techniques that give the same text share a tuning. `unchanged` is an axis's default's."""
+    """Techniques that return the same key share a tuning. An axis's default has `unchanged`."""
 
     def with_defaults(self, given: Options) -> dict[str, Any]:
-        """The options in force: the defaults, then the named size, then those given."""
+        """The effective options: the defaults, then the named size, then those given."""
         options = {key: option.default for key, option in self.options.items()}
         options |= self.sizes.get(str(given.get("size") or options.get("size")), {})
         options |= given
@@ -60,7 +60,10 @@ class Technique:
         }
 
     def checked(self, given: Options, unread: tuple[type, ...] = ()) -> dict[str, Any]:
-        """The options in force, from a caller's keywords. Values of the `unread` types stay."""
+        """Validate a caller's keywords and add defaults.
+
+        Values of the `unread` types are not parsed.
+        """
         options = dict(given)
         for key, value in given.items():
             if key not in self.options and not self.open_options:
@@ -115,7 +118,7 @@ class OptimizerTechnique(Technique):
     lr_scale_key: str | None = None
     """The group key that scales the update, for an optimizer that needs one lr in all groups."""
     state_bytes: Callable[[TensorShape], int] | None = None
-    """The closed form of one tensor's state, without step counters."""
+    """The formula for one tensor's state bytes, without step counters."""
 
 
 def unchanged(options: Options) -> str:

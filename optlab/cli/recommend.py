@@ -38,7 +38,7 @@ def recommend(
     ] = None,
     format: Annotated[
         AdviceFormat,
-        typer.Option(case_sensitive=False, help="`python` prints the winner's code alone."),
+        typer.Option(case_sensitive=False, help="`python` prints only the winner's code."),
     ] = AdviceFormat.TABLE,
 ) -> None:
     """Name the best cell within a memory budget, whether that is decided, and its code."""

@@ -29,7 +29,7 @@ from optlab.errors import InputError, suggest
 from optlab.schema.settings import MinEffect, Train, Tune
 from optlab.schema.trial import Choice
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
 KEYS = (
     "name",
@@ -99,7 +99,7 @@ def built_in_suites() -> dict[str, Path]:
 
 
 def load_suite(
-    source: Source,
+    source: SuiteSource,
     overrides: Iterable[str] = (),
     backends: Callable[[list[Choice], float | None], Sequence[str]] = lambda *_: (),
 ) -> Suite:
@@ -152,12 +152,12 @@ def load_suite(
     )
 
 
-def _open(source: Source) -> tuple[Document, str, Path]:
+def _open(source: SuiteSource) -> tuple[Document, str, Path]:
     if isinstance(source, Mapping):
         try:
             value = json.loads(json.dumps(dict(source), default=os.fspath))
         except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"suite: must hold plain values alone ({error})") from None
+            raise InputError(f"suite: must hold only plain values ({error})") from None
         return Document(value, "suite"), "suite", Path.cwd()
     path, built_in = existing(Path(), os.fspath(source)), built_in_suites()
     if path and not path.is_dir():
@@ -204,7 +204,7 @@ def _axes_given(document: Document, mode: str) -> dict[str, Any]:
 
 
 def _check_size(document: Document, mode: str, matrix: dict[str, Any], seeds: int) -> None:
-    """Before any value is read, since a workload can take long to find its data."""
+    """Check the limits before reading any value, since locating a workload's data can be slow."""
     sizes = [len(listed(values, ())) for values in matrix.values()]
     cells = math.prod(sizes) if mode == "matrix" else 1 + sum(size - 1 for size in sizes)
     cells *= len(listed(document.value["workload"], ()))

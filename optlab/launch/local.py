@@ -85,7 +85,7 @@ class LocalLauncher(Launcher):
         return results
 
     def _run(self, trial: Trial, workers: Workers, device: str) -> Result:
-        with self.folder.room_for(trial):
+        with self.folder.reserve_space(trial):
             self.listener.started(trial)
             result = attempt(
                 workers,

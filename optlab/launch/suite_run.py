@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from optlab.catalog.host import Host
-from optlab.config.suite import Source, Suite, load_suite
+from optlab.config.suite import Suite, SuiteSource, load_suite
 from optlab.launch.devices import DevicesLauncher, open_lanes
 from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.local import LocalLauncher
@@ -39,7 +39,7 @@ class Finished:
 
 
 def run_suite(
-    source: Source,
+    source: SuiteSource,
     overrides: Iterable[str],
     *,
     out: str | os.PathLike[str] | None,

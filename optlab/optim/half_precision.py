@@ -128,7 +128,7 @@ class HalfPrecision(Wrapper):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._refuse_thawed()
+        self._check_still_frozen()
         pending = self._current()
         if pending.norm is None or not pending.untouched(self._grads()):
             # Another rank's overflow, found while clipping, counts whatever happened since.

@@ -106,7 +106,7 @@ class InBackward(PerParameter):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._refuse_thawed()
+        self._check_still_frozen()
         self._refuse_late_gradients()
         for param in self._optimizers:
             if param.grad is not None:

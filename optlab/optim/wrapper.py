@@ -163,7 +163,7 @@ class Wrapper(Optimizer):
         for group in self.param_groups:
             group.refresh()
 
-    def _refuse_thawed(self) -> None:
+    def _check_still_frozen(self) -> None:
         if any(param.grad is not None and param.requires_grad for param in self._frozen):
             raise RuntimeError(
                 f"a parameter that was frozen when {type(self).__name__} was built has a gradient "

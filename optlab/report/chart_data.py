@@ -1,4 +1,4 @@
-"""What the charts draw: one light record for each cell, and the points that tuning tried."""
+"""Chart data: one compact record for each cell, and the points that tuning tried."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
 from optlab.report.text import for_chart
 
-Record = dict[str, Any]
+ChartRecord = dict[str, Any]
 COMPONENTS = {
     "weights": "weight_bytes",
     "gradients": "grad_bytes",
@@ -29,16 +29,16 @@ def ranked(advice: Recommendation) -> list[Entry]:
     return [*advice.contenders, *advice.lost]
 
 
-def cell_records(group: Group, entries: list[Entry], cells_in_all: int) -> list[Record]:
+def cell_records(group: Group, entries: list[Entry], cells_in_all: int) -> list[ChartRecord]:
     """Curves get fewer points as the report gets more cells."""
     points = max(6, min(120, _POINTS_IN_ALL // cells_in_all))
     places = _places(group)
     return [_record(group, entry, points) | places.get(entry, {}) for entry in entries]
 
 
-def _record(group: Group, entry: Entry, points: int) -> Record:
+def _record(group: Group, entry: Entry, points: int) -> ChartRecord:
     row = entry.row
-    record: Record = {
+    record: ChartRecord = {
         "label": for_chart(entry.label),
         "status": for_chart(entry.status),
         "ok": entry.ok,
@@ -74,7 +74,7 @@ def _record(group: Group, entry: Entry, points: int) -> Record:
     return record | _curve(entry, "val", points) | _curve(entry, "train", points)
 
 
-def _curve(entry: Entry, name: str, points: int) -> Record:
+def _curve(entry: Entry, name: str, points: int) -> ChartRecord:
     band = entry.band(f"{name}_loss")
     keep = np.flatnonzero(np.isfinite(band.mean)) if band else np.array([], dtype=int)
     if band and len(keep) > 3 and band.steps[keep[0]] == 0:
@@ -91,7 +91,7 @@ def _short(value: float | None) -> float | None:
     return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None
 
 
-def _places(group: Group) -> dict[Entry, Record]:
+def _places(group: Group) -> dict[Entry, ChartRecord]:
     """Each cell's place in the matrix: the first axis that varies, against all the others."""
     values = {
         entry: {axis: choice.label for axis, choice in entry.cell.choices.items()}
@@ -117,7 +117,7 @@ def _places(group: Group) -> dict[Entry, Record]:
     }
 
 
-def tuning_records(group: Group) -> list[Record]:
+def tuning_records(group: Group) -> list[ChartRecord]:
     """For each tuning, the best loss at each lr over whatever else was tuned."""
     tunings = {id(entry.tuning): entry for entry in reversed(group.entries) if entry.tuning}
     entries = list(reversed(tunings.values()))

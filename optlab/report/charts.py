@@ -12,7 +12,7 @@ from typing import Any
 import altair as alt
 
 from optlab.analysis.rows import PHASES
-from optlab.report.chart_data import COMPONENTS, Record
+from optlab.report.chart_data import COMPONENTS, ChartRecord
 
 # Okabe and Ito's colours, with a grey and a darker yellow that show on light and dark alike.
 # Dashes differ too, so that no line is known by its colour alone.
@@ -57,7 +57,7 @@ class Chart:
         spec = self.draw().to_dict(validate=False)
         return {key: value for key, value in spec.items() if key not in ("config", "$schema")}
 
-    def choose(self, records: list[Record]) -> list[Record]:
+    def choose(self, records: list[ChartRecord]) -> list[ChartRecord]:
         """The first drawable records, always including the baseline. page.js mirrors this."""
         usable = [r for r in records if all(r.get(key) not in (None, [], "") for key in self.needs)]
         usable = [r for r in usable if r.get("timed") or "timed" not in self.needs]
@@ -274,7 +274,7 @@ FIGURES = (
 # fmt: on
 
 
-def figures_for(data: dict[str, list[Record]]) -> list[Chart]:
+def figures_for(data: dict[str, list[ChartRecord]]) -> list[Chart]:
     """The charts for which a group has data."""
     cells = data["cells"]
     has_loss = any(cell.get("loss") is not None for cell in cells)
@@ -293,7 +293,7 @@ def figures_for(data: dict[str, list[Record]]) -> list[Chart]:
     ]
 
 
-def with_data(figure: Chart, records: list[Record]) -> dict[str, Any]:
+def with_data(figure: Chart, records: list[ChartRecord]) -> dict[str, Any]:
     """A complete Vega-Lite spec with its data. page.js mirrors this."""
     labels = list(dict.fromkeys(record["label"] for record in records))
     lines = max(len(record.get("column", "").split(" ")) for record in records)

@@ -1,4 +1,4 @@
-"""The columns of the tables, and how each figure is written."""
+"""The table columns, and how each value is formatted."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -154,7 +154,7 @@ def columns_for(rows: Sequence[Row]) -> list[Column]:
 
 
 def other_figures(row: Row) -> dict[str, str]:
-    """The figures that have no column, written by the unit in their name."""
+    """The metrics that have no column, formatted by the unit in their name."""
     forms = {"seconds": as_seconds, "bytes": as_bytes, "share": _percent}
     return {
         key: forms.get(key.rpartition("_")[2], _count)(value)

@@ -135,7 +135,7 @@ def _line(
         )
         for column in (columns if entry.ok else ())
     ]
-    # A failed observation from any seed matters more than one that held.
+    # Show a failed check from any seed in preference to a passed one.
     evidence = {e[:2]: e for s in reversed(entry.samples) for e in s.evidence}
     evidence |= {e[:2]: e for s in entry.samples for e in s.evidence if not e[3]}
     return {
@@ -179,7 +179,10 @@ def _pairs(facts: dict[str, str]) -> str:
 
 
 def vega_script() -> str:
-    """Bundling takes seconds, so the script is kept in the cache, under a line with its hash."""
+    """Vega's JavaScript, escaped for a script element.
+
+    Bundling takes seconds, so it is cached, with its hash on the first line.
+    """
     path = cache_folder() / f"vega-{version('vl-convert-python')}.js"
     with suppress(OSError, UnicodeDecodeError):
         stamp, _, script = path.read_bytes().decode().partition("\n")

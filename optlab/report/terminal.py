@@ -32,7 +32,7 @@ def print_table(comparison: Comparison, console: Console, trials: bool = False) 
 
 
 def _print_rows(console: Console, labels: list[str], rows: list[Row], trials: bool) -> None:
-    """Cells that are not ok have no figures to compare, and are listed below with their reasons."""
+    """Print the rows of ok cells. The others are listed below the table, with their reasons."""
     lines = [
         (a, row) for a, row in zip(labels, rows, strict=True) if trials or row["status"] == "ok"
     ]

@@ -116,7 +116,7 @@ class Train(Record):
     init_strict: Flag = True
     """Refuse an `init_from` whose tensors are not exactly the model's."""
     init_digest: str | None = None
-    """The hash of `init_from`, which stands for it in ids. Loading a suite sets it."""
+    """The hash of `init_from`, which replaces its path in ids. Loading a suite sets it."""
 
     @property
     def budget(self) -> str:

@@ -46,9 +46,11 @@ class Choice(Record):
     search_path: tuple[str, ...] = ()
     """Folders in which a `module:attr` target is looked for first."""
     digests: dict[str, str] = {}  # noqa: RUF012
-    """Hashes of the contents that options and `target` name, which stand for them in ids."""
+    """Hashes of the files that options and `target` name. They replace the paths in ids."""
     twin: int = 0
-    """How many equal choices come before this one on its axis. Twins run apart."""
+    """How many identical choices precede this one on its axis, so that duplicates get their own
+    ids.
+    """
 
     @property
     def technique(self) -> Technique:

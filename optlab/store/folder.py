@@ -1,4 +1,4 @@
-"""A folder of results: `runs/` says what was asked for, and `trials/` holds what came of it."""
+"""A results folder: `runs/` records what was requested, and `trials/` holds the results."""
 
 import errno
 import inspect
@@ -33,19 +33,21 @@ _LOCK_OPTIONS: dict[str, Any] = (
 
 
 def slug(text: str) -> str:
-    """Users' text as part of a file name."""
+    """A string made safe for use in a file name."""
     words = re.sub(r"\W+", "-", unicodedata.normalize("NFC", text).lower()).strip("-")
     return words[:60].encode()[:180].decode(errors="ignore") or "suite"  # a name has 255 bytes
 
 
 @dataclass(frozen=True)
 class ResultFolder:
-    """Files are named by ids and renamed into place, so folders merge by copying."""
+    """Files are named by id and written atomically, so folders can be merged by copying."""
 
     path: Path
 
     def prepare(self) -> None:
-        """Find out before anything trains whether this release can write the folder."""
+        """Check before training that the folder is writable, and recover results that were not
+        saved.
+        """
         self.runs(lambda damaged: None)  # which refuses a newer format
         trials = self.path / "trials"
         probe = trials / f".{uuid.uuid4().hex}.probe"
@@ -61,10 +63,10 @@ class ResultFolder:
 
     @contextmanager
     def claim(self, name: str, warn: Warn, *, wait: bool = False) -> Iterator[bool]:
-        """Whether this caller holds `name`, which it then does until the block ends.
+        """Try to lock a trial's id, or another name, for the block. Yields whether that succeeded.
 
-        The claim is the kernel's lock on a file and not the file itself, so it ends with a process
-        that is killed, and does not travel with a copy of the folder.
+        This is an flock and not a marker file, so it is released when the process is killed, and is
+        not copied with the folder.
         """
         lock = FileLock(self.path / ".claims" / f"{name}.lock", **_LOCK_OPTIONS)
         held = True
@@ -88,8 +90,8 @@ class ResultFolder:
         return self.path / "trials" / f"{trial.id}.json"
 
     @contextmanager
-    def room_for(self, trial: Trial) -> Iterator[None]:
-        """Hold the space for a trial's result, in case the disk fills while it trains."""
+    def reserve_space(self, trial: Trial) -> Iterator[None]:
+        """Reserve disk space for a trial's result, in case the disk fills up during training."""
         steps, room = trial.cell.train.steps, self._room_path(trial)
         # The log and the settings, a loss for each step, and some curves of 1,000 points at most.
         size = (1 << 16) + 24 * steps + 256 * min(steps, 1000)
@@ -112,7 +114,7 @@ class ResultFolder:
                 with suppress(FileNotFoundError):
                     self._room_path(result.trial).replace(temporary)
                 temporary.touch()
-                with temporary.open("rb+") as file:  # over the room, and never giving it up
+                with temporary.open("rb+") as file:  # overwrite the reserved space in place
                     file.write(text.encode())
                     file.truncate()
         except OSError as error:
@@ -122,7 +124,7 @@ class ResultFolder:
             raise InputError(message) from None
 
     def read_result(self, trial: Trial, warn: Warn) -> Result | None:
-        """A trial's stored result. A damaged one is named, set aside and counts as missing."""
+        """A trial's stored result. A corrupt file is reported, renamed and treated as missing."""
         path = self.result_path(trial)
         if not path.exists():
             return None
@@ -154,7 +156,7 @@ class ResultFolder:
         return dict(sorted(runs, key=lambda found: found[1].started_at, reverse=True))
 
     def results(self, warn: Warn) -> Iterator[Result]:
-        """Every result, one at a time. A damaged file is named, and does not hide the others."""
+        """Every result, lazily. A corrupt file is reported and skipped."""
         return (result for _, result in self._read_all("trials", Result, warn))
 
     def _read_all(
@@ -167,7 +169,7 @@ class ResultFolder:
                 warn(f"{error}. It is left out.")
 
     def write(self, path: Path, text: str) -> None:
-        """Write one of the folder's files, whole or not at all."""
+        """Write one of the folder's files atomically."""
         with self._writing():
             write_text(path, text)
 
@@ -187,7 +189,7 @@ class ResultFolder:
 
 
 def _keep_unsaved(path: Path, text: str) -> Path | None:
-    """Where the text that was meant for `path` now is, if the cache took it."""
+    """Save a result that its folder could not take in the cache. Returns its path, or None."""
     kept = _unsaved_folder(path.parent) / path.name
     try:
         write_text(kept, text)
@@ -197,7 +199,7 @@ def _keep_unsaved(path: Path, text: str) -> Path | None:
 
 
 def _unsaved(folder: Path) -> Iterator[Path]:
-    """The files that were meant for a folder, under the names that they would have there."""
+    """The cached results that could not be written to this folder."""
     place = _unsaved_folder(folder)
     return place.glob("[!.]*.json") if os.path.isdir(place) else iter(())
 

@@ -31,7 +31,7 @@ def read_stored(path: Path, kind: type[File]) -> File:
     except InputError as error:
         raise DamagedFileError(str(error)) from None
     except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{path}: is not whole JSON ({error})") from None
+        raise DamagedFileError(f"{path}: is not valid JSON ({error})") from None
     version = stored.get("format") if isinstance(stored, dict) else None
     if not isinstance(version, int) or version < 1:
         raise DamagedFileError(f"{path}: has no format number, so optlab did not write it")

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from optlab.catalog.host import Host
-from optlab.config.suite import Source, Suite, load_suite
+from optlab.config.suite import Suite, SuiteSource, load_suite
 from optlab.errors import InputError
 from optlab.launch.attempt import attempt
 from optlab.launch.workers import Workers
@@ -38,7 +38,7 @@ class _Machine:
     def host(self) -> Host:
         return self.workers.host(self.device)
 
-    def open(self, source: Source, overrides: list[str]) -> Suite:
+    def open(self, source: SuiteSource, overrides: list[str]) -> Suite:
         return load_suite(source, overrides, self.workers.backends)
 
     def results(self, cell: Cell, seeds: list[int]) -> list[Result]:
@@ -71,7 +71,7 @@ class _Case:
 _MACHINE = pytest.StashKey[_Machine]()
 
 
-def benchmarks(suite: Source, *overrides: str) -> Callable[..., None]:
+def benchmarks(suite: SuiteSource, *overrides: str) -> Callable[..., None]:
     """A test with a benchmark for each cell. Assign it to a name that starts with `test_`.
 
     `suite` is a mapping, a built-in name, or a path that starts at the test file's folder.

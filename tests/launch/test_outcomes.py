@@ -96,7 +96,7 @@ def test_processes_share_no_state_and_repeat_bit_for_bit(tmp_path):
     assert results["fp32"].host.packages["torch"]
 
     ResultFolder(tmp_path).result_path(results["fp32"].trial).write_text('{"format": 1, "tri')
-    with pytest.warns(UserWarning, match="is not whole JSON"):
+    with pytest.warns(UserWarning, match="is not valid JSON"):
         optlab.run(suite, tmp_path, device="cpu", progress=False)
     again = stored(tmp_path)
     assert again["fp32"].losses == results["fp32"].losses

@@ -51,12 +51,15 @@ def failing(code):
 
 def test_a_disk_that_fills_during_a_trial_takes_its_result(small_disk, finished):
     folder, (first, second, *_) = ResultFolder(small_disk), finished
-    with folder.room_for(first.trial):
+    with folder.reserve_space(first.trial):
         with pytest.raises(OSError, match="No space"):
             (small_disk / "filler").write_bytes(bytes(1 << 20))
         folder.write_result(first)
     assert folder.read_result(first.trial, pytest.fail) == first
-    with pytest.raises(InputError, match=r"No space.*make room"), folder.room_for(second.trial):
+    with (
+        pytest.raises(InputError, match=r"No space.*make room"),
+        folder.reserve_space(second.trial),
+    ):
         pytest.fail("a trial began with no room for its result")
     assert os.listdir(small_disk / "trials") == [f"{first.trial.id}.json"]
 

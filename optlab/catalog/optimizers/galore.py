@@ -23,8 +23,8 @@ class _Rank(Option):
         return value if value == "auto" else super().read(value)
 
 
-# lr, scale and gap are the authors' recipe for pre-training. A fixed rank would be the full rank of
-# a small model, which saves nothing.
+# lr, scale and update_proj_gap are the authors' pre-training recipe. A fixed rank would be full
+# rank in a small model, which saves nothing.
 _PROJECTION = (
     lr(0.01)
     | weight_decay(0.0)

@@ -100,10 +100,11 @@ class ReferenceLauncher:
     ) -> list[Tensor]:
         rule, kind = self._rule, self._batch.kind
         s = decode(rule, stored, kind.bits)
-        w, g = _blocks(rounding.widen(weights, correction)), _blocks(grad.float()) * c[0]
+        grad_factor, l2_penalty, *own = c
+        w, g = _blocks(rounding.widen(weights, correction)), _blocks(grad.float()) * grad_factor
         if rule.coupled:
-            g = g + w * c[1]
-        w, *terms = rule.apply(w, g, s, *c[2:])
+            g = g + w * l2_penalty
+        w, *terms = rule.apply(w, g, s, *own)
         encode(rule, stored, s, kind.bits, draws)
         if rule.moves:
             if weights.dtype != torch.float32:

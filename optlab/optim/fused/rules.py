@@ -21,12 +21,12 @@ COEFFICIENTS = 12
 # Keeps 0 / 0 out of a block's padding when eps is zero.
 LEAST_EPS = 2.0**-60
 State = list[Tensor]
-Result = tuple[Tensor, ...]
+Outputs = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Rule:
-    apply: Callable[..., Result]
+    apply: Callable[..., Outputs]
     storage: Literal["none", "momentum", "adam", "floats"]
     #: The keys of its state tensors, in the order that kernels take them.
     slots: tuple[str, ...] = ()
@@ -44,22 +44,22 @@ class Rule:
         return self.moves and not self.prepares
 
 
-def _squares(w: Tensor, g: Tensor, s: State) -> Result:
+def _squares(w: Tensor, g: Tensor, s: State) -> Outputs:
     return w, g * g
 
 
-def _sgd(w: Tensor, g: Tensor, s: State, lr: float) -> Result:
+def _sgd(w: Tensor, g: Tensor, s: State, lr: float) -> Outputs:
     return (w - g * lr,)
 
 
 def _sgd_momentum(
     w: Tensor, g: Tensor, s: State, lr: float, beta: float, gain: float, of_g: float, of_m: float
-) -> Result:
+) -> Outputs:
     s[0] = s[0] * beta + g * gain
     return (w - (g * of_g + s[0] * of_m) * lr,)
 
 
-def _lion(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
+def _lion(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
     keep, lr, beta1, gain1, beta2, gain2 = c
     blend = s[0] * beta1 + g * gain1
     s[0] = s[0] * beta2 + g * gain2
@@ -67,7 +67,7 @@ def _lion(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
     return (w * keep - (blend.sign() + blend * 0) * lr,)
 
 
-def _adamw(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
+def _adamw(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
     """The state is the quotient m / (rms + eps), and the rms, which is the square root of v."""
     keep, lr, beta1, gain1, beta2, gain2, eps, limit, last_eps = c
     momentum = s[0] * (s[1] + last_eps) * beta1 + g * gain1
@@ -77,32 +77,33 @@ def _adamw(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
     return (w * keep - quotient * lr,)
 
 
-def _prodigy_estimate(w: Tensor, g: Tensor, s: State, beta3: float, gain3: float) -> Result:
+def _prodigy_estimate(w: Tensor, g: Tensor, s: State, beta3: float, gain3: float) -> Outputs:
     s[0] = s[0] * beta3 + g * gain3
     return w, g * (s[1] - w), s[0].abs()
 
 
-def _prodigy_rms(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
+def _prodigy_rms(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
     decay, lr, beta2, gain2, eps, _, gain1 = c
     s[0] = s[0] * beta2 + g * gain2 * g
     return (w - w * decay - g * gain1 / (root(s[0]) + eps) * lr,)
 
 
-def _prodigy_adam(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
+def _prodigy_adam(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
     decay, lr, beta2, gain2, eps, beta1, gain1 = c
     s[0] = s[0] * beta2 + g * gain2 * g
     s[1] = s[1] * beta1 + g * gain1
     return (w - w * decay - s[1] / (root(s[0]) + eps) * lr,)
 
 
-def _dadapt_adam(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
-    eps, beta3, gain3 = c[4], c[7], c[8]
+def _dadapt_adam(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
+    decay, lr, beta2, gain2, eps, beta1, gain1, beta3, gain3 = c
     agreement = g * (s[2] / (root(s[0]) + eps))
     s[2] = s[2] * beta3 + g * gain3
-    return *_prodigy_adam(w, g, s, *c[:7]), agreement, s[2].abs()
+    (w,) = _prodigy_adam(w, g, s, decay, lr, beta2, gain2, eps, beta1, gain1)
+    return w, agreement, s[2].abs()
 
 
-def _schedule_free(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
+def _schedule_free(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
     decay, lr, beta2, gain2, eps, unbias, towards_z, along_g = c
     s[0] = s[0] * beta2 + g * gain2 * g
     g = g / (root(s[0] * unbias) + eps) + w * decay
@@ -113,7 +114,7 @@ def _schedule_free(w: Tensor, g: Tensor, s: State, *c: float) -> Result:
 
 def _muon_momentum(
     w: Tensor, g: Tensor, s: State, beta: float, gain: float, of_g: float, of_m: float
-) -> Result:
+) -> Outputs:
     """`w` is a buffer, which takes the direction that is to be orthogonalised."""
     s[0] = s[0] * beta + g * gain
     return (g * of_g + s[0] * of_m,)
@@ -121,7 +122,7 @@ def _muon_momentum(
 
 def _muon_apply(
     w: Tensor, g: Tensor, s: State, keep: float, lr: float, keep_growing: float
-) -> Result:
+) -> Outputs:
     """`g` is the orthogonalised direction. Weights that it enlarges have a decay of their own."""
     return ((w * keep_growing).where(g * w < 0, w * keep) - g * lr,)
 
@@ -158,10 +159,11 @@ def eps_at(eps: Tensor, beta2: float, step: int) -> Tensor:
 
 def at_step(rule: Rule, c: Tensor, betas: tuple[float, float], step: int) -> Tensor:
     """Fold what depends on a tensor's own step count into its fp32 coefficients."""
+    sgd_gain, lr, eps, last_eps = 4, 3, 8, 10  # their positions
     c = c.clone()
     if rule is SGD_MOMENTUM and step == 1:
-        c[4] = 1  # torch starts the buffer at the first gradient, undampened.
+        c[sgd_gain] = 1  # torch starts the buffer at the first gradient, undampened.
     if rule is ADAMW:
-        c[3] *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
-        c[10], c[8] = (eps_at(c[8], betas[1], count) for count in (step - 1, step))
+        c[lr] *= math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
+        c[last_eps], c[eps] = (eps_at(c[eps], betas[1], count) for count in (step - 1, step))
     return c

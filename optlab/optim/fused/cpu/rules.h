@@ -1,6 +1,9 @@
-/* The update rules, operation for operation as in ../rules.py, which names the coefficients. */
+/* The update rules, operation for operation as in ../rules.py. */
 
 #define LEAST_EPS 0x1p-60f
+
+/* Every rule's coefficients start with these two. Each rule names the rest itself. */
+enum { GRAD_FACTOR, L2_PENALTY, FIRST_OWN };
 
 enum { STATELESS, MOMENTUM_CODES, ADAM_CODES, FLOATS };
 
@@ -19,14 +22,15 @@ INLINE int has_sums(int rule) { return !moves_weights(rule) || rule == DADAPT_AD
 
 /* Fold what depends on a tensor's own step count into the coefficients. */
 INLINE void at_step(int rule, float *c, const Job *job, int64_t step) {
-    if (rule == SGD_MOMENTUM && step == 1) c[4] = 1;
+    enum { SGD_GAIN = 4, LR = 3, EPS = 8, LAST_EPS = 10 };
+    if (rule == SGD_MOMENTUM && step == 1) c[SGD_GAIN] = 1;
     if (rule == ADAMW) {
         double second = __builtin_sqrt(1 - __builtin_pow(job->beta2, (double)step));
-        c[3] *= (float)(second / (1 - __builtin_pow(job->beta1, (double)step)));
-        c[10] = __builtin_fmaxf(
-            c[8] * (float)__builtin_sqrt(1 - __builtin_pow(job->beta2, (double)(step - 1))),
+        c[LR] *= (float)(second / (1 - __builtin_pow(job->beta1, (double)step)));
+        c[LAST_EPS] = __builtin_fmaxf(
+            c[EPS] * (float)__builtin_sqrt(1 - __builtin_pow(job->beta2, (double)(step - 1))),
             LEAST_EPS);
-        c[8] = __builtin_fmaxf(c[8] * (float)second, LEAST_EPS);
+        c[EPS] = __builtin_fmaxf(c[EPS] * (float)second, LEAST_EPS);
     }
 }
 
@@ -37,57 +41,79 @@ INLINE vf sign(vf x) { return to_float((x < 0) - (x > 0)) + x * 0; }
 INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*sums)[GROUP]) {
     vf *a = s[0], *b = s[1], *third = s[2], rms[GROUP];
     /* The branch also makes compilers load the gradients first, which is measurably faster. */
-    if (c[0] != 1)
-        EACH g[j] = g[j] * c[0];
+    if (c[GRAD_FACTOR] != 1)
+        EACH g[j] = g[j] * c[GRAD_FACTOR];
     if (rule != SQUARES && rule != LION && rule != ADAMW && rule < SCHEDULE_FREE)
-        EACH g[j] = g[j] + w[j] * c[1];
+        EACH g[j] = g[j] + w[j] * c[L2_PENALTY];
     switch (rule) {
     case SQUARES:
         EACH sums[0][j] = g[j] * g[j];
         break;
-    case SGD:
-        EACH w[j] = w[j] - g[j] * c[2];
+    case SGD: {
+        enum { LR = FIRST_OWN };
+        EACH w[j] = w[j] - g[j] * c[LR];
         break;
-    case SGD_MOMENTUM:
-        EACH a[j] = a[j] * c[3] + g[j] * c[4];
-        EACH w[j] = w[j] - (g[j] * c[5] + a[j] * c[6]) * c[2];
+    }
+    case SGD_MOMENTUM: {
+        enum { LR = FIRST_OWN, BETA, GAIN, OF_G, OF_M };
+        EACH a[j] = a[j] * c[BETA] + g[j] * c[GAIN];
+        EACH w[j] = w[j] - (g[j] * c[OF_G] + a[j] * c[OF_M]) * c[LR];
         break;
-    case LION:
-        EACH w[j] = w[j] * c[2] - sign(a[j] * c[4] + g[j] * c[5]) * c[3];
-        EACH a[j] = a[j] * c[6] + g[j] * c[7];
+    }
+    case LION: {
+        enum { KEEP = FIRST_OWN, LR, BETA1, GAIN1, BETA2, GAIN2 };
+        EACH w[j] = w[j] * c[KEEP] - sign(a[j] * c[BETA1] + g[j] * c[GAIN1]) * c[LR];
+        EACH a[j] = a[j] * c[BETA2] + g[j] * c[GAIN2];
         break;
-    case ADAMW:
-        EACH rms[j] = root(b[j] * b[j] * c[6] + g[j] * c[7] * g[j]);
+    }
+    case ADAMW: {
+        enum { KEEP = FIRST_OWN, LR, BETA1, GAIN1, BETA2, GAIN2, EPS, LIMIT, LAST_EPS };
+        EACH rms[j] = root(b[j] * b[j] * c[BETA2] + g[j] * c[GAIN2] * g[j]);
         COMPUTE_NOW(rms);
-        EACH a[j] = a[j] * (b[j] + c[10]) * c[4] + g[j] * c[5];
-        EACH b[j] = rms[j], a[j] = a[j] / (rms[j] + c[8]);
+        EACH a[j] = a[j] * (b[j] + c[LAST_EPS]) * c[BETA1] + g[j] * c[GAIN1];
+        EACH b[j] = rms[j], a[j] = a[j] / (rms[j] + c[EPS]);
         COMPUTE_NOW(a);
-        EACH w[j] = w[j] * c[2] - a[j] * c[3], a[j] = limit(a[j], c[9]);
+        EACH w[j] = w[j] * c[KEEP] - a[j] * c[LR], a[j] = limit(a[j], c[LIMIT]);
         break;
-    case PRODIGY_ESTIMATE:
+    }
+    case PRODIGY_ESTIMATE: {
+        enum { BETA3 = FIRST_OWN, GAIN3 };
         EACH sums[0][j] = g[j] * (b[j] - w[j]);
-        EACH a[j] = a[j] * c[2] + g[j] * c[3], sums[1][j] = (vf)magnitude(a[j]);
+        EACH a[j] = a[j] * c[BETA3] + g[j] * c[GAIN3], sums[1][j] = (vf)magnitude(a[j]);
         break;
-    case DADAPT_ADAM:
-        EACH sums[0][j] = g[j] * (third[j] / (root(a[j]) + c[6]));
-        EACH third[j] = third[j] * c[9] + g[j] * c[10], sums[1][j] = (vf)magnitude(third[j]);
-        __attribute__((fallthrough));
+    }
     case PRODIGY_ADAM:
     case PRODIGY_RMS:
-        EACH a[j] = a[j] * c[4] + g[j] * c[5] * g[j], rms[j] = root(a[j]);
-        EACH b[j] = rule == PRODIGY_RMS ? g[j] * c[8] : b[j] * c[7] + g[j] * c[8];
-        EACH w[j] = w[j] - w[j] * c[2] - b[j] / (rms[j] + c[6]) * c[3];
+    case DADAPT_ADAM: {
+        enum { DECAY = FIRST_OWN, LR, BETA2, GAIN2, EPS, BETA1, GAIN1, BETA3, GAIN3 };
+        if (rule == DADAPT_ADAM) {
+            EACH sums[0][j] = g[j] * (third[j] / (root(a[j]) + c[EPS]));
+            EACH third[j] = third[j] * c[BETA3] + g[j] * c[GAIN3],
+                 sums[1][j] = (vf)magnitude(third[j]);
+        }
+        EACH a[j] = a[j] * c[BETA2] + g[j] * c[GAIN2] * g[j], rms[j] = root(a[j]);
+        EACH b[j] = rule == PRODIGY_RMS ? g[j] * c[GAIN1] : b[j] * c[BETA1] + g[j] * c[GAIN1];
+        EACH w[j] = w[j] - w[j] * c[DECAY] - b[j] / (rms[j] + c[EPS]) * c[LR];
         break;
-    case SCHEDULE_FREE:
-        EACH a[j] = a[j] * c[4] + g[j] * c[5] * g[j], rms[j] = root(a[j] * c[7]);
-        EACH g[j] = g[j] / (rms[j] + c[6]) + w[j] * c[2];
-        EACH w[j] = w[j] + (b[j] - w[j]) * c[8] + g[j] * c[9], b[j] = b[j] - g[j] * c[3];
+    }
+    case SCHEDULE_FREE: {
+        enum { DECAY = FIRST_OWN, LR, BETA2, GAIN2, EPS, UNBIAS, TOWARDS_Z, ALONG_G };
+        EACH a[j] = a[j] * c[BETA2] + g[j] * c[GAIN2] * g[j], rms[j] = root(a[j] * c[UNBIAS]);
+        EACH g[j] = g[j] / (rms[j] + c[EPS]) + w[j] * c[DECAY];
+        EACH w[j] = w[j] + (b[j] - w[j]) * c[TOWARDS_Z] + g[j] * c[ALONG_G],
+             b[j] = b[j] - g[j] * c[LR];
         break;
-    case MUON_MOMENTUM:
-        EACH a[j] = a[j] * c[2] + g[j] * c[3], w[j] = g[j] * c[4] + a[j] * c[5];
+    }
+    case MUON_MOMENTUM: {
+        enum { BETA = FIRST_OWN, GAIN, OF_G, OF_M };
+        EACH a[j] = a[j] * c[BETA] + g[j] * c[GAIN], w[j] = g[j] * c[OF_G] + a[j] * c[OF_M];
         break;
-    case MUON_APPLY:
-        EACH w[j] = (vf)choose(g[j] * w[j] < 0, (vu)(w[j] * c[4]), (vu)(w[j] * c[2])) - g[j] * c[3];
+    }
+    case MUON_APPLY: {
+        enum { KEEP = FIRST_OWN, LR, KEEP_GROWING };
+        EACH w[j] = (vf)choose(g[j] * w[j] < 0, (vu)(w[j] * c[KEEP_GROWING]),
+                               (vu)(w[j] * c[KEEP])) - g[j] * c[LR];
         break;
+    }
     }
 }

@@ -94,7 +94,10 @@ class TritonLauncher:
         return self._rows
 
     def _captured_rows(self) -> Tensor:
-        """A table of the graph's own. Memory cannot be pinned now, so some was put by."""
+        """An address table for the captured graph.
+
+        Pinning is illegal now, so it uses a spare buffer.
+        """
         host, self._spare = self._spare, None
         if host is None:
             raise RuntimeError(_NOT_WARM)

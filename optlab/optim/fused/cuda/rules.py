@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The update rules, operation for operation as in `../rules.py`, which names the coefficients."""
+"""The update rules, operation for operation as in `../rules.py`."""
 
 import triton
 import triton.language as tl
@@ -40,10 +40,7 @@ def apply(w, g, a, b, third, c, own, RULE: tl.constexpr, COUPLED: tl.constexpr):
     """Returns the weights, the three states, and two terms to add up.
 
     `c` points at the coefficients, and `own` at this tensor's step factors and first-step flag.
-    Loads that a rule does not use are compiled away.
     """
-    c2, c3, c4, c5 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4), tl.load(c + 5)
-    c6, c7, c8, c9 = tl.load(c + 6), tl.load(c + 7), tl.load(c + 8), tl.load(c + 9)
     g = g * tl.load(c)
     if COUPLED:
         g = g + w * tl.load(c + 1)
@@ -51,39 +48,57 @@ def apply(w, g, a, b, third, c, own, RULE: tl.constexpr, COUPLED: tl.constexpr):
     if RULE == SQUARES:
         first_term = g * g
     elif RULE == SGD:
-        w = w - g * c2
+        lr = tl.load(c + 2)
+        w = w - g * lr
     elif RULE == SGD_MOMENTUM:
-        a = a * c3 + g * tl.where(tl.load(own + 3) != 0, 1.0, c4)
-        w = w - (g * c5 + a * c6) * c2
+        lr, beta, gain = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        of_g, of_m = tl.load(c + 5), tl.load(c + 6)
+        a = a * beta + g * tl.where(tl.load(own + 3) != 0, 1.0, gain)
+        w = w - (g * of_g + a * of_m) * lr
     elif RULE == LION:
-        blend = a * c4 + g * c5
-        w = w * c2 - (tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, 0.0)) + blend * 0) * c3
-        a = a * c6 + g * c7
+        keep, lr, beta1 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        gain1, beta2, gain2 = tl.load(c + 5), tl.load(c + 6), tl.load(c + 7)
+        blend = a * beta1 + g * gain1
+        w = w * keep - (tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, 0.0)) + blend * 0) * lr
+        a = a * beta2 + g * gain2
     elif RULE == ADAMW:
-        a = a * (b + tl.maximum(c8 * tl.load(own + 2), LEAST_EPS)) * c4 + g * c5
-        b = tl.sqrt(b * b * c6 + g * c7 * g)
-        a = a / (b + tl.maximum(c8 * tl.load(own + 1), LEAST_EPS))
-        w = w * c2 - a * (c3 * tl.load(own))
-        a = tl.clamp(a, -c9, c9)
+        keep, lr, beta1 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        gain1, beta2, gain2 = tl.load(c + 5), tl.load(c + 6), tl.load(c + 7)
+        eps, limit = tl.load(c + 8), tl.load(c + 9)
+        a = a * (b + tl.maximum(eps * tl.load(own + 2), LEAST_EPS)) * beta1 + g * gain1
+        b = tl.sqrt(b * b * beta2 + g * gain2 * g)
+        a = a / (b + tl.maximum(eps * tl.load(own + 1), LEAST_EPS))
+        w = w * keep - a * (lr * tl.load(own))
+        a = tl.clamp(a, -limit, limit)
     elif RULE == PRODIGY_ESTIMATE:
-        a = a * c2 + g * c3
+        beta3, gain3 = tl.load(c + 2), tl.load(c + 3)
+        a = a * beta3 + g * gain3
         first_term, second_term = g * (b - w), tl.abs(a)
     elif RULE == SCHEDULE_FREE:
-        a = a * c4 + g * c5 * g
-        g = g / (tl.sqrt(a * c7) + c6) + w * c2
-        w = w + (b - w) * c8 + g * c9
-        b = b - g * c3
+        decay, lr, beta2 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        gain2, eps, unbias = tl.load(c + 5), tl.load(c + 6), tl.load(c + 7)
+        towards_z, along_g = tl.load(c + 8), tl.load(c + 9)
+        a = a * beta2 + g * gain2 * g
+        g = g / (tl.sqrt(a * unbias) + eps) + w * decay
+        w = w + (b - w) * towards_z + g * along_g
+        b = b - g * lr
     elif RULE == MUON_MOMENTUM:
-        a = a * c2 + g * c3
-        w = g * c4 + a * c5
+        beta, gain, of_g = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        of_m = tl.load(c + 5)
+        a = a * beta + g * gain
+        w = g * of_g + a * of_m
     elif RULE == MUON_APPLY:
-        w = w * tl.where(g * w < 0, c4, c2) - g * c3
+        keep, lr, keep_growing = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        w = w * tl.where(g * w < 0, keep_growing, keep) - g * lr
     else:  # Prodigy's second pass, and D-Adaptation.
+        decay, lr, beta2 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
+        gain2, eps, beta1 = tl.load(c + 5), tl.load(c + 6), tl.load(c + 7)
+        gain1, beta3, gain3 = tl.load(c + 8), tl.load(c + 9), tl.load(c + 10)
         if RULE == DADAPT_ADAM:
-            first_term = g * (third / (tl.sqrt(a) + c6))
-            third = third * c9 + g * tl.load(c + 10)
+            first_term = g * (third / (tl.sqrt(a) + eps))
+            third = third * beta3 + g * gain3
             second_term = tl.abs(third)
-        a = a * c4 + g * c5 * g
-        b = g * c8 if RULE == PRODIGY_RMS else b * c7 + g * c8
-        w = w - w * c2 - b / (tl.sqrt(a) + c6) * c3
+        a = a * beta2 + g * gain2 * g
+        b = g * gain1 if RULE == PRODIGY_RMS else b * beta1 + g * gain1
+        w = w - w * decay - b / (tl.sqrt(a) + eps) * lr
     return w, a, b, third, first_term, second_term
