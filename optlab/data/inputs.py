@@ -1,141 +1,237 @@
-"""The files that a user's own code reads or imports, which show only when it runs.
+"""What the user's own code read in a trial, and whether any of it has changed since.
 
-A result keeps their digests, by path from the workload's folder, and no longer stands once one of
-them has changed.
+A result's `inputs` map each path, from the workload's folder, to one of these:
+
+- a file's digest, or `absent` for one that could not be opened;
+- `listing <digest> <patterns>`: a folder's names, without those that the trial writes;
+- `files <digest>`: the sizes and times of the many files that match the path, a pattern.
 """
 
-import builtins
+import glob
 import hashlib
-import io
+import json
 import os
-import sys
-import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from optlab.data.cache import cached_digest
+from optlab.data.cache import cached_digest, key_of
 from optlab.errors import InputError
-from optlab.files import cache_folder
 
-_MOST_FILES = 1000
-_CODE = (".py", ".pyc")
-_NOT_FILES = (Path("/proc"), Path("/sys"), Path("/dev"))
+_MOST_DIGESTS = 1000
+_FEWEST_IN_A_PATTERN = 20
+_ABSENT = "absent"
+_EDITED = "edited during the trial"
+_NO_DATA = frozenset({"__pycache__", ".git", ".ipynb_checkpoints", ".DS_Store"})
 
+_DECIDING = ("catalog", "data", "nn", "optim", "schema", "worker", "workloads", "injection.py")
+"""The parts of optlab that run in a trial. What the others decide is in the trial's id."""
 
-class InputWatch:
-    def __init__(self) -> None:
-        self._home = Path()
-        self._stamps: dict[Path, tuple[int, int]] = {}
-        self._only_read: dict[Path, bool] = {}
-        self._modules: dict[str, str] = {}
-
-    @contextmanager
-    def importing(self, folders: Sequence[str]) -> Iterator[None]:
-        """Note the modules that are imported and not installed, however they were found."""
-        before = set(sys.modules)
-        try:
-            yield
-        finally:
-            for name in sorted(sys.modules.keys() - before) if folders else ():
-                if path := _own_source(name):
-                    with suppress(InputError):
-                        self._modules[os.path.relpath(path, folders[0])] = _digest(path)
-
-    @contextmanager
-    def watching(self, folders: Sequence[str], options: Iterable[Any]) -> Iterator[None]:
-        """Note the files that options name, and those in the folders that Python opens."""
-        self._home = Path(folders[0])
-        foreign = (Path(sys.prefix), Path(sys.base_prefix), cache_folder(), *_NOT_FILES)
-        for value in options:
-            if isinstance(value, str) and os.path.isabs(value):
-                self._note(Path(value))
-        plain_open = builtins.open
-
-        def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            if isinstance(file, str | os.PathLike):
-                path = Path(os.fsdecode(file)).absolute()
-                own = any(map(path.is_relative_to, folders)) and path.suffix not in _CODE
-                if own and not any(map(path.is_relative_to, foreign)):
-                    self._note(path)
-                if path in self._stamps:
-                    reads = not set(mode) & set("wax+")
-                    self._only_read[path] = reads and self._only_read.get(path, True)
-            return plain_open(file, mode, *args, **kwargs)
-
-        # Not an audit hook, which could not be removed and would slow the timed steps.
-        with (
-            mock.patch.object(builtins, "open", noting_open),
-            mock.patch.object(io, "open", noting_open),
-            mock.patch.dict(_numpys_openers(), {None: noting_open}),
-        ):
-            yield
-
-    def digests(self) -> dict[str, str]:
-        """A file that changed during the trial is its output, such as a log, and is left out.
-
-        Unless the workload only read it: then someone edited it, and no digest will match.
-        """
-        found = dict(self._modules)
-        for path, stamp in list(self._stamps.items()):
-            name = os.path.relpath(path, self._home)
-            if _stamp(path) == stamp:
-                with suppress(InputError):
-                    found[name] = _digest(path)
-            elif self._only_read.get(path):
-                found[name] = "edited during the trial"
-        return found
-
-    def _note(self, path: Path) -> None:
-        if len(self._stamps) < _MOST_FILES and (stamp := _stamp(path)):
-            self._stamps.setdefault(path, stamp)
-
-
-def have_changed(digests: Mapping[str, str], folders: Sequence[str]) -> bool:
-    """A file that is gone does not count: its results may have been copied to another machine."""
-    paths = {name: Path(folders[0], name) for name in digests}
-    return any(_stamp(path) and _digest(path) != digests[name] for name, path in paths.items())
-
-
-def _digest(path: Path) -> str:
-    if path.suffix == ".py":
-        with suppress(OSError):  # line ends change nothing in code
-            return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    return cached_digest(path)
-
-
-def _own_source(module: str) -> Path | None:
-    # Not getattr, which makes a lazy module load. torch generates modules as it goes.
-    file = getattr(sys.modules[module], "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or module.startswith(("optlab.", "torch.", "_remote_module")):
-        return None
-    path = Path(os.path.abspath(file))
-    library = Path(sysconfig.get_path("stdlib"))
-    if path.is_relative_to(library) or any(map(_holds_packages, path.parents)):
-        return None
-    return None if path.is_relative_to(cache_folder()) else path
+Stamp = list[int] | None
 
 
 @cache
-def _holds_packages(folder: Path) -> bool:
-    installed = folder.name in ("site-packages", "dist-packages")
-    return installed or (str(folder) in sys.path and any(folder.glob("*.dist-info")))
+def source_digest(package: Path = Path(__file__).parents[1]) -> str:
+    """Of optlab's code that can decide a result. In a checkout it changes under one version."""
+    paths = (x for part in _DECIDING for x in (package / part, *(package / part).rglob("*")))
+    names = (x.relative_to(package).as_posix() for x in paths if x.suffix in (".py", ".c", ".h"))
+    code = sorted(name for name in names if not name.startswith("worker/estimate/"))
+    return key_of([(name, _code_digest(package / name)) for name in code])
 
 
-def _numpys_openers() -> dict[Any, Any]:
-    """`loadtxt` and `genfromtxt` call the `open` that NumPy saw when it was imported."""
-    openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
-    if openers is not None:
-        # This adds those for .gz and the like, once. Added under the patch, they would go with it.
-        openers.keys()
-    return getattr(openers, "_file_openers", {})
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
+def stamp_of(path: str | Path) -> Stamp:
+    """A regular file's size, and the times of its last write and of its last change."""
     with suppress(OSError, ValueError):
-        if path.is_file():
-            return path.stat().st_size, path.stat().st_mtime_ns
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return None
+
+
+class Accesses:
+    """Each path as it was when the trial first read, listed or wrote it, or an option named it."""
+
+    def __init__(self, started_ns: int) -> None:
+        self._started_ns = started_ns
+        self._first: dict[str, dict[Path, Any]] = defaultdict(dict)
+
+    def add(self, kind: str, path: str, state: Any) -> None:
+        self._first[kind].setdefault(Path(path), state)
+
+    def digests(self, home: Path) -> dict[str, str]:
+        """What the trial changed itself, such as a log or a cache, is left out."""
+        stamps = self._first["named"] | self._first["read"]
+        outputs = {
+            path for path in (*stamps, *self._first["write"]) if self._is_output(path, stamps)
+        }
+        files, found = [], {}
+        for path in stamps.keys() - outputs:
+            if _content(stamp_of(path)) != _content(stamps[path]):
+                found[path] = _EDITED
+            elif stamps[path]:
+                files.append(path)
+            elif not os.path.lexists(path):
+                found[path] = _ABSENT
+        found |= _listings(self._first["list"], files, outputs)
+        found |= _file_digests(files, outputs)
+        return dict(sorted((_name(path, home), digest) for path, digest in found.items()))
+
+    def _is_output(self, path: Path, stamps: dict[Path, Stamp]) -> bool:
+        now = stamp_of(path)
+        if path in self._first["write"]:
+            before = self._first["write"][path]
+            return before is None or before != now or path not in stamps
+        # A library can write without an audit event, as torch.save does.
+        if (first := stamps[path]) is None:
+            return now is not None
+        if path not in self._first["read"]:
+            return _content(first) != _content(now)
+        return first[2] > self._started_ns
+
+
+def changed(
+    digests: Mapping[str, str], folders: Sequence[str], known: dict[Any, bool] | None = None
+) -> str | None:
+    """The first input that is no longer as recorded. `known` keeps answers between calls."""
+    known = {} if known is None else known
+    for name, digest in digests.items():
+        if (key := (folders[0], name, digest)) not in known:
+            known[key] = _differs(folders[0], name, digest)
+        if known[key]:
+            return name
+    return None
+
+
+def _differs(home: str, name: str, recorded: str) -> bool:
+    path = Path(os.path.normpath(os.path.join(home, _unescaped(name))))
+    kind, _, rest = recorded.partition(" ")
+    if kind == _ABSENT:
+        return os.path.exists(path)
+    anchor = _fixed_part(path) if kind == "files" else path
+    if not anchor.exists():
+        # With its folder gone too, it was on another machine, such as a node's own disk.
+        return anchor.is_relative_to(home) or anchor.parent.exists()
+    try:
+        if kind == "listing":
+            return _listing(path, os.listdir(path), json.loads(rest.partition(" ")[2])) != recorded
+        return (_pattern_digest if kind == "files" else _digest)(path) != recorded
+    except (OSError, InputError, ValueError):
+        return True
+
+
+def _name(path: Path, home: Path) -> str:
+    """Relative if it is near enough to be moved with the project."""
+    name = os.path.relpath(path, home) if path.is_relative_to(home.parent) else str(path)
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 255:x}", name)
+
+
+def _unescaped(name: str) -> str:
+    """A file's name need not be UTF-8, and JSON must be."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 | int(byte[1], 16)), name)
+
+
+def _content(stamp: Stamp) -> Stamp:
+    return stamp and stamp[:2]
+
+
+def _digest(path: Path) -> str:
+    return _code_digest(path) if path.suffix == ".py" else cached_digest(path)
+
+
+def _code_digest(path: Path) -> str:
+    try:  # line ends change nothing in code
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    except OSError:
+        return _ABSENT
+
+
+def _grouped(paths: Iterable[Path], key: Callable[[Path], Path]) -> dict[Path, list[Path]]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[key(path)].append(path)
+    return groups
+
+
+def _file_digests(files: list[Path], outputs: set[Path]) -> dict[Path, str]:
+    """A dataset of very many files is known by patterns, such as `images/*/*.jpg`."""
+    found = {}
+    for depth in (3, 2, 1) if len(files) > _MOST_DIGESTS else ():
+        groups = _grouped(files, lambda path, depth=depth: _pattern(path, depth))  # type: ignore[misc]
+        taken = {_pattern(path, depth) for path in outputs}
+        for pattern, members in list(groups.items()):
+            branches = {path.parts[len(pattern.parts) - depth] for path in members[:5000]}
+            if len(branches) >= _FEWEST_IN_A_PATTERN and pattern not in taken:
+                found[pattern] = _pattern_digest(pattern)
+                del groups[pattern]
+        files = [path for members in groups.values() for path in members]
+    for path in files:
+        with suppress(InputError):
+            found[path] = _digest(path)
+    return found
+
+
+def _pattern(path: Path, depth: int) -> Path:
+    if len(path.parents) <= depth:
+        return path
+    return path.parents[depth - 1].joinpath(*["*"] * (depth - 1), f"*{path.suffix}")
+
+
+def _fixed_part(pattern: Path) -> Path:
+    return next(folder for folder in pattern.parents if folder.name != "*")
+
+
+def _pattern_digest(pattern: Path) -> str:
+    folder = _fixed_part(pattern)
+    names = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, include_hidden=True)
+    stamps = ((name, _content(stamp_of(f"{folder}/{name}"))) for name in sorted(names))
+    return f"files {key_of([each for each in stamps if each[1]])}"
+
+
+def _listings(
+    listed: dict[Path, list[str] | None], files: list[Path], outputs: set[Path]
+) -> dict[Path, str]:
+    read, written = (_grouped(paths, lambda path: path.parent) for paths in (files, outputs))
+    found = {}
+    for folder, names in listed.items():
+        if folder in outputs or any(map(_holds_no_data, (folder, *folder.parents))):
+            continue
+        try:
+            now = os.listdir(folder)
+        except OSError:
+            if names is None and not os.path.lexists(folder):
+                found[folder] = _ABSENT
+            continue
+        # A new name of a kind that it does not read there was written by a library of the trial's.
+        kinds = {Path(each).suffix for each in read.get(folder) or names or now}
+        own = {name for name in {*now} - {*(names or ())} if Path(name).suffix not in kinds}
+        own |= {path.name for path in written.get(folder, ())}
+        patterns = sorted({*_output_patterns(own, kinds if folder in read else None)})
+        found[folder] = _listing(folder, names or [], patterns)
+    return found
+
+
+def _output_patterns(names: set[str], kinds_read: set[str] | None) -> Iterator[str]:
+    """The next trial's output may have another seed or time in its name."""
+    for name in names:
+        suffix = Path(name).suffix
+        if suffix and kinds_read and suffix not in kinds_read:
+            yield f"*{glob.escape(suffix)}"
+        else:
+            numbered = re.sub(r"[0-9a-f-]*[0-9][0-9a-f-]*", "*", glob.escape(name))
+            yield glob.escape(name) if numbered.startswith("*") else numbered
+
+
+def _listing(folder: Path, names: list[str], patterns: list[str]) -> str:
+    kept = (name for name in names if not any(fnmatchcase(name, each) for each in patterns))
+    data = sorted(name for name in kept if not _holds_no_data(folder / name))
+    return f"listing {key_of(data)} {json.dumps(patterns)}"
+
+
+def _holds_no_data(path: Path) -> bool:
+    """Python's and git's own folders, and those of optlab's results."""
+    return path.name in _NO_DATA or all(os.path.isdir(path / x) for x in ("trials", "runs"))

@@ -105,6 +105,7 @@ def merge_ranks(results: list[ResultFields]) -> ResultFields:
         merged["timing"] = max(timings, key=lambda timing: timing["step_seconds"] or 0.0)
     if memories := [result["memory"] for result in results if result["memory"]]:
         merged["memory"] = _largest(memories)
+    merged["inputs"] = {k: x for result in results for k, x in result["inputs"].items()}
     merged["notes"] = list(dict.fromkeys(note for result in results for note in result["notes"]))
     inactive = [rank for rank, result in enumerate(results) if result["status"] != "ok"]
     if inactive and (rank := inactive[0]):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from optlab.catalog.host import Host
-from optlab.data.inputs import have_changed
+from optlab.data.inputs import changed
 from optlab.launch.shards import ShardKey, place_of
 from optlab.plan.rules import judge
 from optlab.schema.result import Provenance, Result
@@ -79,7 +79,7 @@ class Launcher(ABC):
 
     def is_cached(self, result: Result, trial: Trial) -> bool:
         """Whether a stored result is still valid, so that its trial need not run again."""
-        if have_changed(result.inputs, trial.cell.search_path):
+        if changed(result.inputs, trial.cell.search_path):
             return False
         return _is_final(result) and (result.status == "ok" or not self.retry)
 

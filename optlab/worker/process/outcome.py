@@ -44,7 +44,8 @@ def run_trial(context: TrialContext) -> Result:
     try:
         for choice in (trial.cell.workload, *trial.cell.choices.values()):
             sys.path[:0] = [folder for folder in choice.search_path if folder not in sys.path]
-        load_target(_PRELIMINARY.get(trial.purpose, measure.technique.target))(context)
+        with context.watching_inputs():
+            load_target(_PRELIMINARY.get(trial.purpose, measure.technique.target))(context)
     except StoppedError as stop:
         status, reason, stopped = "crashed", f"interrupted {stop}", True
     except (Exception, SystemExit) as error:

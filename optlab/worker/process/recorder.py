@@ -1,8 +1,8 @@
 """A trial's measurements so far. They survive a failure, so partial curves are kept."""
 
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from optlab.catalog.host import Host
-from optlab.data.inputs import InputWatch
 from optlab.schema.result import Evidence, Memory, Series, Timing
 from optlab.schema.trial import Trial
+from optlab.worker.process.input_watch import InputWatch
 from optlab.worker.process.ranks import Ranks
 
 
@@ -64,15 +64,14 @@ class TrialContext:
     saving: Callable[[], None] = lambda: None
     """Tells the supervisor that a trial which it stopped is saving, and needs time."""
 
-    @contextmanager
-    def watching_workload(self) -> Iterator[None]:
-        """Note what the workload reads and imports, if it is the user's own."""
-        choice = self.trial.cell.workload
-        if not choice.target:
-            yield
-            return
-        with (
-            self.inputs.importing(choice.search_path),
-            self.inputs.watching(choice.search_path, choice.options.values()),
-        ):
-            yield
+    def watching_inputs(self) -> AbstractContextManager[None]:
+        """Record what the trial reads, if any of its code is the user's own."""
+        cell = self.trial.cell
+        if not cell.search_path:
+            return nullcontext()
+        own = (choice for choice in (cell.workload, *cell.choices.values()) if choice.target)
+        options = [value for choice in own for value in choice.options.values()]
+        return self.inputs.watching(cell.search_path[0], options)
+
+    def watching_workload(self) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -21,10 +21,9 @@ def build(context: TrialContext) -> Run:
     run = start(context)
     apply(run, *build_order(last=Stage.FORWARD))
     dry_run(run)
-    with context.inputs.importing(run.cell.search_path):
-        apply(run, *build_order(first=Stage.COMPILE))
-        with keeping_modes(run.model):
-            run.updater = run.make_updater(run)
+    apply(run, *build_order(first=Stage.COMPILE))
+    with keeping_modes(run.model):
+        run.updater = run.make_updater(run)
     for treatment in run.treatments.values():
         treatment.ready()
     return run
@@ -34,8 +33,7 @@ def start(context: TrialContext) -> Run:
     """A run with its workload built from the trial's seed, and no technique applied yet."""
     if threads := context.trial.cell.train.threads:
         torch.set_num_threads(threads)
-    with context.watching_workload():
-        run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
     if not run.trains:
         run.model.eval()
     elif run.model.training:
@@ -47,6 +45,7 @@ def start(context: TrialContext) -> Run:
         )
     load_initial_weights(run)
     run.feed.first()
+    context.inputs.note_open_files()
     return run
 
 

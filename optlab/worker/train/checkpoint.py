@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from optlab.data.inputs import have_changed
+from optlab.data.inputs import changed, source_digest
 from optlab.optim.regrouping import adopt_saved_groups
 from optlab.worker.process.outcome import StoppedError, is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
@@ -124,6 +124,7 @@ class ResumableTraining(Training):
                 "progress": asdict(self.progress),
                 "hardware": self._hardware(),
                 "inputs": self.run.context.inputs.digests(),
+                "source": source_digest(),
                 "clock": self.clock.state_dict(),
                 "memory": self.footprint.state_dict(),
             }
@@ -132,10 +133,14 @@ class ResumableTraining(Training):
         with self.footprint.meter.paused():
             if (state := self.files.read_latest()) is None:
                 return
-            if have_changed(state["inputs"], self.run.cell.search_path):
-                self.recorder.notes.append("Its data changed after a checkpoint; it started over.")
+            edited = changed(state["inputs"], self.run.cell.search_path)
+            if state.get("source", source_digest()) != source_digest():
+                edited = "optlab's source"
+            if edited := next(filter(None, self.run.ranks.gather(edited)), None):
+                self.recorder.notes.append(f"{edited} changed after a checkpoint; it started over.")
                 self.files.clear()
                 return
+            self.run.context.inputs.resume(state["inputs"])
             progress = Progress(**state["progress"])
             try:
                 self._adopt_saved_groups(state)
