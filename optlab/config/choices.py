@@ -7,8 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from optlab import catalog
-from optlab.catalog import AXES, Technique
+from optlab.catalog import AXES, OptimizerTechnique, Technique
 from optlab.catalog.option import OptionKind, Options, as_switch, canonical
+from optlab.catalog.param_groups import (
+    PARAM_GROUPS,
+    GroupError,
+    Rules,
+    flat_options,
+    is_rules,
+    read_rules,
+)
 from optlab.config.document import Document, Key, read_loose
 from optlab.config.user_code import UserCode, find_user_code
 from optlab.data.paths import existing, path_from
@@ -106,6 +114,8 @@ class ChoiceReader:
             raise self.document.error(key, "needs a name, or a target in your own code")
 
         digests = {"target": code.digest} if code else {}
+        has_groups = _has_param_groups(entry, code, given)
+        groups = given.pop(PARAM_GROUPS) if has_groups else None
         options = entry.with_defaults(
             {
                 word: self._option(entry, code, word, value, key, digests)
@@ -114,6 +124,8 @@ class ChoiceReader:
         )
         if fault := entry.validate(options):
             raise self.document.error(key, fault)
+        if groups not in (None, {}):
+            options[PARAM_GROUPS] = self._param_groups(entry, code, groups, options, key)
         if entry.locate:
             place = (*key, "data") if "data" in given else key
             options, found = self._with_location(
@@ -129,6 +141,34 @@ class ChoiceReader:
             search_path=code.search_path if code else (),
             digests=digests,
         )
+
+    def _param_groups(
+        self, entry: Technique, code: UserCode | None, given: Any, options: Options, key: Key
+    ) -> Rules:
+        assert isinstance(entry, OptimizerTechnique)
+        key = (*key, PARAM_GROUPS)
+        if entry.open_options and is_rules(given):
+            given = {
+                selector: {
+                    name: self._users_group_option(entry, code, name, value, (*key, selector))
+                    for name, value in rule.items()
+                }
+                for selector, rule in given.items()
+            }
+        try:
+            return read_rules(entry, given, options)
+        except GroupError as error:
+            raise self.document.error((*key, *error.key), error.cause) from None
+
+    def _users_group_option(
+        self, entry: Technique, code: UserCode | None, name: str, value: Any, key: Key
+    ) -> Any:
+        if name in ("lr", "lr_scale"):
+            return value
+        if code and code.keywords is not None and name not in code.keywords:
+            known = [*code.keywords[1:], "lr_scale"]
+            raise self.document.error((*key, name), unknown_key(name, known))
+        return self._option(entry, code, name, value, key, {})
 
     def _as_mapping(self, axis: str, item: Any, key: Key) -> dict[str, Any]:
         if isinstance(item, dict):
@@ -169,7 +209,7 @@ class ChoiceReader:
         if known is not None and name not in known:
             raise self.document.error(key, unknown_key(name, known))
         if option is None and (not entry.open_options or name.isdecimal()):
-            raise self.document.error(key, unknown_key(name, [*entry.options, "label"]))
+            raise self.document.error(key, unknown_key(name, _keys(entry)))
         if option is None:
             kind = code.kinds.get(name) if code else None
             return self._users_option(name, kind, value, key, digests)
@@ -211,27 +251,43 @@ class ChoiceReader:
             raise self.document.error(key, str(error)) from None
 
 
+def _keys(entry: Technique) -> list[str]:
+    return [*entry.options, *[PARAM_GROUPS] * isinstance(entry, OptimizerTechnique), "label"]
+
+
+def _has_param_groups(entry: Technique, code: UserCode | None, given: Options) -> bool:
+    """Whether `param_groups` is given, and is not an argument of the user's own optimizer."""
+    if not isinstance(entry, OptimizerTechnique) or PARAM_GROUPS not in given:
+        return False
+    if not entry.open_options:
+        return PARAM_GROUPS not in entry.options
+    if code and code.keywords is not None:
+        return PARAM_GROUPS not in code.keywords[1:]
+    return is_rules(given[PARAM_GROUPS])  # The trial sees the signature, and decides.
+
+
 def _differing(choices: list[Choice]) -> dict[str, set[str]]:
     """For each name, the options in which the choices of that name do not all agree."""
     firsts: dict[str, Options] = {}
     differing: dict[str, set[str]] = defaultdict(set)
     for choice in choices:
-        first, own = firsts.setdefault(choice.name, choice.options), choice.options
+        own = flat_options(choice.options)
+        first = firsts.setdefault(choice.name, own)
         differing[choice.name].update(n for n in {*first, *own} if first.get(n) != own.get(n))
     return differing
 
 
 def _describe(choice: Choice, distinguishing: set[str]) -> str:
     """Its name, and the options that set it apart from others of that name."""
-    words = [choice.name]
-    differing = [name for name in choice.options if name in distinguishing]
+    words, options = [choice.name], flat_options(choice.options)
+    differing = [name for name in options if name in distinguishing]
     if "model" in differing and "revision" in differing:  # each model has its own commits
         differing.remove("revision")
     if "size" in differing:  # a size implies the options that it sets
         implied = choice.technique.with_defaults({"size": choice.options["size"]})
-        differing = [n for n in differing if n == "size" or choice.options[n] != implied.get(n)]
+        differing = [n for n in differing if n == "size" or options[n] != implied.get(n)]
     for name in differing:
-        value = choice.options[name]
+        value = options[name]
         if name in choice.digests:
             value = Path(str(value)).name
         words.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}")

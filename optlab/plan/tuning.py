@@ -7,9 +7,10 @@ from typing import Any
 
 from optlab.catalog import AXES
 from optlab.catalog.host import Host
+from optlab.catalog.param_groups import LR_SCALE, flat_options, rule_order
 from optlab.catalog.technique import unchanged
 from optlab.catalog.traits import Trait
-from optlab.config.tunables import option_of, values_of
+from optlab.config.tunables import option_of, start_of, values_of
 from optlab.plan.line_search import Dimension, LineSearch, Listed, LogRange, Point, best_of
 from optlab.plan.rules import judge
 from optlab.schema.result import Result, Tuning
@@ -120,11 +121,13 @@ class Study:
     def _dimensions(self) -> Iterator[tuple[str, Dimension]]:
         choice = self.optimizer
         for name, given in ({"lr": None} | self.tune.options).items():
-            option, start = option_of(choice, name), choice.options.get(name)
+            option, start = option_of(choice, name), start_of(choice, name)
             if option is None:
                 continue
             if values := values_of(choice, name, given):
                 yield name, Listed(tuple(values))
+            elif option is LR_SCALE:  # It never tries zero, which would freeze the group.
+                yield name, LogRange(start, start or option.default, 10.0)
             elif name != "lr":
                 natural = start or option.default or _UNKNOWN_SCALE
                 yield name, LogRange(start or 0.0, natural, 10.0, allows_zero=option.above is None)
@@ -187,7 +190,7 @@ def _arithmetic(choice: Choice) -> str:
         return choice.technique.arithmetic(choice.options)
     if not AXES[choice.axis].changes_arithmetic or (choice.is_default and not choice.options):
         return unchanged(choice.options)
-    return digest([choice.name, choice.options | choice.digests])
+    return digest([choice.name, choice.options | choice.digests, *rule_order(choice.options)])
 
 
 def _cost(cell: Cell) -> tuple[bool, int]:
@@ -203,7 +206,7 @@ def _with_options(cell: Cell, options: dict[str, Any]) -> Cell:
 
 
 def _options(result: Result) -> dict[str, Any]:
-    return result.trial.cell.choices["optimizer"].options
+    return flat_options(result.trial.cell.choices["optimizer"].options)
 
 
 def _final_loss(result: Result) -> float | None:

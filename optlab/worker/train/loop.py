@@ -66,7 +66,7 @@ class Training:
 
     def finish(self) -> None:
         run, recorder = self.run, self.recorder
-        recorder.lr = self.scheduler.peaks[0] or None
+        recorder.lr = recorder.lr or self.scheduler.peaks[0] or None
         if self.settings.schedule.warmup_steps(self.settings.steps) > self.settings.steps:
             recorder.notes.append("The warm-up outlasts the run, so lr never reaches its peak.")
         with self.footprint.meter.paused():

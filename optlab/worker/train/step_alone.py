@@ -45,7 +45,7 @@ class StepAlone:
 
     def finish(self) -> None:
         run, recorder, train = self.run, self.recorder, self.run.cell.train
-        recorder.lr = self.scheduler.peaks[0] or None
+        recorder.lr = recorder.lr or self.scheduler.peaks[0] or None
         with self.footprint.meter.paused():
             before = checksums(run)
         untimed = [self._update(watch=n < WATCHED_UPDATES) for n in range(train.untimed_steps)]

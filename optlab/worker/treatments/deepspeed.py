@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from optlab.catalog.parallel import OFFLOADS
+from optlab.catalog.param_groups import flat_options
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError, UnavailableError
+from optlab.optim.schedules import is_schedule_free
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import plain_tensors, state_of, total_bytes
 from optlab.worker.train.engine import EngineUpdater
@@ -43,7 +45,7 @@ class DeepSpeed(Distributed):
 
     def _make_updater(self, run: Run) -> EngineUpdater:
         optimizer = run.make_optimizer(run.make_groups())
-        if all(hasattr(optimizer, name) for name in ("train", "eval")):
+        if is_schedule_free(optimizer):
             if self.stage or run.has(Trait.FP32_COPIES):
                 raise InvalidError(
                     f"{self.choice.label} hands the optimizer copies, so its averaged weights "
@@ -52,6 +54,11 @@ class DeepSpeed(Distributed):
             if "scheduler" in self.options:
                 raise InvalidError("A schedule-free optimizer takes no scheduler. Drop either.")
         lr = float(optimizer.param_groups[0].get("lr") or 0.0)
+        if "scheduler" in self.options and _scales_lr(run):
+            raise InvalidError(
+                "DeepSpeed's scheduler would overwrite the lr that param_groups sets. "
+                "Use train.schedule."
+            )
         config = run.recorder.details["deepspeed"] = engine_config(run, self.options, lr)
         self.updater = EngineUpdater(run, optimizer, config)
         run.forward = self.updater.engine
@@ -113,6 +120,14 @@ class DeepSpeed(Distributed):
             f"{on_host:,} of {total_bytes(tensors):,} bytes there" if active else "no offloading"
         )
         return self.saw(f"{key} to host memory", observed, active and on_host > 0)
+
+
+def _scales_lr(run: Run) -> bool:
+    options = flat_options(run.cell.choices["optimizer"].options)
+    return any(
+        name.endswith(".lr") or (name.endswith(".lr_scale") and value != 1)
+        for name, value in options.items()
+    )
 
 
 def _values(tensors: Sequence[Tensor]) -> int:

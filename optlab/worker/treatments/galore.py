@@ -24,6 +24,7 @@ class _Matrix:
 
     param: Tensor
     state: dict[str, Any]
+    options: dict[str, Any]
     moment_shape: tuple[int, ...]
     basis_sizes: list[int]
     rank: int
@@ -45,7 +46,8 @@ class _Matrix:
 class GaLoreTreatment(OptimizerTreatment):
     def apply(self) -> None:
         super().apply()
-        self.period = self.options["update_proj_gap"]
+        gap = self.options["update_proj_gap"]
+        self.period = max(rule.get("update_proj_gap", gap) for rule in [{}, *self.rules.values()])
         parallel = self.run.cell.choices["parallel"]
         if self.options.get("int8_weights") and parallel.name != "single":
             raise InvalidError(
@@ -59,8 +61,8 @@ class GaLoreTreatment(OptimizerTreatment):
         found = [self._projection(projected, len(matrices))]
         if projected:
             found.append(self._refreshes(projected))
-            if self.options.get("proj_quant"):
-                found.append(self._packed_bases(projected))
+            if packed := [matrix for matrix in projected if matrix.options.get("proj_quant")]:
+                found.append(self._packed_bases(packed))
             if self.options.get("int8_weights"):
                 found.append(self._int8_weights(projected))
             self._add_notes(projected)
@@ -74,12 +76,23 @@ class GaLoreTreatment(OptimizerTreatment):
         found = []
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
+                own = {
+                    key: group[key]
+                    for rule in self.rules.values()
+                    for key in rule.keys() & group.keys()
+                }
+                options = self.options | own
                 for param in group["params"] if group.get("project", True) else ():
-                    moment, bases = projected_shapes(tuple(param.shape), self.options)
+                    moment, bases = projected_shapes(tuple(param.shape), options)
                     if bases and (state := optimizer.state.get(param)):
                         sizes = [math.prod(basis) for basis in bases]
-                        found.append(_Matrix(param, state, moment, sizes, rank=bases[0][1]))
+                        found.append(_Matrix(param, state, options, moment, sizes, bases[0][1]))
         return found
+
+    def _asked(self, key: str) -> str:
+        """An option's value, and those that groups give it."""
+        values = [each[key] for each in (self.options, *self.rules.values()) if key in each]
+        return " or ".join(map(str, dict.fromkeys(values)))
 
     def _projection(self, projected: list[_Matrix], chosen: int) -> Evidence:
         self.run.recorder.figures["projected_tensors"] = len(projected)
@@ -88,37 +101,39 @@ class GaLoreTreatment(OptimizerTreatment):
             ranks = [matrix.rank for matrix in projected]
             self.run.recorder.figures["projection_rank"] = max(ranks)
             observed += f", at rank {_span(ranks)}"
-        claim = f"moments projected to rank {self.options['rank']}"
+        claim = f"moments projected to rank {self._asked('rank')}"
         return self.saw(claim, observed, 0 < len(projected) == chosen)
 
     def _refreshes(self, projected: list[_Matrix]) -> Evidence:
-        gap = self.options["update_proj_gap"]
-
-        def on_schedule(state: dict[str, Any]) -> bool:
+        def on_schedule(matrix: _Matrix) -> bool:
+            state, gap = matrix.state, matrix.options["update_proj_gap"]
             count, due = state.get("refreshes", 0), math.ceil(state["step"] / gap)
             if state.get("update_proj_gap", gap) == gap:
                 return count == due
             # Only a full queue of cosines may widen a gap.
-            return self.options.get("queue_size", math.inf) < count <= due
+            return matrix.options.get("queue_size", math.inf) < count <= due
 
         states = [matrix.state for matrix in projected]
         counts = [state.get("refreshes", 0) for state in states]
         self.run.recorder.figures["projection_refreshes"] = statistics.fmean(counts)
-        claim = f"a new basis every {gap} steps"
+        claim = f"a new basis every {self._asked('update_proj_gap')} steps"
         if "queue_size" in self.options:
             claim += ", or less often once it converges"
         observed = f"{_span(counts)} per matrix in {_span(state['step'] for state in states)} steps"
-        return self.saw(claim, observed, all(map(on_schedule, states)))
+        return self.saw(claim, observed, all(map(on_schedule, projected)))
 
     def _packed_bases(self, projected: list[_Matrix]) -> Evidence:
-        bits = self.options["proj_bits"]
         sizes = [size for matrix in projected for size in matrix.basis_sizes]
         held = total_bytes(
             [matrix.stored("codes") + matrix.stored("basis") for matrix in projected]
         )
-        packed = sum(math.ceil(size * bits / 8) for size in sizes)
+        packed = sum(
+            math.ceil(size * matrix.options["proj_bits"] / 8)
+            for matrix in projected
+            for size in matrix.basis_sizes
+        )
         observed = f"{8 * held / sum(sizes):.3g} bits per value in {held:,} bytes"
-        return self.saw(f"bases in {bits} bits", observed, held == packed)
+        return self.saw(f"bases in {self._asked('proj_bits')} bits", observed, held == packed)
 
     def _int8_weights(self, projected: list[_Matrix]) -> Evidence:
         weights = [matrix.param for matrix in projected]

@@ -14,12 +14,14 @@ from optlab.catalog import OptimizerTechnique
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.nn import find_head
-from optlab.optim.factory import construct, group_model
+from optlab.optim.factory import base_lr, construct, group_model, group_rules
 from optlab.optim.groups import ParamGroup
+from optlab.optim.schedules import is_schedule_free
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import bytes_by_dtype, paged_bytes, plain_tensors, state_of
 from optlab.worker.train.updater import number
 from optlab.worker.treatments.base import Context, Treatment, in_words
+from optlab.worker.treatments.param_groups import GroupWatch
 from optlab.worker.treatments.swaps import note_no_head
 
 _STATISTICS_BATCHES = 50
@@ -32,34 +34,61 @@ class OptimizerTreatment(Treatment):
         self.entry = entry
         if Trait.SCHEDULE_FREE in self.choice.traits and "warmup_steps" in entry.options:
             self.options.setdefault("warmup_steps", train.schedule.warmup_steps(train.steps))
+        with self._refusals():
+            self.rules = group_rules(entry, self.options)
+            self._watch = GroupWatch(self, self.rules)
         self.run.make_groups = self.make_groups
         self.run.make_optimizer = self.make_optimizer
 
-    def make_groups(self) -> list[ParamGroup]:
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
         try:
-            return group_model(self.entry, self.run.model, self.options)
+            yield
         except ValueError as error:
             raise InvalidError(f"{self.choice.label}: {error}") from error
 
+    def make_groups(self) -> list[ParamGroup]:
+        names = not self.run.has(Trait.FLATTENS)  # A flat vector has no name.
+        with self._refusals():
+            return group_model(self.entry, self.run.model, self.options, names)
+
     def make_optimizer(self, groups: Any) -> Optimizer:
-        try:
-            return construct(self.entry, groups, self.options)
-        except ValueError as error:
-            raise InvalidError(f"{self.choice.label}: {error}") from error
+        wanted = self._watch.wanted(groups)
+        with self._refusals():
+            optimizer = construct(self.entry, groups, self.options, self.run.model)
+        self._watch.check(optimizer, wanted)
+        return optimizer
 
     def ready(self) -> None:
         self.optimizers = self.run.updater.optimizers()
-        # Users' own schedule-free optimizers declare no traits, but all have these two methods.
-        self.averages = all(hasattr(self.optimizers[0], name) for name in ("train", "eval"))
+        self.averages = is_schedule_free(self.optimizers[0])
+        self._find_base_lr()
         if self.averages and self._batch_norms():
             self.run.feed.kept_batches = _STATISTICS_BATCHES
         self.run.updater.scheduled = not self.averages
         self.first_d = number(self._group["d"]) if "d" in self._group and self._finds_lr else None
         self._gap: float | None = None
 
+    def _find_base_lr(self) -> None:
+        """The row and the curve show the base lr, which may be that of no group."""
+        self._shown, self._to_base = (self.optimizers[0], 0), 1.0
+        if not self.rules:
+            return
+        base = base_lr(self.entry, self.options) or self.optimizers[0].defaults.get("lr")
+        rates = [
+            ((optimizer, index), float(group["lr"]))
+            for optimizer in self.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+            if group.get("lr")
+        ]
+        if base and rates:
+            self._shown, rate = min(rates, key=lambda each: each[1] != base)
+            self.run.recorder.lr, self._to_base = float(base), float(base) / rate
+
     @property
     def _group(self) -> ParamGroup:
-        return self.optimizers[0].param_groups[0]
+        optimizer, index = self._shown  # Loading a state replaces the dictionaries.
+        return optimizer.param_groups[index]
 
     @property
     def _finds_lr(self) -> bool:
@@ -72,7 +101,7 @@ class OptimizerTreatment(Treatment):
         lr = group.get("scheduled_lr", group.get("lr"))
         if lr is None:
             return {}
-        points = {"lr": lr}
+        points = {"lr": lr if self._to_base == 1 else lr * self._to_base}
         if self.first_d is not None:
             points |= {"d": group["d"], "d_lr": group["d"] * lr}
         return {name: x.clone() if isinstance(x, Tensor) else x for name, x in points.items()}
@@ -125,7 +154,7 @@ class OptimizerTreatment(Treatment):
         return [state_of(optimizer) for optimizer in self.optimizers]
 
     def evidence(self) -> list[Evidence]:
-        found = []
+        found = list(self._watch.evidence())
         if Trait.LOW_BIT_STATE in self.choice.traits:
             found.append(self._low_bit_evidence())
         if self._finds_lr:
