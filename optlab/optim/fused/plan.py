@@ -1,4 +1,4 @@
-"""Sorting a parameter group into launches, once, and noticing when that must be redone.
+"""Grouping a parameter group's tensors into kernel launches, and detecting a stale plan.
 
 With thousands of small tensors, Python's work for each one decides the step time. So a step only
 compares a few lists with those that the plan was made from.
@@ -129,7 +129,7 @@ class Plan:
         return list(map(Tensor.data_ptr, values if self._plain else map(local, values)))
 
     def fits(self, tensors: Tensors) -> bool:
-        """Whether the kernels may still trust the sizes and addresses that they were given."""
+        """Whether the sizes and addresses that the kernels were given are still valid."""
         try:
             return (
                 not self._freed
@@ -137,4 +137,4 @@ class Plan:
                 and self._state_addresses() == self._addresses
             )
         except (RuntimeError, TypeError):
-            return False  # A sparse gradient, or state that is no tensor: planning says which.
+            return False  # A sparse gradient, or non-tensor state: replanning reports it.
