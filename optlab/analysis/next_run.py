@@ -30,8 +30,8 @@ def next_command(
     if group.baseline.run:
         cells.append(group.baseline)
     wanted, overrides = max(standing.seeds for standing in undecided.values()), []
-    if winner and "time" in remedies:
-        overrides = _more_time(winner, [e for e, s in undecided.items() if s.remedy == "time"])
+    if winner and (short := [e for e, s in undecided.items() if s.remedy == "time"]):
+        overrides = _more_time(group, winner, short)
         wanted = FEWEST_SEEDS if len(winner.samples) == 1 else 0
     elif "evaluations" in remedies:
         overrides = [f"train.eval_every={max(1, min(map(_eval_interval, cells)) // _FINER)}"]
@@ -49,7 +49,7 @@ def next_command(
     return " && ".join(commands.values())
 
 
-def _more_time(winner: Entry, short: list[Entry]) -> list[str]:
+def _more_time(group: Group, winner: Entry, short: list[Entry]) -> list[str]:
     """Overrides that give every cell as long as the winner's whole run."""
     assert winner.cell
     seconds = seconds_at(winner, winner.row["steps"])
@@ -58,7 +58,7 @@ def _more_time(winner: Entry, short: list[Entry]) -> list[str]:
         listed = (suite.get("matrix") or suite["vary"])["steps"]
         most = max((seconds - compile_seconds(e)) / e.row["step_seconds"] for e in short)
         return [f"matrix.steps=[{','.join(map(str, [*listed, int(_rounded_up(most))]))}]"]
-    compiles = any(map(compile_seconds, [winner, *short]))
+    compiles = any(map(compile_seconds, group.ok))
     return [f"train.seconds={_rounded_up(seconds):g}", *["train.count_compile=true"] * compiles]
 
 

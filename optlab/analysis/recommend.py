@@ -1,6 +1,7 @@
 """Which cell to use: the winner within a memory budget, and whether that answer is decided."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -130,8 +131,9 @@ def recommend(
             " The untrained model already meets that target, so this ranks nothing: train for "
             "longer, or set a lower --target-loss."
         )
-    else:
-        _check_past_best(advice, best)
+        return advice
+    _check_past_best(advice, best)
+    advice.notes += _understated(advice, best)
     return advice
 
 
@@ -206,7 +208,8 @@ def _rank(
     elif best:
         found = standings(group, ranking, best, ranked) | found
     advice.winner = whole[best] if best else None
-    earlier = {entry: s for entry, s in advice.standings.items() if entry not in set(cells)}
+    judged = set(cells)
+    earlier = {entry: s for entry, s in advice.standings.items() if entry not in judged}
     advice.standings = {whole[view]: standing for view, standing in found.items()} | earlier
     return best
 
@@ -229,13 +232,30 @@ def _check_past_best(advice: Recommendation, winner: Entry) -> None:
             f"{step:,} to {write(last)}"
             + (f", so stop at step {step:,}." if step else ", so training does it harm.")
         )
-    if advice.objective == "loss" and not metric:
-        earlier = [e for e in advice.lost if e.comparable and e.row["best_step"]]
-        earlier = [e for e in earlier if e.seeds == winner.seeds and e in advice._rows]
-        if lower := [e.label for e in earlier if e.row["best_val_loss"] < best - effect(best)]:
-            advice.notes.append(
-                f"Final losses are ranked. Stopped at their best_step, these are lower than the "
-                f"winner ever is: {listing(lower)}."
+
+
+def _understated(advice: Recommendation, winner: Entry) -> Iterator[str]:
+    """Notes on cells that lost, and would do better with a shorter run."""
+    lost = {entry: advice.row(entry) for entry in advice.lost if entry in advice._rows}
+    if _by_time(advice) and not advice.group.equal_seconds:
+        early = [
+            entry.label
+            for entry, row in lost.items()
+            if (row["steps_to_target"] or math.inf) < row["steps"] and row["schedule"] != "constant"
+        ]
+        if early:
+            yield (
+                "Crossing the target before the lr has decayed understates a cell: "
+                f"{listing(early)}. train.seconds compares whole schedules."
+            )
+    elif advice.objective == "loss" and not advice.metric:
+        least = winner.row["best_val_loss"]
+        least -= advice.group.min_effect.for_loss(least)
+        alike = [entry for entry in lost if entry.seeds == winner.seeds]
+        if lower := [entry.label for entry in alike if entry.row["best_val_loss"] < least]:
+            yield (
+                "Final losses are ranked. At their best_step, these are lower than the winner "
+                f"ever is: {listing(lower)}."
             )
 
 

@@ -8,6 +8,7 @@ from optlab.analysis.entry import Entry
 from optlab.analysis.gate import Limits, compare
 from optlab.analysis.rows import cell_row
 from optlab.analysis.sample import Sample, Scatter
+from optlab.schema.trial import Choice
 
 A = cell("a")
 
@@ -122,3 +123,76 @@ def failure_rate(cells, seeds, slowdown, runs=200, process_noise=0.02):
 def test_simulated_reruns_pass_and_a_planted_slowdown_fails(seeds):
     assert failure_rate(4, seeds, 0.0) <= 0.06
     assert failure_rate(4, seeds, 0.2) >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fails"),
+    [
+        ([0.1] * 3, [0.6, 1.0, 2.9], True),
+        ([2.0, 2.1], [2.2, 9.0], True),
+        ([2.0, 2.1, 2.2], [2.05, 2.2, 3.5], True),
+        ([1.0, 1.001, 0.999], [1.0, 1.001, 50.0], True),
+        ([1e-5] * 3, [2e-5] * 3, True),
+        ([400.0], [400.5], False),
+        ([400.0], [403.0], True),
+        ([-2.0], [-1.9], True),
+        ([2.0, 2.1, 2.2], [2.012, 2.115, 2.3], False),
+        ([1.0] * 3, [1.3, 0.8, 1.2], False),
+    ],
+)
+def test_a_loss_fails_at_any_scale_and_however_unevenly_it_rose(gate, old, new, fails):
+    assert gate(repeats(A, old), repeats(A, new)).passed != fails
+
+
+def test_uneven_damage_fails_without_shared_seeds(gate):
+    new = [result(A, seed, loss=loss) for seed, loss in ((7, 3.0), (8, 4.0), (9, 60.0))]
+    assert not gate(repeats(A), new).passed
+
+
+def test_uneven_slowdowns_and_memory_growth_fail(gate):
+    sizes = [(0.015, 2), (0.03, 3), (0.2, 30)]
+    new = [result(A, seed, seconds=s, peak=n * 10**9) for seed, (s, n) in enumerate(sizes)]
+    [match] = gate(repeats(A, [2.0] * 3), new).matches
+    failed = {key for key, check in match.checks.items() if check.failed}
+    assert failed == {"step_seconds", "peak_bytes", "state_bytes"}
+
+
+def test_a_label_finds_its_partner_before_equal_content_does(gate):
+    def named(label, lr):
+        choice = Choice(axis="optimizer", name="adamw", label=label, options={"lr": lr})
+        return cell(label, optimizer=choice)
+
+    old = [result(named("main", 1), loss=0.1), result(named("ablation", 2), loss=2.0)]
+    outcome = gate(old, [result(named("main", 2), loss=2.0)])
+    assert (outcome.passed, outcome.removed) == (False, ["ablation"])
+
+
+def test_a_renamed_cell_is_still_found_by_its_content(gate):
+    renamed = A.replace(
+        label="b", choices={"optimizer": A.choices["optimizer"].model_copy(update={"label": "b"})}
+    )
+    before = A.replace(choices={"optimizer": A.choices["optimizer"]})
+    assert len(gate([result(before)], [result(renamed)]).matches) == 1
+
+
+def test_changed_data_is_named_beside_a_loss_that_rose(gate):
+    old, new = (result(A, loss=x, inputs={"data.csv": str(x), "m.py": "1"}) for x in (2.0, 3.0))
+    outcome = gate([old], [new])
+    assert (outcome.passed, "The data changed" in outcome.notes[-1]) == (False, True)
+
+
+def loss_failure_rate(seeds, deviation, runs=1000):
+    """Reruns of one cell at a loss of 2, whose trials do not repeat exactly, as on a GPU."""
+
+    def run(losses):
+        samples = [Sample(seed=seed, val_loss=loss) for seed, loss in enumerate(losses)]
+        entry = Entry(label="", id="", group="", slot=(), source="", names={}, samples=samples)
+        entry.row, entry.names = cell_row(entry), {"workload": "", "device": "cpu"}
+        return SimpleNamespace(entries=[entry], not_run=[])
+
+    pairs = np.random.default_rng(0).normal(2, deviation, size=(runs, 2, seeds)).tolist()
+    return np.mean([not compare(run(old), run(new), Limits()).passed for old, new in pairs])
+
+
+def test_reruns_whose_losses_scatter_by_the_threshold_rarely_fail():
+    assert loss_failure_rate(3, 0.01) <= 0.06

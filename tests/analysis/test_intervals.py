@@ -49,8 +49,46 @@ def test_equal_speeds_are_called_different_in_at_most_6_percent_of_suites(cells,
     assert false_alarms(cells, seeds, pool=True) <= 0.06
 
 
-def test_pooling_survives_one_cell_that_is_three_times_noisier():
-    assert false_alarms(8, 3, pool=True, scales=[1] * 7 + [3], suites=2000) <= 0.06
+UNEQUAL = {
+    "one of 3 cells 10 times noisier, 2 seeds": ([1, 1, 10], 2),
+    "one of 8 cells 10 times noisier, 2 seeds": ([1] * 7 + [10], 2),
+    "one of 8 cells 10 times noisier, 3 seeds": ([1] * 7 + [10], 3),
+    "the baseline 10 times noisier, 3 seeds": ([10, 1, 1, 1], 3),
+    "deviations from 1 to 30, 5 seeds": ([3, 1, 2, 8, 30], 5),
+}
+
+
+def false_sames(scales, seeds, pool, suites):
+    """Suites with any `same`, though every true gap is just beyond a min_effect of 40."""
+    tables = np.random.default_rng(2).normal(size=(suites, len(scales), seeds))
+    tables = tables * np.reshape(scales, (-1, 1))
+    tables[:, 1:] += 40.001
+    wrong = 0
+    for table in tables.tolist():
+        baseline, *others = cells = [dict(enumerate(row)) for row in table]
+        pooled = pooled_variance(cells) if pool else None
+        wrong += any(
+            paired_gap(c, baseline, len(others), pooled).call(40) == "same" for c in others
+        )
+    return wrong / suites
+
+
+@pytest.mark.parametrize("pool", [False, True], ids=["loss", "speed"])
+@pytest.mark.parametrize("case", UNEQUAL)
+def test_false_calls_stay_under_6_percent_with_unequal_variances(case, pool):
+    scales, seeds = UNEQUAL[case]
+    assert false_alarms(len(scales), seeds, pool, scales, suites=4000) < 0.06
+    assert false_sames(scales, seeds, pool, suites=1000) < 0.06
+
+
+@pytest.mark.parametrize(("true_gap", "call"), [(1.0, "worse"), (0.0, "same")])
+def test_the_seeds_asked_for_settle_about_four_in_five(true_gap, call):
+    needed = Gap(true_gap, 9.0, seeds=3, deviation=1.0).seeds_to_call(0.5)
+    tables = np.random.default_rng(3).normal(true_gap, 1.0, size=(500, needed)).tolist()
+    zeros = dict.fromkeys(range(needed), 0.0)
+    calls = [paired_gap(dict(enumerate(gaps)), zeros, 1).call(0.5) for gaps in tables]
+    # Both ends of the interval must fit for `same`, and the number allows for one.
+    assert (0.7 if call == "worse" else 0.55) < calls.count(call) / 500 < 0.9
 
 
 def test_a_gap_of_three_deviations_is_found_in_90_percent_with_five_seeds():

@@ -1,6 +1,9 @@
 import json
+import shlex
+import shutil
 
 import pytest
+from support import planted
 from support.command import optlab
 from support.results import cell, repeats, write
 
@@ -39,7 +42,52 @@ def test_each_workload_gets_its_own_answer(folder):
     assert "vision" not in optlab("recommend", folder, "--workload", "gpt")[1]
 
 
-@pytest.mark.parametrize("option", ["--memory", "--target-loss", "--workload"])
+@pytest.mark.parametrize("option", ["--memory", "--target-loss", "--workload", "--objective"])
 def test_a_bad_value_is_status_2(folder, option):
     status, _, err = optlab("recommend", folder, option, "plenty")
     assert (status, option in err) == (2, True)
+
+
+def decide(project, monkeypatch, cells, *options):
+    """Run a suite, delete its file, and follow the advice from another folder."""
+    shutil.copy(planted.__file__, project / "mine.py")
+    (project / "start.txt").write_text("4")
+    suite = {
+        "workload": {"target": "mine:make", "start": "start.txt"},
+        "train": {"steps": 12, "untimed_steps": 2},
+        "matrix": {"optimizer": [{"target": "mine.py:Planted"} | each for each in cells]},
+    }
+    (project / "suite.json").write_text(json.dumps(suite))
+    folder = project / "my results"
+    assert optlab("run", project / "suite.json", "--out", folder)[0] == 0
+    (project / "suite.json").unlink()
+    monkeypatch.chdir(project.parent)
+    before = json.loads(optlab("recommend", folder, "--format", "json", *options)[1])
+    status, _, err = optlab(*shlex.split(before["next"])[1:])
+    assert (before["decided"], status) == (False, 0), err
+    return before, json.loads(optlab("recommend", folder, "--format", "json", *options)[1])
+
+
+def test_the_next_command_adds_seeds_to_the_same_cells(tmp_path, monkeypatch):
+    cells = [{"label": "a", "gain": 2.0}, {"label": "b", "gain": 1.9}]
+    before, after = decide(tmp_path, monkeypatch, cells, "--objective", "loss")
+    assert (after["decided"], after["winner"]["label"], after["winner"]["seeds"]) == (True, "b", 3)
+    assert after["winner"]["cell"] == before["winner"]["cell"]
+
+
+@pytest.mark.slow
+def test_the_next_command_gives_a_fast_cell_equal_time(tmp_path, monkeypatch):
+    cells = [
+        {"label": "slow", "gain": 1.8, "seconds": 0.1},
+        {"label": "fast", "gain": 2.0, "seconds": 0.01},
+    ]
+    before, after = decide(tmp_path, monkeypatch, cells)
+    assert (before["winner"]["label"], before["open"][0]["label"]) == ("slow", "fast")
+    assert (after["winner"]["label"], after["decided"]) == ("fast", True)
+
+
+def test_a_damaged_record_is_refused_by_name(folder):
+    [record] = (folder / "runs").iterdir()
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"cells": 3}))
+    status, _, err = optlab("plan", record)
+    assert (status, "cells: is damaged" in " ".join(err.split())) == (2, True)
