@@ -15,7 +15,6 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    device: torch.device | None = None
     _total_threads: list[int] = field(default_factory=list, repr=False)
 
     def share_threads(self) -> None:
@@ -45,7 +44,8 @@ class Ranks:
     def _reduce(self, values: list[float], operation: str) -> list[float]:
         if self.size == 1:
             return values
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        # On the host, since a step that sums its ranks' counts must not wait for the device.
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor.tolist()
 
@@ -58,7 +58,7 @@ def join(store: dist.Store, rank: int, size: int, device: torch.device) -> Ranks
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if names else ():
             os.environ.setdefault(variable, names[0])
     backend = "gloo"
-    if device.type != "cpu":  # with gloo beside it, for what is offloaded
+    if device.type != "cpu":  # with gloo beside it, for what is on the host
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return Ranks(rank, size, device)
+    return Ranks(rank, size)

@@ -28,18 +28,35 @@ class Scheduler:
         self._train = train
         self.peaks = [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
 
-    def prepare(self, updates: int) -> None:
+    def prepare(self, updates: Any) -> None:
         """Set the lr for the update that follows `updates` applied ones."""
-        schedule, steps = self._train.schedule, self._train.steps
-        warmup = schedule.warmup_steps(steps)
-        factor = lr_factor(
-            updates, schedule.name, steps, warmup, schedule.min_ratio, schedule.decay
-        )
+        factor = self._factor(updates)
         for group, peak in zip(self._optimizer.param_groups, self.peaks, strict=True):
             if isinstance(group.get("lr"), Tensor):
                 group["lr"].fill_(peak * factor)  # a new float would recompile a compiled step
             elif peak:
                 group["lr"] = peak * factor
+
+    def _factor(self, updates: int) -> float:
+        schedule, steps = self._train.schedule, self._train.steps
+        warmup = schedule.warmup_steps(steps)
+        return lr_factor(updates, schedule.name, steps, warmup, schedule.min_ratio, schedule.decay)
+
+
+class DeviceScheduler(Scheduler):
+    """For a fused step that skips on the device: the count may be a tensor, and the lr is one."""
+
+    def __init__(self, optimizer: Optimizer, train: Train, device: torch.device) -> None:
+        super().__init__(optimizer, train)
+        self._factors = torch.tensor(list(map(self._factor, range(train.steps + 1))), device=device)
+
+    def prepare(self, updates: int | Tensor) -> None:
+        # Indexing with a tensor of one number would read it.
+        on_device = isinstance(updates, Tensor)
+        factor = self._factors.take(updates) if on_device else self._factors[updates]  # type: ignore[arg-type]
+        for group, peak in zip(self._optimizer.param_groups, self.peaks, strict=True):
+            if peak:
+                group["lr"] = factor * peak
 
 
 class Updater(ABC):
@@ -62,8 +79,11 @@ class Updater(ABC):
         """Take a micro-batch's loss, already weighted by its share of the step."""
 
     @abstractmethod
-    def step(self) -> bool:
-        """Update the weights and drop the gradients. False if an overflow skipped the update."""
+    def step(self) -> bool | Tensor:
+        """Update the weights and drop the gradients. False if an overflow skipped the update.
+
+        The answer is a tensor where only the device knows it yet.
+        """
 
     def make_scheduler(self) -> Scheduler:
         return Scheduler(self.optimizer, self.run.cell.train)
@@ -123,7 +143,7 @@ class Updater(ABC):
         for name, param in self.run.model.named_parameters(remove_duplicate=False):
             if isinstance(param, Int8Weight):  # which only its optimizer would create again
                 state = {key: x for key, x in state.items() if not key.startswith(f"{name}_")}
-                state[name] = param.decode()
+                state[name] = param.decode().cpu()  # all together may not fit the device
         return state
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,7 +172,7 @@ class StandardUpdater(Updater):
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
 
-    def step(self) -> bool:
+    def step(self) -> bool | Tensor:
         self._clip()
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
@@ -169,24 +189,41 @@ class ScaledUpdater(StandardUpdater):
     def __init__(self, run: Run, **scaler_options: Any) -> None:
         super().__init__(run)
         self.scaler = torch.amp.GradScaler(run.device.type, **scaler_options)
-        self._scale = self.scaler.get_scale()
+        self._one = torch.ones((), device=run.device)
+        self._fused = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+
+    def make_scheduler(self) -> Scheduler:
+        if self._fused and self.run.device.type != "cpu":
+            return DeviceScheduler(self.optimizer, self.run.cell.train, self.run.device)
+        return super().make_scheduler()
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.scaler.scale(loss).backward()
 
-    def step(self) -> bool:
+    def step(self) -> bool | Tensor:
+        if not self._fused:  # The scaler waits, and calls the optimizer or does not.
+            self._step_through_scaler(witness := _StepWitness(self.optimizer))
+            return witness.stepped
+        # Nothing waits, and a lower scale is the only sign of a skip.
+        before = self.scale_on_device()
+        self._step_through_scaler(self.optimizer)
+        applied = self.scale_on_device() >= before
+        return bool(applied) if applied.is_cpu else applied
+
+    def _step_through_scaler(self, optimizer: Any) -> None:
         if self.clip:
-            self.scaler.unscale_(self.optimizer)
+            self.scaler.unscale_(optimizer)
             self._clip()
-        self.scaler.step(self.optimizer)
+        self.scaler.step(optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=True)
-        # The schedule must know of a skip now, and a lower scale is the scaler's only sign of one.
-        before, self._scale = self._scale, self.scaler.get_scale()
-        return self._scale >= before
+
+    def scale_on_device(self) -> Tensor:
+        """A copy of the loss scale, for which nothing waits."""
+        return self.scaler.scale(self._one)
 
     def loss_scale(self) -> float | None:
-        return self._scale if self.scaler.is_enabled() else None
+        return self.scaler.get_scale() if self.scaler.is_enabled() else None
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"scaler": self.scaler.state_dict()}
@@ -194,7 +231,19 @@ class ScaledUpdater(StandardUpdater):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.scaler.load_state_dict(state["scaler"])
-        self._scale = state["scaler"]["scale"]
+
+
+class _StepWitness:
+    """Stands in for an optimizer, because GradScaler does not say whether it stepped."""
+
+    stepped = False
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.param_groups, self._optimizer = optimizer.param_groups, optimizer
+
+    def step(self) -> None:
+        self.stepped = True
+        self._optimizer.step()
 
 
 def _dense(gradient: Tensor) -> Tensor:

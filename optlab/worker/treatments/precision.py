@@ -9,6 +9,7 @@ from torch import Tensor
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
 from optlab.worker.train.dtypes import cast_model
+from optlab.worker.train.tf32 import allow_tf32, rounding_operators
 from optlab.worker.train.updater import ScaledUpdater
 from optlab.worker.treatments.base import Context, Treatment, in_words
 
@@ -22,9 +23,7 @@ class Precision(Treatment):
 
     def apply(self) -> None:
         run = self.run
-        # These flags are process-wide, cuDNN's is on by default, and a workload may have set them.
-        torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = self.tf32
+        allow_tf32(self.tf32)
         if autocast := self.options.get("autocast"):
             run.autocast_dtype = getattr(torch, autocast)
         cast_model(run, getattr(torch, self.options.get("weights", "float32")))
@@ -67,11 +66,13 @@ class Precision(Treatment):
         return self.saw(f"matmuls in {self.compute}", in_words(shares), holds)
 
     def _rounding_evidence(self) -> Evidence:
-        """TF32 keeps 10 bits of an operand, so it multiplies 1 + 2**-13 as if it were 1."""
-        operand = torch.full((256, 256), 1 + 2**-13, device=self.run.device)
-        rounded = not torch.equal(operand @ torch.eye(256, device=self.run.device), operand)
+        """cuDNN may decline TF32 for a convolution, so `tf32` asks it of the matmul alone."""
+        rounded = rounding_operators(self.run.device)
         words = {True: "operands rounded to TF32", False: "operands kept to 24 bits"}
-        return self.saw(words[self.tf32], words[rounded], rounded == self.tf32)
+        observed = f"operands rounded in {' and '.join(rounded)}" if rounded else words[False]
+        return self.saw(
+            words[self.tf32], observed, "matmuls" in rounded if self.tf32 else not rounded
+        )
 
 
 class TensorFloat32(Precision):
@@ -86,6 +87,12 @@ class ScaledAutocast(Precision):
             init_scale=self.options["init_scale"],
             growth_interval=self.options["growth_interval"],
         )
+
+    def curves(self) -> dict[str, Tensor | float]:
+        updater = self.run.updater
+        if isinstance(updater, ScaledUpdater) and updater.scaler.is_enabled():
+            return {"loss_scale": updater.scale_on_device()}
+        return super().curves()
 
     def evidence(self) -> list[Evidence]:
         if not self.run.trains:
@@ -112,7 +119,7 @@ class PureHalf(Precision):
                 continue
             weight, gradient = next(plain_tensors(param)).detach(), next(plain_tensors(param.grad))
             if weight.shape == gradient.shape:
-                self._samples.append((weight, _sample(weight).clone(), _sample(gradient) != 0))
+                self._samples.append((weight, _sample(weight), _sample(gradient) != 0))
 
     def after_inspected_update(self) -> None:
         for weight, before, due in self._samples:
@@ -125,5 +132,5 @@ class PureHalf(Precision):
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Evenly spaced values. An odd stride keeps them from lining up in one column."""
-    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1]
+    """Evenly spaced values, on the CPU. An odd stride keeps them from lining up in a column."""
+    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1].to("cpu", copy=True)

@@ -13,17 +13,20 @@ Inside such a function, `memory.allocator` and `runtime.state.waits` of this pac
 
 import inspect
 import multiprocessing
+import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
 
 import pytest
 import torch
+from support.trials import cell
 
 from optlab.schema.result import Result
 
+_RANKS_TIMEOUT_SECONDS = 600
 _PRIVATE_API = (
     "utils.backend_registration._setup_privateuseone_for_python_backend",
     "_C._acc.create_empty_tensor",
@@ -60,21 +63,50 @@ def unsupported_reason():
 
 
 @cache
-def _process():
+def _process(rank=None):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@cache
+def _rendezvous():
+    return tempfile.TemporaryDirectory()
+
+
+def _submit(process, function, args, kwargs, cap, mps):
+    if reason := unsupported_reason():
+        pytest.skip(reason)
+    from support.simulated import inside
+
+    place = function.__module__, inspect.getfile(function), function.__name__
+    return process.submit(inside.call, *place, args, kwargs, cap, mps)
 
 
 def call(function, *args, cap=None, mps=False, **kwargs):
     """What a function returns in the device's process. `cap` is the device's size in bytes."""
+    return _submit(_process(), function, args, kwargs, cap, mps).result()
+
+
+def trial(*args, cap=None, mps=False, folder=None, **settings):
+    """Of a cell that `support.trials.cell` makes from these arguments."""
+    return run(cell(*args, **settings), cap=cap, mps=mps, folder=folder)
+
+
+def run(made, *, cap=None, mps=False, folder=None):
+    """With two ranks, it is the first rank's view, and the higher of their peaks."""
+    made = made.replace(device="npu")
+    if made.ranks == 1:
+        return call(_trial, made.model_dump_json(), folder, cap=cap, mps=mps)
+    assert made.ranks == 2
+    text, file = made.model_dump_json(), f"{_rendezvous().name}/ranks"
+    running = [
+        _submit(_process(rank), _trial, (text, folder, (file, rank)), {}, cap, mps)
+        for rank in (0, 1)
+    ]
+    first, second = (each.result(_RANKS_TIMEOUT_SECONDS) for each in running)
+    return replace(first, highest_bytes=max(first.highest_bytes, second.highest_bytes))
+
+
+def _trial(*args):
     from support.simulated import inside
 
-    if reason := unsupported_reason():
-        pytest.skip(reason)
-    place = function.__module__, inspect.getfile(function), function.__name__
-    return _process().submit(inside.call, *place, args, kwargs, cap, mps).result()
-
-
-def trial(*args, **settings):
-    from support.simulated import inside
-
-    return call(inside.trial, *args, **settings)
+    return inside.trial(*args)

@@ -2,26 +2,36 @@
 
 import copyreg
 import importlib
+import os
 import runpy
+import tempfile
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import torch._dynamo
-from support import trials
 from support.simulated import Observed, kernels, runtime
+from support.simulated.collectives import import_deepspeed, join_ranks
 from support.simulated.memory import NAME, allocator
 from support.simulated.runtime import state
+from support.trials import host
 
 from optlab.schema.result import Result
+from optlab.schema.trial import Cell, Trial
 from optlab.worker.meters.clock import Clock
+from optlab.worker.process.outcome import run_trial
+from optlab.worker.process.ranks import Ranks
+from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.loop import Training
 
 
 @cache
 def register():
+    os.environ["HF_HUB_OFFLINE"] = "1"
     with patch("torch.compile", lambda function, **_: function):  # It compiles as it is imported.
         importlib.import_module("bitsandbytes")
     copyreg.pickle(Result, lambda result: (Result.model_validate_json, (result.model_dump_json(),)))
@@ -76,9 +86,19 @@ def _marking_timed_steps():
         yield
 
 
-def trial(*args, **settings):
-    with _marking_timed_steps():
-        result = trials.trial(*args, device=NAME, **settings)
+def trial(made, folder=None, rank=None):
+    """`made` is a cell as JSON. `rank` holds the rendezvous file and this process's number."""
+    cell = Cell.model_validate_json(made)
+    device, ranks = torch.device(NAME, 0), Ranks()
+    if rank:
+        ranks = replace(join_ranks(*rank, cell.ranks)[0], _total_threads=[])
+    if cell.choices["parallel"].name == "deepspeed":
+        import_deepspeed()
+    with _marking_timed_steps(), tempfile.TemporaryDirectory() as scratch:
+        places = {"folder": folder, "scratch": Path(scratch)}
+        result = run_trial(
+            TrialContext(Trial(cell=cell, seed=0), host(NAME), device, ranks=ranks, **places)
+        )
     waits = {}
     for step, cause in state.waits:
         if step is not None:

@@ -19,6 +19,10 @@ _INDEXING = ("index", "index_put_", "_index_put_impl_")
 _READ_RESULTS = ("_linalg_svd", "_linalg_eigh", "_unique", "_assert_scalar", "histc")
 """They wait on CUDA, as do the operators that torch tags as depending on data."""
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_TF32_FLAGS = {
+    **dict.fromkeys(("mm", "addmm", "bmm"), torch.backends.cuda.matmul),
+    "convolution": torch.backends.cudnn.conv,
+}
 _NOT_ON_MPS = ("bitsandbytes::optimizer_update_8bit_blockwise",)
 
 _LOWERED = {
@@ -31,15 +35,15 @@ _PROMOTED = {"cat", "stack", "index_copy"}
 """Autocast follows the CPU's policy, so that losses compare. Its other operators run in fp32."""
 
 
-def _mapped(function, value):
+def mapped(function, value):
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        return [_mapped(function, each) for each in value]
+        return [mapped(function, each) for each in value]
     return value
 
 
-def _operator(full_name):
+def operator_named(full_name):
     namespace, _, rest = full_name.partition("::")
     name, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
@@ -49,6 +53,12 @@ def _result(tensor):
     if state.mps and tensor.dtype in (torch.float64, torch.complex128):
         raise TypeError(f"the MPS framework doesn't support {tensor.dtype}")
     return to_device(tensor)
+
+
+def _as_tf32(tensor):
+    """With the 10 bits of mantissa that a tensor core reads."""
+    is_fp32 = tensor.dtype == torch.float32
+    return (tensor.view(torch.int32) & -(2**13)).view(torch.float32) if is_fp32 else tensor
 
 
 def _copy(target, source, non_blocking=False):
@@ -62,7 +72,7 @@ def _copy(target, source, non_blocking=False):
 
 @cache
 def _kernel(full_name):
-    op = _operator(full_name)
+    op = operator_named(full_name)
     name, schema = op.overloadpacket.__name__, op._schema
     if name == "copy_":
         return _copy
@@ -97,8 +107,12 @@ def _kernel(full_name):
             _wait_for_indices(name, args[1])
         if (drawn := kwargs.get("generator")) and not isinstance(drawn, Generator.OnDevice):
             raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
-        views = _mapped(hosted, args)
-        named = {key: "cpu" if key == "device" else _mapped(hosted, x) for key, x in kwargs.items()}
+        views = mapped(hosted, args)
+        named = {key: "cpu" if key == "device" else mapped(hosted, x) for key, x in kwargs.items()}
+        if name in _TF32_FLAGS and _TF32_FLAGS[name].fp32_precision == "tf32":
+            views = mapped(_as_tf32, views)
+        elif name == "sum" and kwargs.get("dtype") == torch.int64 != args[0].dtype:
+            to_device(views[0].long())  # CUDA widens the whole tensor first
         # A number that stood for a tensor arrives as a number again, and fits another overload.
         exact = all(isinstance(views[i], Tensor) for i in tensors if i < len(views))
         output = (op if exact else op.overloadpacket)(*views, **named)
@@ -109,7 +123,7 @@ def _kernel(full_name):
         if returned:
             given = [kwargs[key] if key in kwargs else args[i] for i, key in returned]
             return given[0] if len(given) == 1 else tuple(given)
-        results = _mapped(_result, output) if schema.returns else None
+        results = mapped(_result, output) if schema.returns else None
         return tuple(results) if len(schema.returns) > 1 else results
 
     return kernel
@@ -130,7 +144,7 @@ def _run(full_name, *args, **kwargs):
 
 
 def _autocast(full_name, *args, **kwargs):
-    op = _operator(full_name)
+    op = operator_named(full_name)
     lowered = op.overloadpacket.__name__ in _LOWERED
     dtype = torch.get_autocast_dtype(NAME) if lowered else torch.float32
 
@@ -140,7 +154,7 @@ def _autocast(full_name, *args, **kwargs):
 
     key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
     with torch._C._ExcludeDispatchKeyGuard(key):
-        return op(*_mapped(cast, args), **{name: _mapped(cast, x) for name, x in kwargs.items()})
+        return op(*mapped(cast, args), **{name: mapped(cast, x) for name, x in kwargs.items()})
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **more):
@@ -177,11 +191,11 @@ def register():
 
 
 def _linear(x, weight, bias=None):
-    return to_device(aten.linear(*_mapped(to_host, [x, weight, bias])))
+    return to_device(aten.linear(*mapped(to_host, [x, weight, bias])))
 
 
 def _linear_backward(x, gradient, weight, wanted):
-    x, gradient, weight = _mapped(to_host, [x, gradient, weight])
+    x, gradient, weight = mapped(to_host, [x, gradient, weight])
     rows = gradient.reshape(-1, weight.shape[0])
     return (
         to_device(gradient @ weight) if wanted[0] else None,

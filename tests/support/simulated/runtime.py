@@ -141,6 +141,9 @@ def current_stream(device=None):
     return Stream()
 
 
+default_stream = current_stream
+
+
 def _pin_memory(tensor, device=None):
     pinned = tensor if tensor.is_pinned() else tensor.clone()
     pinned.untyped_storage().pinned = True
