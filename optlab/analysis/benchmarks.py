@@ -1,4 +1,4 @@
-"""Reading the JSON files of pytest-benchmark, ours or anyone's."""
+"""Reading pytest-benchmark's JSON files, whether or not optlab's plug-in wrote them."""
 
 import json
 import math

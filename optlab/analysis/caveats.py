@@ -1,4 +1,4 @@
-"""The sentences that tell a reader how far to trust a group's figures."""
+"""Warnings and notes on how far a group's results can be trusted."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -99,9 +99,9 @@ def notes_on(group: Group) -> Iterator[str]:
     for entry in group.entries:
         for note in entry.notes:
             labels[note].append(entry.label)
-    for note, holders in labels.items():
-        everywhere = len(group.ok) > 1 and {entry.label for entry in group.ok} <= set(holders)
-        yield note if everywhere else f"{listing(holders)}: {note}"
+    for note, noted in labels.items():
+        everywhere = len(group.ok) > 1 and {entry.label for entry in group.ok} <= set(noted)
+        yield note if everywhere else f"{listing(noted)}: {note}"
 
 
 def _fairness(group: Group) -> Iterator[str]:

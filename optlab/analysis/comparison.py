@@ -32,13 +32,13 @@ class Comparison:
     @cached_property
     def rows(self) -> list[Row]:
         """One row for each cell that has a result. All have the same keys."""
-        return _squared([entry.row for entry in self.entries])
+        return _with_same_keys([entry.row for entry in self.entries])
 
     @cached_property
     def trial_rows(self) -> list[Row]:
         if not self.whole_curves:
             raise ValueError("trial rows need read_comparison(..., whole_curves=True)")
-        return _squared([trial_row(e, sample) for e in self.entries for sample in e.samples])
+        return _with_same_keys([trial_row(e, sample) for e in self.entries for sample in e.samples])
 
     def keys(self, trials: bool = False) -> list[str]:
         rows = self.trial_rows if trials else self.rows
@@ -52,7 +52,7 @@ def read_comparison(
     whole_curves: bool = False,
     target_loss: float | None = None,
 ) -> Comparison:
-    """Merge result folders and pytest-benchmark files. `warn` hears of each damaged file."""
+    """Merge result folders and pytest-benchmark files. `warn` is called for each corrupt file."""
     names = []
     same: dict[str, list[Entry]] = defaultdict(list)
     for path in {Path(path).resolve(): Path(path) for path in paths}.values():
@@ -60,13 +60,13 @@ def read_comparison(
         names.append(name)
         for entry in found:
             same[entry.id].append(entry)
-    asked: dict[str, list[Entry]] = defaultdict(list)
+    requested: dict[str, list[Entry]] = defaultdict(list)
     for copies in same.values():
-        asked[copies[0].group].extend(split_by_hardware(copies))
+        requested[copies[0].group].extend(split_by_hardware(copies))
 
-    for cells in asked.values():
-        _tell_apart(cells)
-    started = [cells for cells in asked.values() if any(entry.samples for entry in cells)]
+    for cells in requested.values():
+        _disambiguate_labels(cells)
+    started = [cells for cells in requested.values() if any(entry.samples for entry in cells)]
     groups = [
         build_group(title, cells, target_loss)
         for title, cells in zip(_titles([cells[0] for cells in started]), started, strict=True)
@@ -74,7 +74,7 @@ def read_comparison(
     for group in groups:
         group.warnings += caveats.warnings_on(group)
         group.notes += caveats.notes_on(group)
-    waiting = [entry for cells in asked.values() for entry in cells if not entry.samples]
+    waiting = [entry for cells in requested.values() for entry in cells if not entry.samples]
     return Comparison(
         name=", ".join(dict.fromkeys(names)),
         groups=groups,
@@ -92,7 +92,7 @@ def _read(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[Entry]]
     raise InputError(f"{path}: does not exist. Name a folder that `optlab run` wrote.")
 
 
-def _squared(rows: list[Row]) -> list[Row]:
+def _with_same_keys(rows: list[Row]) -> list[Row]:
     blank = dict.fromkeys(key for row in rows for key in row)
     return [blank | row for row in rows]
 
@@ -111,7 +111,9 @@ def _settings(entry: Entry) -> dict[str, str]:
 def _distinct(
     texts: list[str], entries: Sequence[Entry], *aspects: Callable[[Entry], dict[str, str]]
 ) -> list[str]:
-    """Add to equal texts what differs between their entries, from the first aspect that does."""
+    """Disambiguate equal texts by appending what differs between their entries, trying each aspect
+    in turn.
+    """
     texts = list(texts)
     for aspect in (*aspects, lambda entry: {"id": entry.id[:6]}):
         counts = Counter(texts)
@@ -128,7 +130,7 @@ def _distinct(
     return texts
 
 
-def _tell_apart(cells: list[Entry]) -> None:
+def _disambiguate_labels(cells: list[Entry]) -> None:
     labels = _distinct(
         [entry.label for entry in cells],
         cells,

@@ -41,7 +41,7 @@ class Entry:
     id: str
     group: str
     slot: tuple[str, ...]
-    """Finds the same cell in another folder, after its code or libraries changed."""
+    """Identifies the same cell in another folder, even after its code or libraries changed."""
     source: str
     names: dict[str, str | None]
     """The row keys that say what ran: workload, measure, device and the axes."""
@@ -134,7 +134,7 @@ def log_time(sample: Sample) -> float:
 
 
 def _merged(notes: Iterable[str]) -> Iterator[str]:
-    """Each note once. Those that differ in one number become one, which says "1 or 2"."""
+    """Deduplicate notes. Those that differ in one number are merged into one, with "1 or 2"."""
     alike = defaultdict(list)
     for note in dict.fromkeys(notes):
         parts = _NUMBER.split(note)

@@ -35,28 +35,28 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
             entries[cell.id].run_path = run_path
         slots.update(cell.slot for cell in run.cells)
 
-    strays: dict[str, Entry] = {}
+    orphans: dict[str, Entry] = {}
     hidden: dict[tuple[str, ...], dict[str, Cell]] = defaultdict(dict)
     hosts: dict[str, Host] = {}
     for result in folder.results(warn):
         cell, purpose = result.trial.cell, result.trial.purpose
         if result.trial.is_preliminary:
             continue
-        entry = entries.get(cell.id) or strays.get(cell.id)
+        entry = entries.get(cell.id) or orphans.get(cell.id)
         if entry is None:
             cell = superseded.get(cell.id, cell)
             if cell.slot in slots:
                 if result.status not in REFUSED:
                     hidden[cell.slot][cell.id] = cell
                 continue
-            entry = strays[cell.id] = _entry(cell, path, None)
+            entry = orphans[cell.id] = _entry(cell, path, None)
         kept = entry.samples if purpose == "measure" else entry.controls
         kept.append(summarize(result, whole_curves, hosts))
 
     for entry in entries.values():
         entry.missing_seeds = len(set(entry.run.seeds if entry.run else ()) - entry.seeds)
-    found = [*entries.values(), *_latest_of_each_slot(list(strays.values()))]
-    for entry in strays.values():
+    found = [*entries.values(), *_latest_of_each_slot(list(orphans.values()))]
+    for entry in orphans.values():
         if entry.samples and entry.cell and entry not in found:
             hidden[entry.slot][entry.id] = entry.cell
     for entry in found:
@@ -83,13 +83,13 @@ def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
     return entry
 
 
-def _latest_of_each_slot(strays: list[Entry]) -> list[Entry]:
-    """Cells whose record is lost, in the order in which they ran."""
+def _latest_of_each_slot(orphans: list[Entry]) -> list[Entry]:
+    """The latest of the cells that have no run record, in the order in which they ran."""
 
     def times(entry: Entry) -> list[float]:
         return [s.finished_at.timestamp() for s in entry.samples if s.finished_at]
 
-    ran = sorted((entry for entry in strays if entry.samples), key=lambda e: max(times(e)))
+    ran = sorted((entry for entry in orphans if entry.samples), key=lambda e: max(times(e)))
     return sorted({entry.slot: entry for entry in ran}.values(), key=lambda e: min(times(e)))
 
 
@@ -105,7 +105,7 @@ def split_by_hardware(same: list[Entry]) -> Iterator[Entry]:
     samples = [sample for entry in same for sample in entry.samples]
     controls = [sample for entry in same for sample in entry.controls]
     if any(sample.status != "unavailable" for sample in samples):
-        # The cell has run since, or on another machine, so a refusal says nothing of its seeds.
+        # The cell has run since, or on another machine, so its `unavailable` results are obsolete.
         samples = [sample for sample in samples if sample.status != "unavailable"]
     kinds: list[str | None] = [s.hardware for s in samples if s.hardware]
     kinds = list(dict.fromkeys(kinds)) or [None]

@@ -131,7 +131,7 @@ def _repeats(entry: Entry) -> list[float]:
 
 
 def _check_speed(matches: list[Match], limit: float) -> None:
-    # Two runs are apart in time, so a seed pairs nothing here.
+    # The two runs happened at different times, so timings cannot be paired by seed.
     sides = [(_repeats(match.old), _repeats(match.new)) for match in matches]
     pooled = variance_of([side for pair in sides for side in pair])
     drift = max(
@@ -139,18 +139,18 @@ def _check_speed(matches: list[Match], limit: float) -> None:
         measure_noise(match.new for match in matches).control or 0.0,
     )
     for match, (before, after) in zip(matches, sides, strict=True):
-        spread = variance_of([before, after]).pooled_with(pooled)
-        if spread.degrees >= 2:
+        estimate = variance_of([before, after]).pooled_with(pooled)
+        if estimate.degrees >= 2:
             source = "the spread between repeated trials"
-            variance = spread.variance * (1 / len(before) + 1 / len(after))
+            variance = estimate.variance * (1 / len(before) + 1 / len(after))
         else:
             source = (
                 "the scatter of step times inside each trial, "
                 f"plus an assumed {PROCESS_NOISE:.0%} between processes"
             )
-            spread = _unrepeated(match)
-            variance = spread.variance
-        margin = critical_t(spread.degrees, len(matches), sides=1) * math.sqrt(variance)
+            estimate = _single_trial_variance(match)
+            variance = estimate.variance
+        margin = critical_t(estimate.degrees, len(matches), sides=1) * math.sqrt(variance)
         clear = _clear_gap(before, math.log1p(limit))
         if len(after) > 1 and clear < min(min(after) - max(before), margin):
             margin, source = clear, _EVERY_SEED
@@ -166,13 +166,13 @@ def _check_speed(matches: list[Match], limit: float) -> None:
         )
 
 
-def _unrepeated(match: Match) -> Variance:
-    """The variance of the gap between two lone trials, with Satterthwaite's degrees of freedom."""
+def _single_trial_variance(match: Match) -> Variance:
+    """The variance of the gap between two single trials (Welch-Satterthwaite)."""
     scatters = [entry.samples[0].scatter for entry in (match.old, match.new)]
     parts = [Variance(s.error**2, s.blocks - 1) for s in scatters if s]
     variance = 2 * PROCESS_NOISE**2 + sum(part.variance for part in parts)
-    doubt = sum(part.variance**2 / part.degrees for part in parts)
-    return Variance(variance, int(min(1000, variance**2 / doubt)) if doubt else 1000)
+    denominator = sum(part.variance**2 / part.degrees for part in parts)
+    return Variance(variance, int(min(1000, variance**2 / denominator)) if denominator else 1000)
 
 
 def _clear_gap(old: list[float], limit: float) -> float:
@@ -188,7 +188,7 @@ def _check_loss(matches: list[Match], max_increase: Effect) -> None:
         before, after = match.old.losses, match.new.losses
         old, new = match.old.row["val_loss"], match.new.row["val_loss"]
         gap = paired_gap(after, before, len(matches), sides=1)
-        spread = variance_of([list(before.values()), list(after.values())])
+        estimate = variance_of([list(before.values()), list(after.values())])
         noise, source = 0.0, "nothing: one seed gives no estimate, so the threshold alone decides"
         if shared := [seed for seed in before if seed in after]:
             old, new = (fmean(side[seed] for seed in shared) for side in (before, after))
@@ -203,9 +203,9 @@ def _check_loss(matches: list[Match], max_increase: Effect) -> None:
             bound *= math.sqrt(2 * own.variance / gap.seeds)
             if least >= -limit and bound < gap.mean <= noise:
                 noise, source = bound, _NO_SEED_BETTER
-        elif gap is None and spread.degrees:
-            error = math.sqrt(spread.variance * (1 / len(before) + 1 / len(after)))
-            noise = critical_t(spread.degrees, len(matches), sides=1) * error
+        elif gap is None and estimate.degrees:
+            error = math.sqrt(estimate.variance * (1 / len(before) + 1 / len(after)))
+            noise = critical_t(estimate.degrees, len(matches), sides=1) * error
             source = "the spread between seeds, which the two runs do not share"
         if least > (clear := _clear_gap(list(before.values()), limit)) and new - old <= noise:
             noise, source = clear, _EVERY_SEED

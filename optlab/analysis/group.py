@@ -51,7 +51,7 @@ class Group:
         return self.target.loss if self.target and not self.target.source else None
 
     def why_untimed(self, entry: Entry) -> str | None:
-        """Why an ok cell's speed has no place in a ranking."""
+        """Why an ok cell is left out of speed rankings, or None."""
         if entry.row["step_seconds"] is None:
             return "its speed was not measured"
         if entry.emulated:
@@ -68,7 +68,7 @@ class Group:
 
 def build_group(title: str, asked: list[Entry], target_loss: float | None) -> Group:
     """Fill in the rows of the cells that were asked for, of which at least one has a result."""
-    changed = _set_aside_older_inputs(asked)
+    changed = _exclude_stale_trials(asked)
     by_hardware: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in asked:
         entry.row = cell_row(entry)
@@ -100,7 +100,7 @@ def build_group(title: str, asked: list[Entry], target_loss: float | None) -> Gr
     return group
 
 
-def _set_aside_older_inputs(cells: list[Entry]) -> list[str]:
+def _exclude_stale_trials(cells: list[Entry]) -> list[str]:
     """Keep trials that read an older version of a file out of comparisons. Returns those files.
 
     A cell with some current trials keeps only those. One with none keeps its figures, unranked.

@@ -1,4 +1,4 @@
-"""Paired confidence intervals, and what they allow one to say. Lower values are better."""
+"""Paired confidence intervals, and the calls that follow from them. Lower values are better."""
 
 import math
 from bisect import bisect_left
@@ -19,7 +19,7 @@ _POWER_Z = 0.84
 """The normal quantile for a power of 80%."""
 
 BySeed = Mapping[int | None, float]
-Call = Literal["better", "worse", "same", "unclear"]
+GapCall = Literal["better", "worse", "same", "unclear"]
 
 
 class Variance(NamedTuple):
@@ -53,7 +53,7 @@ class Gap:
     def bounds(self) -> tuple[float, float] | None:
         return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
 
-    def call(self, min_effect: float, noise: float = 0.0) -> Call | None:
+    def call(self, min_effect: float, noise: float = 0.0) -> GapCall | None:
         """`noise` is a bias that the seeds do not show, such as a machine's drift."""
         if self.margin is None:
             return None
@@ -81,7 +81,7 @@ class Gap:
 
 @lru_cache(maxsize=1024)
 def critical_t(degrees: int, comparisons: int, sides: int = 2) -> float:
-    """The multiple of a standard error that any of so many equal pairs passes with chance ALPHA."""
+    """The critical t value for a family-wise error rate of ALPHA over these comparisons."""
     from scipy.special import stdtrit  # Loads in a fraction of the time of scipy.stats.
 
     alpha = 1 - (1 - ALPHA) ** (1 / max(comparisons, 1))  # Šidák's correction
@@ -103,19 +103,19 @@ def paired_gap(
     if len(gaps) == 1:
         return Gap(mean, None, smallest=mean)
     own = variance_of([gaps])
-    spread = own.pooled_with(pooled)
+    estimate = own.pooled_with(pooled)
     margin = max(
-        critical_t(spread.degrees, comparisons, sides) * math.sqrt(spread.variance),
+        critical_t(estimate.degrees, comparisons, sides) * math.sqrt(estimate.variance),
         # Borrowed degrees of freedom overstate what is known of a cell that is far noisier than
         # the rest. Its own interval, corrected for a few such cells, bounds the false alarms.
         critical_t(own.degrees, min(comparisons, _NOISY_CELLS), sides) * math.sqrt(own.variance),
     )
-    deviation = math.sqrt(spread.variance)
+    deviation = math.sqrt(estimate.variance)
     return Gap(mean, margin / math.sqrt(len(gaps)), len(gaps), deviation, comparisons, min(gaps))
 
 
 def variance_of(sets: Sequence[Sequence[float]]) -> Variance:
-    """The variance within sets of repeats that each have a mean of their own."""
+    """The pooled within-set variance of sets of repeats."""
     squares, degrees = 0.0, 0
     for values in filter(None, sets):
         mean = math.fsum(values) / len(values)
@@ -125,7 +125,7 @@ def variance_of(sets: Sequence[Sequence[float]]) -> Variance:
 
 
 def pooled_variance(cells: Sequence[BySeed]) -> Variance | None:
-    """The variance of a paired difference, from what neither cell nor seed explains."""
+    """The variance of a paired difference, from a two-way ANOVA on cell and seed."""
     repeated = [cell for cell in cells if len(cell) > 1]
     seeds = set.intersection(*map(set, repeated)) if repeated else set()
     if len(repeated) < 2 or len(seeds) < 2:

@@ -1,4 +1,4 @@
-"""How steady the machine was: the baseline against itself, and timed blocks against each other."""
+"""Timing noise, from the baseline's control trials and from the scatter of timed blocks."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from optlab.analysis.entry import Entry, log_time
 
 @dataclass(frozen=True)
 class Noise:
-    """Both figures are differences of log times, which for small values are shares."""
+    """Both are differences of log times, which are about equal to relative differences."""
 
     control: float | None
     """The root mean square gap between control trials and the trials that they repeat."""

@@ -36,17 +36,17 @@ _TAKEN = frozenset((*KEYS, *TRIAL_KEYS))
 
 
 def cell_row(entry: Entry) -> Row:
-    """A cell that is not ok has no result of its surviving seeds, which would flatter it."""
+    """A cell's row. A failed cell gets no results, since its surviving seeds would be biased."""
     row = _naming(entry) | {"status": entry.status, "reason": entry.reason}
     row |= {"seeds": len(entry.samples), "emulated": entry.emulated}
     row |= {"lr": _mean(s.lr for s in entry.samples), "notes": " ".join(entry.notes) or None}
     if entry.status in ("ok", "diverged"):
-        row |= _footprint(entry.samples)
+        row |= _memory(entry.samples)
         row |= _figures([sample for sample in entry.samples if sample.status == entry.status])
     if entry.ok:
         row |= _outcome(entry, entry.samples)
-        spread = variance_of([list(entry.losses.values())])
-        row["val_loss_std"] = math.sqrt(spread.variance) if spread.degrees else None
+        estimate = variance_of([list(entry.losses.values())])
+        row["val_loss_std"] = math.sqrt(estimate.variance) if estimate.degrees else None
     return row
 
 
@@ -57,7 +57,7 @@ def trial_row(entry: Entry, sample: Sample) -> Row:
     curve = sample.curves.get("train_loss")
     losses = [] if curve is None else curve.values.tolist()
     row |= {"seed": sample.seed, "losses": [None if math.isnan(x) else x for x in losses]}
-    return row | _footprint([sample]) | _figures([sample]) | _outcome(entry, [sample])
+    return row | _memory([sample]) | _figures([sample]) | _outcome(entry, [sample])
 
 
 def on_seeds(entry: Entry, seeds: Set[int | None]) -> Entry:
@@ -123,7 +123,7 @@ def _best(entry: Entry) -> Row:
     return {"best_val_loss": loss, "best_step": int(band.steps[index])}
 
 
-def _footprint(samples: Sequence[Sample]) -> Row:
+def _memory(samples: Sequence[Sample]) -> Row:
     """The most that any seed needed."""
     return {
         key: max((n for s in samples if (n := s.memory.get(key)) is not None), default=None)

@@ -1,4 +1,4 @@
-"""What the analysis keeps of one result: its figures, and curves light enough to hold 10,000."""
+"""A compact summary of one result, small enough to keep 10,000 in memory."""
 
 import math
 from collections.abc import Sequence
@@ -41,13 +41,13 @@ class Curve(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """How far the timed blocks of one process disagree, as shares of its step time."""
+    """The variation between the timed blocks of one process, relative to its step time."""
 
     blocks: int
     error: float
     """The standard error of the mean."""
     robust_error: float
-    """The same from the median deviation, which a technique's periodic costs leave alone."""
+    """The same from the median absolute deviation, which is robust to periodic costs."""
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[int, float]]) -> "Scatter | None":

@@ -18,7 +18,7 @@ def budget_of(train: Train, varied: Container[str]) -> str | None:
 
 
 def settings_of(cell: Cell) -> dict[str, str]:
-    """Under dotted names. Data and users' code appear as their hashes."""
+    """A cell's settings by dotted name. Data and user code appear as their hashes."""
     train = cell.train.model_dump(exclude=set(NOT_DECIDING), exclude_none=True)
     found = dict(_flat("train", train))
     for choice in (cell.workload, cell.measure, *cell.choices.values()):

@@ -9,7 +9,7 @@ from optlab.analysis.comparison import Comparison
 from optlab.errors import InputError, suggest
 from optlab.files import write_text
 from optlab.report import exports
-from optlab.report.markdown import render_markdown
+from optlab.report.markdown import render_markdown, write_pictures
 from optlab.report.terminal import print_table
 
 TEXT_FORMATS = ("table", "markdown", "html", "csv", "json")
@@ -51,8 +51,6 @@ def write(comparison: Comparison, format: str, path: Path, trials: bool = False)
             rows = comparison.trial_rows if trials else comparison.rows
             exports.write_parquet(comparison.keys(trials), rows, path)
         elif format == "markdown":
-            from optlab.report.pictures import write_pictures
-
             write_text(path, render_markdown(comparison, trials, write_pictures(comparison, path)))
         else:
             write_text(path, render(comparison, format, trials))

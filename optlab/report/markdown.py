@@ -1,13 +1,16 @@
-"""The report as Markdown."""
+"""The report as Markdown, with its charts as SVG files in a folder beside it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from urllib.parse import quote
 
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Row
 from optlab.analysis.group import Group
+from optlab.files import write_text
 from optlab.report import summary
 from optlab.report.advice import contenders_sentence, report_advice
+from optlab.report.chart_data import cell_records, ranked, tuning_records
 from optlab.report.columns import columns_for, with_interval
 from optlab.report.text import for_markdown, visible
 
@@ -50,3 +53,29 @@ def _table(labels: list[str], rows: list[Row]) -> str:
         figures = (with_interval(column, row) for column in columns)
         lines.append([for_markdown(label), for_markdown(row["status"]), *figures])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def write_pictures(comparison: Comparison, page: Path) -> Pictures:
+    # Imported here, since altair and Vega take seconds to load.
+    import vl_convert
+
+    from optlab.report import charts
+
+    folder = page.with_name(f"{page.stem}-charts")
+    pictures = {}
+    for number, group in enumerate(comparison.groups, 1):
+        order = ranked(report_advice(group))
+        records = cell_records(group, order, len(comparison.entries))
+        data = {"cells": records, "tuning": tuning_records(group)}
+        links = []
+        for figure in charts.figures_for(data):
+            spec = charts.with_data(figure, figure.choose(data[figure.source]))
+            # A white background keeps the picture legible on a dark page too.
+            look = {"config": charts.theme("#1f2933", "#dde2e7"), "background": "white"}
+            title = {"text": figure.title, "subtitle": figure.caption}
+            name = f"{number}-{figure.name}.svg"
+            svg = vl_convert.vegalite_to_svg({"width": 520} | spec | look | {"title": title})
+            write_text(folder / name, svg)
+            links.append((figure.title, f"{folder.name}/{name}"))
+        pictures[group] = links
+    return pictures

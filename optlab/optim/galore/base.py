@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from optlab.optim.dtensors import is_sharded
 from optlab.optim.galore.int8_tensor import Int8Weight
-from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Check, check_options
+from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Validator, check_options
 from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
 from optlab.optim.galore.svd import exact_svd, randomized_svd
 from optlab.optim.groups import ParamGroup, Params
@@ -48,7 +48,7 @@ class GaLoreOptimizer(Optimizer):
     """
 
     _rule: ClassVar[str]
-    _rules: ClassVar[dict[str, Check]] = RULES
+    _rules: ClassVar[dict[str, Validator]] = RULES
     _projection_defaults: ClassVar[dict[str, Any]] = PROJECTION_DEFAULTS
 
     def __init__(self, params: Params, defaults: dict[str, Any], projection: dict[str, Any]):

@@ -29,7 +29,7 @@ Q_GALORE_DEFAULTS: dict[str, Any] = {
     "queue_size": 5,
 }
 
-Check = tuple[Callable[[Any], bool], str]
+Validator = tuple[Callable[[Any], bool], str]
 
 
 def _is_number(value: Any) -> bool:
@@ -42,11 +42,11 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def optional(rule: Check) -> Check:
+def optional(rule: Validator) -> Validator:
     return (lambda value: value is None or rule[0](value)), f"{rule[1]}, or None"
 
 
-def pair(rule: Check) -> Check:
+def pair(rule: Validator) -> Validator:
     return (
         lambda value: (
             isinstance(value, tuple | list) and len(value) == 2 and all(map(rule[0], value))
@@ -55,17 +55,23 @@ def pair(rule: Check) -> Check:
     )
 
 
-def _one_of(choices: tuple[str, ...]) -> Check:
+def _one_of(choices: tuple[str, ...]) -> Validator:
     return (lambda value: value in choices), "one of " + ", ".join(choices)
 
 
-_FLAG: Check = (lambda value: isinstance(value, bool), "True or False")
-_COUNT: Check = (lambda value: _is_integer(value) and value >= 1, "a whole number of at least 1")
-_POSITIVE: Check = (lambda value: _is_number(value) and value > 0, "a number above 0")
-_BETA: Check = (lambda value: _is_number(value) and 0 <= value < 1, "a number from 0 to below 1")
-NON_NEGATIVE: Check = (lambda value: _is_number(value) and value >= 0, "a number of at least 0")
+_FLAG: Validator = (lambda value: isinstance(value, bool), "True or False")
+_COUNT: Validator = (
+    lambda value: _is_integer(value) and value >= 1,
+    "a whole number of at least 1",
+)
+_POSITIVE: Validator = (lambda value: _is_number(value) and value > 0, "a number above 0")
+_BETA: Validator = (
+    lambda value: _is_number(value) and 0 <= value < 1,
+    "a number from 0 to below 1",
+)
+NON_NEGATIVE: Validator = (lambda value: _is_number(value) and value >= 0, "a number of at least 0")
 
-RULES: dict[str, Check] = {
+RULES: dict[str, Validator] = {
     "lr": NON_NEGATIVE,
     "betas": pair(_BETA),
     "eps": NON_NEGATIVE,
@@ -98,7 +104,7 @@ RULES: dict[str, Check] = {
 }
 
 
-def check_options(options: Mapping[str, Any], rules: Mapping[str, Check] = RULES) -> None:
+def check_options(options: Mapping[str, Any], rules: Mapping[str, Validator] = RULES) -> None:
     """Raise for the first bad value. Keys without a rule belong to schedulers and wrappers."""
     for name, value in options.items():
         if name in rules and not rules[name][0](value):
