@@ -261,14 +261,14 @@ def test_memory(report, bits, in_backward, target, shapes, device):
 
     optimizer = InBackward(params, make) if in_backward else make(params)
     meter = memory_meter(torch.device(device))
-    with meter.watching(total_bytes(params)):
+    with meter.watching(lambda: total_bytes(params)):
         for _ in range(2):
             for param in params:
                 param.sum().backward()
             optimizer.step()
             optimizer.zero_grad()
     largest = max(param.nbytes for param in params) if in_backward else 0
-    value = (meter.peak_bytes - outside - largest) / sum(param.numel() for param in params)
+    value = (meter.peaks.peak_bytes - outside - largest) / sum(param.numel() for param in params)
     name = f"bytes per parameter, {bits}-bit" + ", in backward, less one gradient" * in_backward
     case = f"{shapes}, {'1 thr' if device == 'cpu' else device}"
     assert record(report, name, case, value, most=target if shapes == "gpt2" else None), value

@@ -57,6 +57,16 @@ class Timing(Stored):
     untimed_seconds: float = 0.0
     shares: dict[str, float] = Field(default_factory=dict)
     """Of a step's time: data, forward, backward and optimizer."""
+    enqueue_seconds: Measured = None
+    """The host's time to issue one step to an idle accelerator."""
+    host_data_seconds: Measured = None
+    """The part of that in which it fetched and sent batches."""
+    host_bound_share: Measured = None
+    """Of a step's time, in phases that ended with the accelerator's queue empty."""
+    flops_per_step: Measured = None
+    """Of the model's forward and backward passes, on one device."""
+    matmul_flops_per_second: Measured = None
+    """The device's best rate on a large product in the cell's dtype."""
 
 
 class Memory(Stored):
@@ -72,7 +82,13 @@ class Memory(Stored):
     """What a micro-batch's forward pass leaves allocated."""
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
-    """The most that an accelerator's caching allocator held."""
+    """The most that an accelerator's caching allocator held for training."""
+    eval_peak_bytes: int | None = None
+    eval_reserved_bytes: int | None = None
+    build_peak_bytes: int | None = None
+    build_reserved_bytes: int | None = None
+    context_bytes: int | None = None
+    """Device memory outside that allocator: the CUDA context, and libraries' own."""
     rss_bytes: int | None = None
     """The process's resident size at the end; a side figure."""
 

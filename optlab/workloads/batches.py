@@ -46,3 +46,9 @@ class ArrayDataset(Dataset[TensorTuple]):
 
     def __getitem__(self, index: int) -> TensorTuple:
         return self.__getitems__([index + len(self) if index < 0 else index])[0]
+
+
+def is_plain(data: Any, joined_by: Any) -> bool:
+    """Whether batches come from our own code alone, which has no state and draws no numbers."""
+    ours = type(data).__module__.startswith(f"{__package__}.")
+    return ours and isinstance(data, ArrayDataset) and joined_by is collate

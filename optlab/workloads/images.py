@@ -1,9 +1,11 @@
 """Samples of labelled images, and the workload that classifies them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,6 +28,39 @@ class Images(ArrayDataset):
         rows = self.part.rows[indices]
         pixels = (np.asarray(self.part.images.array[rows]) - self.mean) / self.std
         return pixels, np.array(self.part.labels.array[rows], np.int64)
+
+
+class StoredImages(Images):
+    """The same samples with their pixels still in bytes, for the device to standardise."""
+
+    def __init__(self, images: Images) -> None:
+        self.part, self.mean, self.std = images.part, images.mean, images.std
+        self._statistics: dict[torch.device, Tensor] = {}
+
+    def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        rows = self.part.rows[indices]
+        labels = np.array(self.part.labels.array[rows], np.int64)
+        return np.asarray(self.part.images.array[rows]), labels
+
+    def standardized(self, pixels: Tensor) -> Tensor:
+        """What `Images` gives for them, on their device."""
+        if (device := pixels.device) not in self._statistics:
+            self._statistics[device] = torch.from_numpy(np.stack([self.mean, self.std])).to(device)
+        mean, std = self._statistics[device]
+        return pixels.float().sub_(mean).div_(std)
+
+
+def with_stored_images(workload: Workload) -> Workload:
+    """The workload with StoredImages, if nothing but the device would see the difference."""
+    parts: list[Any] = [workload.train, workload.val]
+    sees_host_batches = workload.collate is not collate or workload.count or workload.tokens
+    if sees_host_batches or any(type(part) is not Images for part in parts):
+        return workload
+    train, val = parts
+    alike = np.array_equal([train.mean, train.std], [val.mean, val.std])
+    if not alike or any(part.part.images.array.dtype != np.uint8 for part in parts):
+        return workload
+    return replace(workload, train=StoredImages(train), val=StoredImages(val))
 
 
 def fit(images: Tensor, shape: tuple[int, int, int]) -> Tensor:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def choose_device(name: str) -> torch.device:
 
 
 class Device:
-    """The queue, timing events and allocator of a device. The meters use nothing else of it.
+    """The queue, events, streams and allocator of a device. The meters use nothing else of it.
 
     It calls the device's torch module by `torch.cuda`'s names. A CPU has no queue, events or
     allocator counters, and an accelerator may lack events or counters.
@@ -54,6 +55,7 @@ class Device:
         self._module = torch.get_device_module(device)
         self.has_queue = device.type != "cpu"
         self.has_events = hasattr(self._module, "Event") and device.type not in _WITHOUT_EVENTS
+        self.has_streams = self.has_queue and hasattr(self._module, "Stream")
         self.has_counters = hasattr(self._module, "max_memory_allocated")
 
     def synchronize(self) -> None:
@@ -96,9 +98,44 @@ class Device:
         free, total = self._module.mem_get_info(self._device)
         return total - free - self._module.memory_reserved(self._device)
 
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A host tensor in page-locked memory, from which a copy does not hold up the host."""
+        if not (self.has_streams and _is_dense_on_host(tensor)):
+            return tensor
+        return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
-def release_cached_memory(device: torch.device) -> None:
-    Device(device).empty_cache()
+    def upload(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Copy tensors to a device that has streams, while it still computes what is queued.
+
+        They arrive on a second stream, and are cloned on the first. The second stream then waits
+        for the clones before it reuses its memory, so it holds one batch however far ahead the
+        host is; with `record_stream` it would hold every batch in the queue.
+        """
+        module, device = self._module, self._device
+        copying, computing = _copy_stream(module, device), module.current_stream(device)
+        with module.stream(copying):
+            staged = {
+                place: self.pinned(tensor).to(device, non_blocking=True)
+                for place, tensor in enumerate(tensors)
+                if _is_dense_on_host(tensor)
+            }
+        computing.wait_stream(copying)
+        placed = [
+            staged[place].clone() if place in staged else tensor.to(device)
+            for place, tensor in enumerate(tensors)
+        ]
+        copying.wait_stream(computing)
+        return placed
+
+
+@cache
+def _copy_stream(module: Any, device: torch.device) -> Any:
+    return module.Stream(device)
+
+
+def _is_dense_on_host(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return plain and tensor.is_cpu and not tensor.requires_grad
 
 
 def random_state(device: torch.device) -> list[Tensor]:

@@ -1,103 +1,227 @@
 """Peak and activation memory, from the allocator of the device."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
+from operator import methodcaller
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch._C._profiler import RecordScope
+from torch.profiler import ProfilerActivity, record_function
 
 from optlab.worker.meters.devices import Device
 
 _MARK = "optlab::"
+_SCALAR_BYTES = 8
+_BATCHES_PER_LOG = 64
+
+Resident = Callable[[], int]
+"""Counts the bytes of the tensors that are alive between steps. Only a CPU's meter asks."""
 
 
-class MemoryMeter:
-    """Watches untimed steps. A step calls `mark` as each of its phases ends."""
+@dataclass
+class Peaks:
+    """What a meter has seen so far, under the names of the stored fields."""
 
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
     activation_bytes: int | None = None
+    eval_peak_bytes: int | None = None
+    eval_reserved_bytes: int | None = None
+    context_bytes: int | None = None
+
+    def note(self, **seen: int) -> None:
+        for name, size in seen.items():
+            setattr(self, name, max(getattr(self, name) or 0, size))
+
+    def note_activations(self, levels: list[tuple[str, int]]) -> None:
+        for (_, before), (phase, after) in pairwise(levels):
+            if phase == "forward":
+                self.note(activation_bytes=after - before)
+
+
+class MemoryMeter:
+    """The meter of a device whose allocator keeps no peak, such as MPS. It reports none."""
+
+    def __init__(self) -> None:
+        self.peaks = Peaks()
 
     @contextmanager
-    def watching(self, resident_bytes: int) -> Iterator[None]:
-        """Watch one step, which starts with this many bytes of weights and state."""
+    def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
+        """Count the work inside as training. Enter and leave it with the clock stopped.
+
+        A block of steps keeps each step's loss until its end. Without `scalars`, a CPU's peak
+        leaves those out, and so does not depend on how many steps there were time for.
+        """
         yield
 
+    @contextmanager
+    def evaluating(self, resident: Resident, *, last: bool) -> Iterator[None]:
+        """Count the work inside as evaluation. No step follows the `last` one."""
+        yield
+
+    def next_batch(self) -> None:
+        """Called between the batches of an evaluation."""
+
     def mark(self, phase: str) -> None:
-        pass
+        """Called as each phase of an untimed step ends."""
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave out evaluation and the harness's own work."""
+        """Leave out the harness's own work."""
         yield
-
-    def _note_levels(self, levels: list[tuple[str, int]]) -> None:
-        for (_, before), (phase, after) in pairwise(levels):
-            if phase == "forward":
-                self.activation_bytes = max(self.activation_bytes or 0, after - before)
 
 
 class CpuMeter(MemoryMeter):
-    """Adds up the allocator's events, which only the profiler can see."""
+    """A CPU's allocator keeps no counters, but logs each allocation while the profiler is on.
+
+    Operators are not profiled, and the log is added up only when the clock is stopped.
+    """
+
+    _counted_as: str | None = None
+    _batches = 0
 
     @contextmanager
-    def watching(self, resident_bytes: int) -> Iterator[None]:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
+        with self._logging("peak_bytes", resident(), 0 if scalars else _SCALAR_BYTES):
             yield
-        assert profiler.profiler is not None
-        events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-        named = [(event.start_ns(), name, event) for event in events if (name := event.name())]
-        level = peak = resident_bytes
-        levels = []
-        for _, name, event in sorted(named, key=lambda each: each[0]):
-            if name == "[memory]":
-                level += event.nbytes()
-                peak = max(peak, level)
-            elif name.startswith(_MARK):
-                levels.append((name.removeprefix(_MARK), level))
-        self.peak_bytes = max(self.peak_bytes or 0, peak)
-        self._note_levels(levels)
+
+    @contextmanager
+    def evaluating(self, resident: Resident, *, last: bool) -> Iterator[None]:
+        with self._logging("eval_peak_bytes", resident(), _SCALAR_BYTES):
+            yield
+
+    def next_batch(self) -> None:
+        self._batches += 1
+        if self._batches % _BATCHES_PER_LOG == 0:
+            with self.paused():  # which empties the log
+                pass
 
     def mark(self, phase: str) -> None:
         with record_function(_MARK + phase):
             pass
 
-
-class AcceleratorMeter(MemoryMeter):
-    """Reads the caching allocator's counters, whose peak covers the timed steps too."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._levels: list[tuple[str, int]] = []
-        device.reset_peaks()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if self._counted_as is None:
+            yield
+            return
+        counted_as = self._stop()
+        try:
+            yield
+        finally:
+            self._start(counted_as)
 
     @contextmanager
-    def watching(self, resident_bytes: int) -> Iterator[None]:
+    def _logging(self, counted_as: str, level: int, ignored_bytes: int) -> Iterator[None]:
+        self._level, self._ignored_bytes = level, ignored_bytes
+        self._levels: list[tuple[str, int]] = []
+        self._start(counted_as)
+        try:
+            yield
+        finally:
+            self._stop()
+        self.peaks.note_activations(self._levels)
+
+    def _start(self, counted_as: str) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
+        # torch.profiler has no way to log allocations without recording every operator too.
+        config = torch.autograd.profiler.profile(profile_memory=True).config()
+        activities = {ProfilerActivity.CPU}
+        torch.autograd._prepare_profiler(config, activities)
+        torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+        self._counted_as = counted_as
+
+    def _stop(self) -> str:
+        counted_as, self._counted_as = self._counted_as, None
+        assert counted_as is not None
+        level = peak = self._level
+        events = torch.autograd._disable_profiler().events()
+        for event in sorted(events, key=methodcaller("start_ns")):
+            if abs(size := event.nbytes()) > self._ignored_bytes:
+                level += size
+                peak = max(peak, level)
+            elif not size and (name := event.name()).startswith(_MARK):
+                self._levels.append((name.removeprefix(_MARK), level))
+        self._level = level
+        self.peaks.note(**{counted_as: peak})
+        return counted_as
+
+
+class AcceleratorMeter(MemoryMeter):
+    """Reads the caching allocator's counters, which cover every step at no cost.
+
+    Emptying the cache between steps would make a timed step fill it again. So it is emptied
+    before the first step, and what a pause adds to it later is subtracted.
+    """
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._device = device
+        self._training = False
+        self._reserved_in_pauses = 0
+        self._pausing = False
+        self._levels: list[tuple[str, int]] = []
+
+    @contextmanager
+    def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
+        if not self._training:
+            self._device.empty_cache()
+            self._device.reset_peaks()
+            self._training, self._reserved_in_pauses = True, 0
         self._levels = []
-        yield
-        self._note_levels(self._levels)
-        self._read_peaks()
+        try:
+            yield
+        finally:
+            self._read_peaks()
+        self.peaks.note_activations(self._levels)
+        self.peaks.context_bytes = self._device.bytes_outside_allocator()
+
+    @contextmanager
+    def evaluating(self, resident: Resident, *, last: bool) -> Iterator[None]:
+        with self.paused():
+            if last:
+                self._device.empty_cache()
+            self._device.reset_peaks()
+            try:
+                yield
+            finally:
+                allocated, reserved = self._device.peak_bytes()
+                self.peaks.note(eval_peak_bytes=allocated)
+                if last:
+                    self.peaks.note(eval_reserved_bytes=reserved)
 
     def mark(self, phase: str) -> None:
         self._levels.append((phase, self._device.allocated_bytes()))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        if self._pausing:
+            yield
+            return
         self._read_peaks()
-        yield
+        self._pausing, before = True, self._reset()
+        try:
+            yield
+        finally:
+            self._reserved_in_pauses = max(0, self._reserved_in_pauses + self._reset() - before)
+            self._pausing = False
+
+    def _reset(self) -> int:
+        """Start new peaks, and return what is reserved now."""
         self._device.reset_peaks()
+        return self._device.peak_bytes()[1]
 
     def _read_peaks(self) -> None:
-        allocated, reserved = self._device.peak_bytes()
-        self.peak_bytes = max(self.peak_bytes or 0, allocated)
-        self.reserved_bytes = max(self.reserved_bytes or 0, reserved)
+        if self._training:
+            allocated, reserved = self._device.peak_bytes()
+            reserved = max(allocated, reserved - self._reserved_in_pauses)
+            self.peaks.note(peak_bytes=allocated, reserved_bytes=reserved)
 
 
 def memory_meter(device: torch.device) -> MemoryMeter:
-    """A device whose allocator keeps no peak (MPS) gets a meter that reports none."""
     if device.type == "cpu":
         return CpuMeter()
     accelerator = Device(device)

@@ -55,6 +55,18 @@ def total_bytes(tensors: Iterable[Any], without: Iterable[Any] = ()) -> int:
     return sum(bytes_by_dtype(tensors, without).values())
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for a lazy parameter, a sparse layout, and a subclass that only wraps other data."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (wraps or nn.parameter.is_lazy(tensor)) and tensor.layout == torch.strided
+
+
+def sharing_storage(tensors: Iterable[Any], others: Iterable[Any]) -> list[Tensor]:
+    """Those of the tensors whose storage one of the others uses too."""
+    shared = _storages(others)
+    return [tensor for key, tensor in _storages(tensors).items() if key in shared]
+
+
 def paged_bytes(tensors: Iterable[Any]) -> int:
     """Bytes in CUDA managed memory, which torch's allocator does not see."""
     return total_bytes(t for t in plain_tensors(list(tensors)) if getattr(t, "is_paged", False))

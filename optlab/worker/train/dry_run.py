@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optlab.errors import InvalidError
 from optlab.worker.meters.devices import keeping_random_state
+from optlab.worker.meters.flops import FlopCount, count_values
 from optlab.worker.meters.matmuls import MatmulWatch
 from optlab.worker.train.dtypes import choose_casts
 from optlab.worker.train.modes import keeping_modes
@@ -52,8 +53,10 @@ def dry_run(run: Run) -> None:
     run.matmuls = MatmulWatch()
     with preserving_state(run), run.eagerly(), run.context.watching_workload():
         batch = first_batch(run)
-        with run.entering("watch_dry_run"), run.matmuls:
+        values, count = count_values(batch), FlopCount(run.model, backward=run.trains)
+        with run.entering("watch_dry_run"), run.matmuls, count.counting():
             output = forward_pass(run, batch)
+        run.flops_per_value = count.flops / values if values else 0.0
     if run.trains:
         if not isinstance(output, Tensor) or output.numel() != 1:
             found = (

@@ -5,6 +5,7 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import IO
 
@@ -16,6 +17,7 @@ from optlab.errors import InvalidError
 from optlab.schema.settings import Train
 from optlab.worker.process.ranks import Ranks
 from optlab.worker.train.batches import MicroBatch, training_batches, validation_batches
+from optlab.workloads.images import StoredImages
 from optlab.workloads.workload import Workload
 
 _MOST_REPLAYED_BYTES = 1 << 30
@@ -44,7 +46,11 @@ class Feed:
             train = self._train if self._streamed else self._alone
             self._rest = training_batches(self._workload, train, self._seed, self._ranks)
             self._head.append(_copied(next(self._rest)))
-        return _copied(self._head[0])
+        batch = _copied(self._head[0])
+        if isinstance(images := self._workload.train, StoredImages):
+            # Dry runs must see the dtype that the model will get.
+            return replace(batch, data=(images.standardized(batch.data[0]), batch.data[1]))
+        return batch
 
     def training(self, skip: int = 0) -> Iterator[MicroBatch]:
         """This rank's micro-batches, after the first `skip`. Call it once."""

@@ -1,18 +1,33 @@
 """A run's memory by component, and whether its weights moved."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from optlab.catalog import plugins
 from optlab.schema.result import Evidence, Memory
-from optlab.worker.meters.memory import memory_meter
-from optlab.worker.meters.storage import bytes_by_dtype, paged_bytes, plain_tensors, total_bytes
+from optlab.schema.trial import Cell
+from optlab.worker.meters.memory import Peaks, memory_meter
+from optlab.worker.meters.reachable import reachable_tensors
+from optlab.worker.meters.storage import (
+    bytes_by_dtype,
+    has_storage,
+    paged_bytes,
+    plain_tensors,
+    sharing_storage,
+    total_bytes,
+)
 from optlab.worker.train.run import Run
 
-_METERED = ("peak_bytes", "reserved_bytes", "activation_bytes")
+_LARGEST_CONTEXT_BYTES = 4 * 2**30
+"""The driver reports all processes together, and no context with its libraries is this large."""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -25,42 +40,88 @@ def count_parameters(params: Iterable[Tensor]) -> int:
     return total
 
 
+def has_steady_memory(cell: Cell) -> bool:
+    """Whether all its steps allocate alike, as far as we can know: only of our own code.
+
+    Our models have fixed shapes, and a technique with a recurring cost declares its `period`.
+    """
+    choices = (cell.workload, *cell.choices.values())
+    ours = all(not each.target and each.technique not in plugins.installed() for each in choices)
+    return ours and cell.workload.name != "hf"
+
+
 class Footprint:
-    """Measures memory in untimed steps, through the same `mark` calls as the clock."""
+    """Runs the memory meter over a trial's steps and evaluations."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.meter = memory_meter(run.device)
         self.grad_bytes: int | None = None
+        self._data: list[Tensor] | None = None
+        self._steady = run.device.type == "cpu" and has_steady_memory(run.cell)
+        self._period = math.lcm(*(each.period for each in run.treatments.values()))
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        updater = self._run.updater
-        resident = total_bytes([updater.weight_tensors(), updater.state_tensors()])
-        resident += sum(each.buffer_bytes() for each in self._run.treatments.values())
-        with self.meter.watching(resident):
-            yield
+    def watching(self) -> AbstractContextManager[None]:
+        """Around one of the first steps, whose phases end with a call of `mark`."""
+        return self.meter.watching(self._resident_bytes)
+
+    def watching_later(self, updates: int, steps: int) -> AbstractContextManager[None]:
+        """Around `steps` later steps, which follow this many updates."""
+        if not self.may_differ(updates, steps):
+            return nullcontext()
+        return self.meter.watching(self._resident_bytes, scalars=False)
+
+    def may_differ(self, updates: int, steps: int) -> bool:
+        """Whether these steps must be watched, as the first steps may not stand for them."""
+        return not self._steady or (self._period > 1 and -updates % self._period < steps)
+
+    def evaluating(self, *, last: bool) -> AbstractContextManager[None]:
+        if self._steady and not last:
+            return nullcontext()
+        return self.meter.evaluating(self._resident_bytes, last=last)
 
     def mark(self, phase: str) -> None:
         self.meter.mark(phase)
         if phase == "backward":
             self.grad_bytes = max(self.grad_bytes or 0, self._run.updater.gradient_bytes())
 
+    def _resident_bytes(self) -> int:
+        run, updater = self._run, self._run.updater
+        own = [updater.weight_tensors(), updater.state_tensors()]
+        buffers = sum(each.buffer_bytes() for each in run.treatments.values())
+        others = self.other_bytes([own, updater.gradients()], updater.optimizers())
+        return total_bytes(own) + buffers + others
+
+    def other_bytes(self, counted: Any, *more_roots: Any) -> int:
+        """What the workload holds besides its data and the `counted` tensors: a teacher, say."""
+        workload = self._run.workload
+        data = [workload.train, workload.val]
+        roots = [workload.model, workload.loss, workload.metrics, workload.predict]
+        held = self._reachable(roots, skip=data)
+        if self._data is None and total_bytes(held, without=counted):
+            # Once, and only if needed, as a dataset may hold millions of tensors.
+            in_data = self._reachable(data, skip=[])
+            self._data = sharing_storage(held, [x for x in in_data if not isinstance(x, Parameter)])
+        held += self._reachable(more_roots, skip=[*roots, *data])
+        return total_bytes(held, without=[counted, self._data])
+
+    def _reachable(self, roots: Iterable[Any], skip: list[Any]) -> list[Tensor]:
+        package = str(getattr(self._run.workload.loss, "__module__", "")).partition(".")[0]
+        found = plain_tensors(list(reachable_tensors(roots, skip, package)))
+        return [each for each in found if each.is_cpu and has_storage(each)]
+
     def state_dict(self) -> dict[str, int | None]:
-        return {"grad_bytes": self.grad_bytes} | {key: getattr(self.meter, key) for key in _METERED}
+        return {"grad_bytes": self.grad_bytes} | asdict(self.meter.peaks)
 
     def load_state_dict(self, state: dict[str, int | None]) -> None:
-        self.grad_bytes = state["grad_bytes"]
-        for key in _METERED:
-            setattr(self.meter, key, state[key])
+        peaks = dict(state)
+        self.grad_bytes = peaks.pop("grad_bytes")
+        self.meter.peaks = Peaks(**peaks)
 
     def memory(self) -> Memory:
-        run, meter = self._run, self.meter
+        run = self._run
         weights, state = run.updater.weight_tensors(), run.updater.state_tensors()
         state_by_dtype = bytes_by_dtype(state, without=weights)
-        peak = meter.peak_bytes
-        if peak is not None and run.device.type != "cpu":
-            peak += paged_bytes(state)
         return Memory(
             parameters=count_parameters(run.model.parameters()),
             trainable_parameters=count_parameters(run.updater.params),
@@ -68,11 +129,20 @@ class Footprint:
             grad_bytes=self.grad_bytes,
             state_bytes=sum(state_by_dtype.values()),
             state_bytes_by_dtype=state_by_dtype,
-            activation_bytes=meter.activation_bytes,
-            peak_bytes=peak,
-            reserved_bytes=meter.reserved_bytes,
-            rss_bytes=psutil.Process().memory_info().rss,
+            **self.metered(paged_bytes(state) if run.device.type != "cpu" else 0),
         )
+
+    def metered(self, outside_bytes: int) -> dict[str, Any]:
+        """The meter's fields of Memory, given the cell's bytes that the allocator does not see."""
+        found = asdict(self.meter.peaks)
+        for key in ("peak_bytes", "eval_peak_bytes"):
+            found[key] = found[key] and found[key] + outside_bytes
+        if (found["context_bytes"] or 0) > _LARGEST_CONTEXT_BYTES + outside_bytes:
+            found["context_bytes"] = None
+            self._run.recorder.notes.append(
+                "Another process held memory on the device, so the CUDA context was not measured."
+            )
+        return found | {"rss_bytes": psutil.Process().memory_info().rss}
 
 
 def checksums(run: Run) -> list[int]:

@@ -1,10 +1,11 @@
 """`measure: inference`: forward passes, each timed until its output is ready."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from statistics import fmean
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -12,11 +13,10 @@ from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.schema.result import Memory
-from optlab.worker.meters.calls import timing_of
-from optlab.worker.meters.clock import seconds_of
-from optlab.worker.meters.devices import release_cached_memory
+from optlab.worker.meters.clock import CallTime, time_call, timing_of
+from optlab.worker.meters.devices import Device
 from optlab.worker.meters.distance import relative_error
-from optlab.worker.meters.memory import MemoryMeter, memory_meter
+from optlab.worker.meters.flops import count_values
 from optlab.worker.meters.storage import total_bytes, weights_of
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.process.recorder import TrialContext
@@ -24,8 +24,9 @@ from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.build import apply, start
 from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
 from optlab.worker.train.dtypes import cast_model
-from optlab.worker.train.footprint import count_parameters
+from optlab.worker.train.footprint import Footprint, count_parameters
 from optlab.worker.train.run import Run
+from optlab.worker.train.utilization import flop_figures
 
 _WATCHED_CALLS = 2
 _PERCENTILES = (50, 90, 99)
@@ -39,7 +40,6 @@ def measure_inference(context: TrialContext) -> None:
     dry_run(run)
     run.eager_output = run.eager_output.cpu()
     apply(run, *build_order(Stage.COMPILE, Stage.COMPILE))
-    release_cached_memory(run.device)
     _time_calls(run)
 
     run.treatments["compile"].before_step(0)
@@ -82,43 +82,50 @@ def _reference_output(run: Run) -> Tensor:
 
 def _time_calls(run: Run) -> None:
     train, recorder = run.cell.train, run.recorder
-    batches = run.feed.training()
-    meter, weight_bytes = memory_meter(run.device), total_bytes(weights_of(run.model))
-    untimed, timed, tokens = [], [], 0
+    batches, footprint = run.feed.training(), Footprint(run)
+    weights = weights_of(run.model)
+    weight_bytes = total_bytes(weights)
+
+    def resident_bytes() -> int:
+        return weight_bytes + footprint.other_bytes(weights)
+
+    def watching(wanted: bool) -> AbstractContextManager[None]:
+        return footprint.meter.watching(resident_bytes) if wanted else nullcontext()
+
+    untimed, timed, tokens, values = [], [], 0, 0
     for call in range(train.untimed_steps):
-        with meter.watching(weight_bytes) if call < _WATCHED_CALLS else nullcontext():
-            untimed.append(_call(run, next(batches)))
+        with watching(call < _WATCHED_CALLS or footprint.may_differ(call, 1)):
+            untimed.append(_call(run, next(batches)).seconds)
     run.treatments["compile"].timing_starts()
     every = math.ceil(train.steps / 20)
-    for call in range(1, train.steps + 1):
-        batch = next(batches)
-        timed.append(_call(run, batch))
-        tokens += batch.tokens
-        if call % every == 0:
-            run.context.progress(call, None)
-    recorder.timing = timing_of(timed, untimed, train.batch_size, tokens / train.steps or None)
+    for done in range(0, train.steps, every):
+        with watching(footprint.may_differ(done, every)):
+            for batch in islice(batches, min(every, train.steps - done)):
+                timed.append(_call(run, batch))
+                tokens, values = tokens + batch.tokens, values + count_values(batch.data)
+                del batch  # or it would count beside the next one
+        run.context.progress(len(timed), None)
+    seconds = [call.seconds for call in timed]
     for percent in _PERCENTILES:
-        recorder.figures[f"latency_p{percent}_seconds"] = float(np.percentile(timed, percent))
-    recorder.memory = _memory(run, meter, weight_bytes)
+        recorder.figures[f"latency_p{percent}_seconds"] = float(np.percentile(seconds, percent))
+    recorder.memory = Memory(
+        parameters=count_parameters(run.model.parameters()),
+        weight_bytes=weight_bytes,
+        **footprint.metered(int(recorder.figures.get("engine_bytes") or 0)),
+    )
+    spare_bytes = (footprint.meter.peaks.peak_bytes or 0) - resident_bytes()
+    figures = flop_figures(run, values / train.steps, spare_bytes)
+    if Device(run.device).has_queue:
+        figures["enqueue_seconds"] = fmean(call.enqueue_seconds for call in timed)
+    timing = timing_of(seconds, untimed, train.batch_size, tokens / train.steps or None)
+    recorder.timing = timing.model_copy(update=figures)
 
 
-def _call(run: Run, batch: MicroBatch) -> float:
+def _call(run: Run, batch: MicroBatch) -> CallTime:
     """The clock starts with the input on the device."""
     data = run.place(batch.data)
     run.treatments["compile"].before_step(0)
-    return seconds_of(lambda: forward_pass(run, data), run.device)
-
-
-def _memory(run: Run, meter: MemoryMeter, weight_bytes: int) -> Memory:
-    with meter.paused():  # which reads the peak of the timed calls
-        engines = int(run.recorder.figures.get("engine_bytes") or 0)
-    return Memory(
-        parameters=count_parameters(run.model.parameters()),
-        weight_bytes=weight_bytes,
-        peak_bytes=None if meter.peak_bytes is None else meter.peak_bytes + engines,
-        reserved_bytes=meter.reserved_bytes,
-        rss_bytes=psutil.Process().memory_info().rss,
-    )
+    return time_call(lambda: forward_pass(run, data), run.device)
 
 
 def _add_notes(run: Run) -> None:

@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 
 from optlab.catalog.traits import Trait
 from optlab.optim.groups import ParamGroup
+from optlab.worker.meters.devices import Device
 from optlab.worker.meters.matmuls import MatmulWatch
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.feed import Feed
 from optlab.worker.train.updater import StandardUpdater, Updater
+from optlab.workloads.images import StoredImages, with_stored_images
 from optlab.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ class Run:
     updater: Updater
     matmuls: MatmulWatch
     """What ran in the eager dry run."""
+    flops_per_value = 0.0
+    """Its FLOPs, with the backward pass's, for each value in the batch."""
     eager_output: Tensor
     """The objective's value on the first batch in that dry run."""
     initial_weights: dict[str, Any] | None = None
@@ -56,8 +60,8 @@ class Run:
         self.device = context.device
         self.recorder = context.recorder
         self.ranks = context.ranks
-        self.workload = workload
-        self.feed = Feed(workload, self.cell.train, context.trial.seed, context.ranks)
+        self.workload = workload if self.device.type == "cpu" else with_stored_images(workload)
+        self.feed = Feed(self.workload, self.cell.train, context.trial.seed, context.ranks)
         self.trains = Trait.TRAINS in self.cell.measure.traits
         self.objective = ModelWithLoss(workload.model, workload.loss)
         self.forward: Callable[..., Any] = self.objective
@@ -95,14 +99,30 @@ class Run:
 
     def place(self, batch: Any) -> Any:
         """A batch on the device, with those of its tensors cast that `casts` names."""
+        if (device := Device(self.device)).has_streams:
+            batch = _uploaded(batch, device)
         return map_tensors(self._place, batch, lambda other: other.to(self.device))
 
     def _place(self, path: str, tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.uint8 and isinstance(images := self.workload.train, StoredImages):
+            tensor = images.standardized(tensor.to(self.device))
         dtypes = (tensor.dtype, self.weight_dtype)
         if (cast := self.casts.get((path, *dtypes))) is None:  # such as an item of a longer list
             cast = any(chosen for key, chosen in self.casts.items() if key[1:] == dtypes)
         dtype = self.weight_dtype if cast else None
-        return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+        return tensor.to(self.device, dtype)
+
+
+def _uploaded(batch: Any, device: Device) -> Any:
+    tensors: list[Tensor] = []
+
+    def collect(path: str, tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(collect, batch)
+    uploaded = iter(device.upload(tensors))
+    return map_tensors(lambda path, tensor: next(uploaded), batch)
 
 
 def map_tensors(

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from optlab.worker.meters.flops import count_values
 from optlab.worker.train.batches import MicroBatch
+from optlab.worker.train.prefetch import Prefetcher
 from optlab.worker.train.run import Run
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -23,6 +25,8 @@ class StepOutput:
     loss: Tensor
     applied: bool
     tokens: int
+    values: int
+    """In the tensors of its batches."""
     grad_norm: Tensor | float | None
 
 
@@ -60,6 +64,10 @@ def take_step(
         del loss, data
         mark("backward")
 
+    if isinstance(batches, Prefetcher):
+        batches.fetch_ahead(len(micro_batches))  # before an update that may wait for the device
+        mark("data")
+
     grad_norm = None
     if inspect:
         with inspect():
@@ -77,5 +85,6 @@ def take_step(
         loss=sum(losses[1:], losses[0]),
         applied=applied,
         tokens=sum(batch.tokens for batch in micro_batches),
+        values=sum(count_values(batch.data) for batch in micro_batches),
         grad_norm=updater.clipped_norm if updater.clip else grad_norm,
     )

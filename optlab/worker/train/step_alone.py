@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 
-from optlab.worker.meters.calls import timing_of
+from optlab.worker.meters.clock import timing_of
 from optlab.worker.meters.devices import Device
-from optlab.worker.meters.memory import memory_meter
+from optlab.worker.meters.memory import CpuMeter
 from optlab.worker.meters.storage import plain_tensors, total_bytes
 from optlab.worker.meters.throughput import copy_bytes_per_second
 from optlab.worker.process.recorder import TrialContext
@@ -48,7 +48,7 @@ class StepAlone:
         recorder.lr = recorder.lr or self.scheduler.peaks[0] or None
         with self.footprint.meter.paused():
             before = checksums(run)
-        untimed = [self._update(watch=n < WATCHED_UPDATES) for n in range(train.untimed_steps)]
+        untimed = [self._update() for _ in range(train.untimed_steps)]
         for treatment in run.treatments.values():
             treatment.timing_starts()
         timed = [self._update() for _ in range(self.steps // 2)]
@@ -77,9 +77,10 @@ class StepAlone:
             self.recorder.notes.append(f"{whole} steps were timed, since {recurs}.")
         return whole
 
-    def _update(self, watch: bool = False) -> float:
+    def _update(self) -> float:
         """The seconds of the next update that is applied. A skipped one does far less work."""
         run = self.run
+        watch = self.updates < WATCHED_UPDATES or self.footprint.may_differ(self.updates, 1)
         for _ in range(MOST_SKIPS_IN_A_ROW):
             if run.updater.scheduled:
                 self.scheduler.prepare(self.updates)
@@ -120,8 +121,9 @@ class StepAlone:
 
         with ExitStack() as stack:
             stack.enter_context(self.footprint.meter.paused())
-            if watch:  # The CPU's allocator reports a release only if it saw the allocation.
-                stack.enter_context(memory_meter(run.device).watching(0))
+            if watch and not self.device.has_queue:
+                # The CPU's allocator reports a release only if it saw the allocation.
+                stack.enter_context(CpuMeter().watching(lambda: 0))
             step = take_step(run, self.batches, mark)
         return step.applied, float(step.loss), readings[-1] - readings[0]
 
@@ -132,7 +134,7 @@ class StepAlone:
         resident = [updater.weight_tensors(), updater.state_tensors(), updater.gradients()]
         resident_bytes = total_bytes(resident)
         del resident  # or the step could not free the gradients
-        with footprint.meter.watching(resident_bytes):
+        with footprint.meter.watching(lambda: resident_bytes):
             yield
 
     def _state_checksums(self) -> list[int]:

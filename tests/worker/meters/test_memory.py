@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.queued import CUDA, QueuedDevice
 from support.toys import toy
 from support.trials import trial
 
-from optlab.worker.meters.memory import CpuMeter, memory_meter
+from optlab.worker.meters.memory import CpuMeter, Peaks, memory_meter
 from optlab.worker.meters.storage import paged_bytes, state_of, total_bytes
+from optlab.worker.train.footprint import Footprint
 
 WIDE = toy("regression", width=256, depth=4)
 PARAMETERS = 8 * 256 + 256 + 2 * 256 + 4 * (256 * 256 + 256) + 256 + 1
@@ -45,23 +48,23 @@ def test_the_order_of_cells_changes_no_figure():
 
 def test_the_cpu_meter_sees_a_temporary():
     meter = CpuMeter()
-    with meter.watching(resident_bytes=1000):
+    with meter.watching(lambda: 1000):
         torch.empty(4000, dtype=torch.uint8)
         torch.empty(3000, dtype=torch.uint8)
-    assert meter.peak_bytes == 5000
+    assert meter.peaks.peak_bytes == 5000
 
 
 def test_an_accelerators_peak_covers_timed_steps_but_not_evaluation(monkeypatch):
     gpu = QueuedDevice(monkeypatch)
     gpu.temporary(999)
     meter = memory_meter(CUDA)
-    with meter.watching(0):
+    with meter.watching(lambda: 0):
         gpu.temporary(10)
     for training_peak in (20, 15):
         gpu.temporary(training_peak)
         with meter.paused():
             gpu.temporary(500)
-    assert meter.peak_bytes == 20
+    assert meter.peaks.peak_bytes == 20
 
 
 def test_shared_storage_counts_once():
@@ -76,3 +79,52 @@ def test_paged_tensors_count_as_state():
     optimizer = torch.optim.SGD([param])
     optimizer.state[param] = {"step": torch.tensor(3.0), "state1": paged, "absmax": torch.zeros(4)}
     assert (total_bytes(state_of(optimizer)), paged_bytes(state_of(optimizer))) == (1016, 1000)
+
+
+def test_reserved_memory_is_that_of_training(monkeypatch):
+    gpu = QueuedDevice(monkeypatch, context_bytes=400)
+    gpu.allocate(100)
+    gpu.temporary(9000)  # a dry run, or autotuning
+    meter = memory_meter(CUDA)
+    for last in (False, False, True):
+        with meter.watching(lambda: 0):
+            gpu.temporary(50)
+            with meter.paused():  # an inspected update
+                gpu.temporary(70)
+            gpu.temporary(50)
+        with meter.evaluating(lambda: 0, last=last):
+            gpu.temporary(600)
+        with meter.paused():  # a checkpoint
+            gpu.temporary(2000)
+    assert meter.peaks == Peaks(
+        peak_bytes=150,
+        reserved_bytes=150,
+        eval_peak_bytes=700,
+        eval_reserved_bytes=700,
+        context_bytes=400,
+    )
+
+
+def test_a_cuda_graphs_pool_is_reserved_and_no_step_refills_the_cache(monkeypatch):
+    gpu, emptied = QueuedDevice(monkeypatch), []
+    meter = memory_meter(CUDA)
+    monkeypatch.setattr(gpu, "empty_cache", lambda: emptied.append(True))
+    with meter.watching(lambda: 0):
+        gpu.allocate(100)
+        gpu.reserved = gpu.peak_reserved = 1000
+    with meter.evaluating(lambda: 0, last=False):
+        pass
+    with meter.watching(lambda: 0):
+        pass
+    assert (meter.peaks.peak_bytes, meter.peaks.reserved_bytes, len(emptied)) == (100, 1000, 1)
+
+
+@pytest.mark.parametrize(("outside", "context"), [(2**29, 2**29), (2**35, None)])
+def test_another_process_is_not_taken_for_the_context(outside, context, monkeypatch):
+    QueuedDevice(monkeypatch, context_bytes=outside)
+    notes = []
+    run = SimpleNamespace(device=CUDA, treatments={}, recorder=SimpleNamespace(notes=notes))
+    footprint = Footprint(run)
+    with footprint.watching():
+        pass
+    assert (footprint.metered(0)["context_bytes"], bool(notes)) == (context, context is None)
