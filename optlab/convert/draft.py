@@ -127,7 +127,7 @@ class Draft:
         return conflicts_of(expand(loaded, Host(device="cuda"))[0])
 
     def suite(self) -> dict[str, Any]:
-        train = dict(self.train)
+        train = {"eval_samples": "auto"} | self.train
         if "steps" not in train:
             starts = (
                 train["schedule"].get("warmup", 0),

@@ -32,7 +32,7 @@ def attempt(
 
     def note_progress(update: dict[str, Any]) -> None:
         nonlocal last_step
-        last_step = update["step"]
+        last_step = update.get("step", last_step)
         progress(update)
 
     try:

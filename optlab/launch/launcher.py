@@ -48,6 +48,12 @@ class Launcher(ABC):
     """The slots and seeds of this run's trials, if it runs only one shard."""
     outdated: dict[str, str | None] = field(default_factory=dict, kw_only=True)
     """For each missing trial, the stamp of the stored result that is to be replaced."""
+    _warned: set[str] = field(default_factory=set, init=False)
+
+    def warn_once(self, message: str, about: str) -> None:
+        if about not in self._warned:
+            self._warned.add(about)
+            self.listener.warn(message)
 
     def complete(self, trials: list[Trial]) -> list[Result]:
         """The results of these trials, in order. Invalid and unavailable ones are not run.

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from optlab.launch.attempt import attempt
 from optlab.launch.launcher import Launcher
@@ -92,8 +93,14 @@ class LocalLauncher(Launcher):
                 trial,
                 device,
                 self.folder.path.absolute(),
-                lambda update: self.listener.progressed(trial, update["step"], update["loss"]),
+                partial(self._relay, trial),
             )
             if workers.stopped and result.status not in ("ok", "inactive", "diverged"):
                 raise KeyboardInterrupt
             return self.store(result)
+
+    def _relay(self, trial: Trial, update: dict[str, Any]) -> None:
+        if "warning" in update:
+            self.warn_once(update["warning"], about=trial.cell.workload.id)
+        else:
+            self.listener.progressed(trial, update["step"], update["loss"])

@@ -10,6 +10,7 @@ from typing import Any
 from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.plan.cells import with_samples
+from optlab.plan.eval_samples import nominal_steps, with_eval_samples
 from optlab.plan.rules import judge
 from optlab.schema.result import Result
 from optlab.schema.settings import Schedule, Train
@@ -48,9 +49,14 @@ def with_steps(cells: list[Cell], results: dict[str, Result]) -> list[Cell]:
     """
     steps = {cell.id: _steps(cell, results[cell.id]) for cell in cells if cell.id in results}
     fewest = min(filter(None, steps.values()), default=None)
-    return [
-        cell.with_train(steps=steps.get(cell.id) or fewest or cell.train.steps) for cell in cells
-    ]
+    flops: dict[str, float] = {}  # by group, of its first cell that was calibrated
+    for cell in cells:
+        if cell.id in results and (found := results[cell.id].figures.get("flops_per_sample")):
+            flops.setdefault(cell.group, found)
+    return with_eval_samples(
+        [cell.with_train(steps=steps.get(cell.id) or fewest or cell.train.steps) for cell in cells],
+        lambda cell: nominal_steps(cell, flops.get(cell.group, 0)) or cell.train.steps,
+    )
 
 
 def on_grid(steps: float) -> int:

@@ -8,6 +8,7 @@ from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.config.exclusions import is_excluded
 from optlab.config.suite import Suite
+from optlab.plan.eval_samples import with_eval_samples
 from optlab.schema.trial import Cell, Choice, Setting, Trial
 
 
@@ -44,7 +45,7 @@ def expand(suite: Suite, host: Host) -> list[Cell]:
             cells.append(with_samples(cell, cell.train.samples) if cell.train.samples else cell)
     if not cells:
         raise suite.document.error(("exclude",), "leaves no cell to run")
-    return cells
+    return cells if suite.train.budget in ("epochs", "seconds") else with_eval_samples(cells)
 
 
 def with_samples(cell: Cell, samples: int) -> Cell:

@@ -1,14 +1,19 @@
 """The settings of a suite that are not techniques."""
 
 import math
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from optlab.catalog import SETTING_AXES
 from optlab.catalog.option import as_switch, read_bool, read_float, read_int
 
 MAX_TUNING_TRIALS = 10_000
+FEWEST_EVAL_SAMPLES = 16
+"""The floor of `eval_samples: auto`."""
+FORWARD_SHARE = 1 / 3
+"""The work of evaluating a sample, over that of training on it."""
 
 
 class Record(BaseModel):
@@ -31,6 +36,18 @@ Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[float, BeforeValidator(read_float), Field(ge=0, le=1)]
 Flag = Annotated[bool, BeforeValidator(read_bool)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def _auto_or_count(value: Any) -> Any:
+    """Not a union, whose errors would name each of its members."""
+    if value is None:
+        return None
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    with suppress(ValueError):
+        if (count := read_int(value)) >= 1:
+            return count
+    raise ValueError(f"must be auto, or a whole number of at least 1, not {value!r}")
 
 
 class Schedule(Record):
@@ -91,8 +108,8 @@ class Train(Record):
     schedule: Schedule = Schedule()
     eval_every: Annotated[Whole | None, _when_off(0)] = None
     """Steps between evaluations; a fifth of the run unless set, and 0 for the end alone."""
-    eval_samples: Count | None = None
-    """The most validation samples to use, evenly spaced."""
+    eval_samples: Annotated[Literal["auto"] | int | None, PlainValidator(_auto_or_count)] = None
+    """The most validation samples to use, evenly spaced. Planning turns `auto` into a number."""
     eval_batch_size: Count | None = None
     """`batch_size` unless set."""
     untimed_steps: Annotated[Count, Field(ge=2)] = 5
@@ -122,6 +139,18 @@ class Train(Record):
     def budget(self) -> str:
         """The key that says how long to train."""
         return next((key for key in BUDGETS[1:] if getattr(self, key)), "steps")
+
+    @property
+    def eval_limit(self) -> int | None:
+        """`eval_samples` as a number, also in a cell whose steps are not known yet."""
+        return FEWEST_EVAL_SAMPLES if self.eval_samples == "auto" else self.eval_samples
+
+    def eval_interval(self, steps: int) -> int:
+        return math.ceil(steps / 5) if self.eval_every is None else self.eval_every or steps
+
+    def evaluations(self, steps: int) -> int:
+        """In a run of so many steps, with those at its start and its end."""
+        return 1 + math.ceil(steps / self.eval_interval(steps))
 
     def axis_values(self) -> dict[str, Any]:
         """The settings that can be axes, as rows give them."""

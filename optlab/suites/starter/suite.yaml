@@ -5,6 +5,7 @@ train:
   batch_size: 32
   clip: 1.0
   schedule: {name: cosine, warmup: 20, min_ratio: 0.1}
+  eval_samples: auto  # as many validation samples as keep evaluation a small part of a trial
 seeds: [0, 1, 2]  # with one seed, a difference cannot be told from noise
 matrix:  # every combination; the first values are the baseline
   optimizer:

@@ -55,6 +55,7 @@ def trial(job: Job) -> dict[str, Any]:
         folder=Path(job.payload["folder"]),
         scratch=job.scratch,
         progress=progress,
+        warn=lambda message: job.progress({"warning": message}),
         saving=lambda: job.progress({"saving": True}),
     )
     result = run_trial(context)

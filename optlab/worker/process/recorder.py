@@ -61,6 +61,8 @@ class TrialContext:
     scratch: Path | None = None
     """A temporary folder that the trial's ranks share, and that is removed however it ends."""
     progress: Callable[[int, float | None], None] = lambda step, loss: None
+    warn: Callable[[str], None] = lambda message: None
+    """Shows the user a warning while the trial runs."""
     saving: Callable[[], None] = lambda: None
     """Tells the supervisor that a trial which it stopped is saving, and needs time."""
 

@@ -63,6 +63,7 @@ def _preload(trials: bool) -> bool:
         importlib.import_module(name)
     sys.modules["optlab.worker.process.host"].installed_packages()
     sys.modules["optlab.catalog.plugins"].installed()
+    sys.modules["optlab.data.inputs"].source_digest()  # of the code as it was loaded
     gc.freeze()
     gc.enable()
     return not sys.modules["torch"].cuda.is_initialized()

@@ -79,11 +79,11 @@ def training_batches(
 def validation_batches(workload: Workload, train: Train) -> Iterator[MicroBatch]:
     data, size = workload.val, train.eval_batch_size or train.batch_size
     if isinstance(data, IterableDataset):
-        for samples in _chunks(islice(data, train.eval_samples), size):
+        for samples in _chunks(islice(data, train.eval_limit), size):
             yield _batch(workload, samples, len(samples))
         return
     length = len(data)  # type: ignore[arg-type]
-    used = min(length, train.eval_samples or length)
+    used = min(length, train.eval_limit or length)
     for chunk in _chunks((index * length // used for index in range(used)), size):
         yield _batch(workload, _fetch(data, chunk), len(chunk))
 

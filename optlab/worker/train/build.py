@@ -11,6 +11,7 @@ from optlab.worker.process.outcome import seed_everything
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.checkpoint_weights import load_initial_weights, load_weights
 from optlab.worker.train.dry_run import dry_run
+from optlab.worker.train.evaluation import warn_of_long_evaluation
 from optlab.worker.train.modes import keeping_modes, start_training
 from optlab.worker.train.run import Run
 from optlab.workloads.workload import Workload
@@ -34,6 +35,8 @@ def start(context: TrialContext) -> Run:
     if threads := context.trial.cell.train.threads:
         torch.set_num_threads(threads)
     run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    if run.cell.measure.name == "train" and context.trial.purpose not in ("calibrate", "count"):
+        warn_of_long_evaluation(run)
     if not run.trains:
         run.model.eval()
     elif run.model.training:

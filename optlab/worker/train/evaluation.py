@@ -2,15 +2,32 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import torch
 from torch import Tensor
 
 from optlab.errors import InvalidError
+from optlab.schema.settings import FEWEST_EVAL_SAMPLES, FORWARD_SHARE
 from optlab.worker.train.dry_run import preserving_state
 from optlab.worker.train.dtypes import choose_casts
 from optlab.worker.train.run import Run
+
+
+def warn_of_long_evaluation(run: Run, seen: int = 0) -> None:
+    """Say so if evaluation will be more work than training. A stream has `seen` samples so far."""
+    train, val = run.cell.train, run.workload.val
+    samples = len(val) if isinstance(val, Sized) else seen
+    samples = min(samples, train.eval_limit or samples)
+    trained = train.steps * train.batch_size * train.accumulation
+    times = train.evaluations(train.steps)
+    if samples > FEWEST_EVAL_SAMPLES and times * samples * FORWARD_SHARE > trained:
+        amount = f"{samples:,}" if isinstance(val, Sized) else f"{samples:,} or more"
+        run.context.warn(
+            f"Evaluating {run.cell.workload.label} will take longer than training it: a trial "
+            f"evaluates {amount} samples {times} times, and trains on {trained:,}. "
+            f"Set train.eval_samples to {'a smaller number' if train.eval_limit else 'auto'}."
+        )
 
 
 def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
@@ -18,7 +35,7 @@ def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> di
 
     It does not affect training. Every rank evaluates the whole set, so sharded models stay in step.
     """
-    workload = run.workload
+    workload, train = run.workload, run.cell.train
     wide = torch.float32 if run.device.type == "mps" else torch.float64
     sums: defaultdict[str, Tensor] = defaultdict(
         lambda: torch.zeros((), dtype=wide, device=run.device)
@@ -26,7 +43,9 @@ def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> di
     counts: Counter[str] = Counter()
     with preserving_state(run), run.eagerly(), torch.no_grad(), run.entering("evaluation_context"):
         run.model.eval()
-        for batch in run.feed.validation():
+        for done, batch in enumerate(run.feed.validation()):
+            if done.bit_count() == 1 and not isinstance(workload.val, Sized):
+                warn_of_long_evaluation(run, done * (train.eval_batch_size or train.batch_size))
             between_batches()
             if not batch.count:
                 continue

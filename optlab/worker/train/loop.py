@@ -58,8 +58,8 @@ class Training:
         self.clock = Clock(run.device)
         self.footprint = Footprint(run)
         self.period = math.lcm(*(treatment.period for treatment in run.treatments.values()))
-        steps, every = self.settings.steps, self.settings.eval_every
-        self.eval_every = math.ceil(steps / 5) if every is None else every or steps
+        steps = self.settings.steps
+        self.eval_every = self.settings.eval_interval(steps)
         self._curve_every = math.ceil(steps / _CURVE_POINTS)
         self._inspect_every = max(10, steps // 50)
         self._unread: list[tuple[int, StepOutput, dict[str, Tensor | float]]] = []
