@@ -19,6 +19,7 @@ def test_defaults_are_those_of_the_installed_trainer(convert):
         "eps": theirs["adam_epsilon"],
     }
     assert got.train == {
+        "eval_samples": "auto",
         "steps": 10,
         "batch_size": theirs["per_device_train_batch_size"],
         "clip": theirs["max_grad_norm"],
