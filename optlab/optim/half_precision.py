@@ -28,7 +28,8 @@ class _Pending:
 
     def __init__(self) -> None:
         self.scale: float | None = None
-        self.factor = 1.0
+        self.factor: Any = 1.0
+        """A float, or a tensor after clipping that did not wait for the device."""
         self.norm: float | None = None
         self._grads: list[tuple[weakref.ref[Tensor], int]] = []
 
@@ -54,6 +55,8 @@ class HalfPrecision(Wrapper):
         step_skipped: Whether the last `step()` found a non-finite gradient and changed nothing.
         skipped_steps: How many did so far.
     """
+
+    check_finite = True
 
     def _configure(
         self, scaler: DynamicLossScaler | None, aggregate_norm: AggregateNorm | None
@@ -116,6 +119,11 @@ class HalfPrecision(Wrapper):
             raise ValueError(f"max_norm must be 0 or more, not {max_norm!r}")
         pending, grads = self._current(), self._grads()
         norm = self._true_norm(aggregate_norm or self.aggregate_norm)
+        if not self.check_finite:
+            if max_norm > 0:
+                pending.factor = pending.factor * (max_norm / (norm + 1e-6)).clamp(max=1.0)
+            pending.remember(grads)
+            return norm
         pending.norm = norm.item()
         pending.remember(grads)
         if max_norm > 0 and math.isfinite(pending.norm):
@@ -130,10 +138,7 @@ class HalfPrecision(Wrapper):
                 loss = closure()
         self._check_still_frozen()
         pending = self._current()
-        if pending.norm is None or not pending.untouched(self._grads()):
-            # Another rank's overflow, found while clipping, counts whatever happened since.
-            pending.norm = (pending.norm or 0.0) + self._true_norm(self.aggregate_norm).item()
-        self.step_skipped = not math.isfinite(pending.norm + pending.multiplier)
+        self.step_skipped = self.check_finite and not self._gradients_are_finite(pending)
         if self.step_skipped:
             self.skipped_steps += 1
             self.zero_grad()
@@ -147,6 +152,12 @@ class HalfPrecision(Wrapper):
         if self.scaler:
             self.scaler.update(overflow=self.step_skipped)
         return loss
+
+    def _gradients_are_finite(self, pending: _Pending) -> bool:
+        if pending.norm is None or not pending.untouched(self._grads()):
+            # Another rank's overflow, found while clipping, counts whatever happened since.
+            pending.norm = (pending.norm or 0.0) + self._true_norm(self.aggregate_norm).item()
+        return math.isfinite(pending.norm + pending.multiplier)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -253,7 +264,9 @@ def widened(param: Tensor) -> Tensor:
     return copy
 
 
-def scaled(grad: Tensor, multiplier: float) -> Tensor:
+def scaled(grad: Tensor, multiplier: float | Tensor) -> Tensor:
     """A gradient times a number: a new fp32 tensor for a half one, and in place for others."""
     grad = grad.float() if grad.dtype in HALF else grad
+    if isinstance(multiplier, Tensor):
+        return grad.mul_(multiplier.to(grad.device))
     return grad if multiplier == 1.0 else grad.mul_(multiplier)

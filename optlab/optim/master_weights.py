@@ -96,6 +96,8 @@ class MasterWeights(HalfPrecision):
             without a gradient keeps its value, but its moments decay.
         aggregate_norm: Turns this rank's gradient norm into that of all ranks, for a model that is
             split by hand. It also makes all ranks skip together. DTensors and DDP need none.
+        check_finite: False, for bf16, spares each step a wait for the device. A non-finite gradient
+            then reaches the weights, as under any plain optimizer. A scaler needs the check.
 
     Example:
         >>> model = torch.nn.Linear(4, 4).half()
@@ -115,10 +117,14 @@ class MasterWeights(HalfPrecision):
         flatten: bool = False,
         *,
         aggregate_norm: AggregateNorm | None = None,
+        check_finite: bool = True,
     ) -> None:
         if not isinstance(flatten, bool):
             raise ValueError(f"flatten must be True or False, not {flatten!r}")
+        if scaler is not None and not check_finite:
+            raise ValueError("a scaler needs check_finite=True, to know when to lower the scale")
         self._configure(scaler, aggregate_norm)
+        self.check_finite = check_finite
         self.flatten = flatten
         self._masters: list[_Master] = []
         self._make_optimizer = make_optimizer

@@ -3,13 +3,25 @@
 import math
 from typing import Any
 
-from optlab.catalog.host import Need, cuda, package
+from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.optimizers.options import adam, betas, eps, lr, weight_decay
 from optlab.catalog.option import Option
 from optlab.catalog.technique import OptimizerTechnique, TensorShape
 from optlab.catalog.traits import Trait
 
 _BLOCK = 256
+
+
+def _lacks_8bit_update(host: Host) -> str | None:
+    if host.device in ("cpu", "cuda", "xpu"):
+        return None
+    return (
+        "needs bitsandbytes' 8-bit update, which exists for cpu, cuda and xpu, and this run is on "
+        f"{host.device}. Use compact-adamw, or --device cpu."
+    )
+
+
+EIGHT_BIT_UPDATE = (package("bitsandbytes"), Need(_lacks_8bit_update))
 
 
 def moment_bytes(numel: int, min_8bit_size: int = 4096) -> int:
@@ -36,7 +48,7 @@ def _entry(
         options=options | {"min_8bit_size": Option("int", 4096, "smaller tensors keep fp32 state")},
         shared_options=("min_8bit_size", "momentum"),  # the library reads neither from a group
         traits=(Trait.LOW_BIT_STATE, Trait.BITSANDBYTES),
-        needs=(package("bitsandbytes"), *needs),
+        needs=(*needs, *EIGHT_BIT_UPDATE),
         state_bytes=state_bytes,
         **more,
     )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from optlab.catalog.host import Need, cuda, package
-from optlab.catalog.optimizers.bnb import moment_bytes
+from optlab.catalog.host import Need, cuda
+from optlab.catalog.optimizers.bnb import EIGHT_BIT_UPDATE, moment_bytes
 from optlab.catalog.optimizers.options import betas, eps, lr, weight_decay
 from optlab.catalog.option import Option, Options
 from optlab.catalog.technique import OptimizerTechnique, TensorShape
@@ -149,7 +149,7 @@ def _entry(
         shared_options=("int8_weights", "is_paged"),
         options=_PROJECTION | options,
         traits=(Trait.NEEDS_MATRICES, *([Trait.LOW_BIT_STATE, Trait.BITSANDBYTES] * low_bit)),
-        needs=(package("bitsandbytes"),) * low_bit,
+        needs=EIGHT_BIT_UPDATE * low_bit,
         when=_implied,
         state_bytes=state_bytes,
         **more,

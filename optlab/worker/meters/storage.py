@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_SMALL_TENSOR, _PIECES = 4096, 16
+
 
 def plain_tensors(value: Any, _seen: set[int] | None = None) -> Iterator[Tensor]:
     """The ordinary tensors inside containers, sharded and quantized tensors, and state objects."""
@@ -70,6 +72,13 @@ def sharing_storage(tensors: Iterable[Any], others: Iterable[Any]) -> list[Tenso
 def paged_bytes(tensors: Iterable[Any]) -> int:
     """Bytes in CUDA managed memory, which torch's allocator does not see."""
     return total_bytes(t for t in plain_tensors(list(tensors)) if getattr(t, "is_paged", False))
+
+
+def in_pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Views that cover a tensor, so that a check's temporaries stay smaller than its gradient."""
+    if tensor.numel() <= _SMALL_TENSOR:
+        return (tensor,)
+    return tensor.chunk(_PIECES, dim=max(range(tensor.dim()), key=tensor.size))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 
 from optlab.catalog.precision import SCALER_OPTIONS
 from optlab.catalog.traits import Trait
+from optlab.optim.dtensors import is_sharded
 from optlab.optim.half_precision import HALF
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.master_weights import MasterWeights
 from optlab.optim.memory_efficient import MemoryEfficientFP16
 from optlab.optim.wrapper import MakeOptimizer
 from optlab.schema.result import Evidence
-from optlab.worker.meters.storage import dtype_name, total_bytes
+from optlab.worker.meters.storage import dtype_name, in_pieces, total_bytes
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.updater import number
 from optlab.worker.train.wrapped import HalfPrecisionUpdater, InBackwardUpdater
@@ -101,7 +102,10 @@ class WrappedPrecision(Precision):
 
 class MasterPrecision(WrappedPrecision):
     def wrap(self, groups: Any, make_optimizer: MakeOptimizer) -> Optimizer:
-        return MasterWeights(groups, make_optimizer, self.scaler(), self.options["flatten"])
+        scaler, flatten = self.scaler(), self.options["flatten"]
+        # Without a scaler the check only finds divergence a step sooner, and would stall a GPU.
+        check = scaler is not None or self.run.device.type == "cpu"
+        return MasterWeights(groups, make_optimizer, scaler, flatten, check_finite=check)
 
     def storage_evidence(self) -> list[Evidence]:
         if not self.halves:
@@ -112,7 +116,9 @@ class MasterPrecision(WrappedPrecision):
             kept = min(wanted, sum(self.run.ranks.gather(kept)))
         dtype = self.run.weight_dtype
         # torch 2.11 has == for sharded tensors, and no !=.
-        equal = sum(int(number((each == each.to(dtype).float()).sum())) for each in masters)
+        # In pieces, since a flat copy is as large as the model.
+        pieces = [x for each in masters for x in ([each] if is_sharded(each) else in_pieces(each))]
+        equal = sum(int(number((each == each.to(dtype).float()).sum())) for each in pieces)
         finer = sum(map(torch.numel, masters)) - equal
         observed = (
             f"{kept:,} master values for {wanted:,} weights, {finer:,} of them with extra precision"
