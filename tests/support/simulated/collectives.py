@@ -45,8 +45,9 @@ def join_ranks(rendezvous, rank, size):
 @cache
 def import_deepspeed():
     """It takes the device for an Ascend NPU, whose package it asks for at its import."""
-    os.environ["DS_ACCELERATOR"] = NAME
-    sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+    os.environ.update(DS_ACCELERATOR=NAME, ASCEND_HOME_PATH=os.devnull)
+    package = sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+    package.__file__ = __file__
     try:
         importlib.import_module("deepspeed")
     finally:
