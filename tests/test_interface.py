@@ -65,7 +65,8 @@ ROW_KEYS = """
     label workload optimizer precision compile layers adapter checkpointing update parallel status
     reason lr val_loss loss_vs_baseline step_seconds samples_per_second emulated parameters
     weight_bytes grad_bytes state_bytes peak_bytes seed losses batch_size accumulation clip schedule
-    steps train_seconds"""
+    steps train_seconds loss_call speed_call loss_seeds_needed speed_seeds_needed best_val_loss
+    best_step time_to_target_ratio"""
 ARGUMENTS = {
     optim.create: "name model_or_params",
     optim.galore_param_groups: "model rank target_modules",
