@@ -111,9 +111,7 @@ def _settings(entry: Entry) -> dict[str, str]:
 def _distinct(
     texts: list[str], entries: Sequence[Entry], *aspects: Callable[[Entry], dict[str, str]]
 ) -> list[str]:
-    """Disambiguate equal texts by appending what differs between their entries, trying each aspect
-    in turn.
-    """
+    """Disambiguate equal texts by appending the first aspect in which their entries differ."""
     texts = list(texts)
     for aspect in (*aspects, lambda entry: {"id": entry.id[:6]}):
         counts = Counter(texts)

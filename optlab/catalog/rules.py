@@ -10,10 +10,7 @@ from optlab.catalog.traits import Trait
 
 @dataclass(frozen=True)
 class Conflict:
-    """Two incompatible traits.
-
-    In the reason, `{a}` and `{b}` name the techniques that have them.
-    """
+    """Two incompatible traits. In the reason, `{a}` and `{b}` name their techniques."""
 
     a: Trait
     b: Trait

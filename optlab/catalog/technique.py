@@ -60,10 +60,7 @@ class Technique:
         }
 
     def checked(self, given: Options, unread: tuple[type, ...] = ()) -> dict[str, Any]:
-        """Validate a caller's keywords and add defaults.
-
-        Values of the `unread` types are not parsed.
-        """
+        """Validate keywords, except those of the `unread` types, and add defaults."""
         options = dict(given)
         for key, value in given.items():
             if key not in self.options and not self.open_options:

@@ -228,10 +228,7 @@ class ChoiceReader:
     def _users_option(
         self, name: str, kind: OptionKind | None, value: Any, key: Key, digests: dict[str, str]
     ) -> Any:
-        """An option of user code.
-
-        `kind` is its type in the signature. File paths become absolute.
-        """
+        """An option of user code, of type `kind` in its signature. Paths become absolute."""
         spelling = value if isinstance(value, str) else self.document.unquoted.get(key, ".")
         if kind != "str" or not isinstance(value, str):
             value = read_loose(self.document, key, value, trust_quotes=kind in (None, "str"))

@@ -68,10 +68,7 @@ class Config:
         return self.at(name)
 
     def peek(self, name: str) -> Any:
-        """Read a value without marking it converted.
-
-        None if it is unset, "auto" or a shell variable.
-        """
+        """Read a value without marking it converted. None if unset, "auto" or a variable."""
         value = self.at(name).value
         if isinstance(value, list) and any(map(_is_variable, value)):
             return None

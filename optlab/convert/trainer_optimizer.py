@@ -76,10 +76,7 @@ def convert_optimizer(config: Config, draft: Draft, defaults: dict[str, Any]) ->
 
 
 def step_per_parameter(config: Config, draft: Draft) -> None:
-    """Choose in-backward updates.
-
-    Called last, since they conflict with much and change no result.
-    """
+    """Choose in-backward updates. Called last, as they conflict with much else."""
     choice = {"name": "in-backward"}
     if "galore" not in draft.name_of("optimizer"):
         return

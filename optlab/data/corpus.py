@@ -10,9 +10,8 @@ import numpy as np
 
 from optlab.catalog.option import Options
 from optlab.data import documents, hub, token_files, tokenizers
-from optlab.data.cache import Facts, prepared
+from optlab.data.cache import Facts, FileArray, prepared
 from optlab.data.documents import Fields
-from optlab.data.mapped import FileArray
 from optlab.data.source import TEXT_NAMES, Source, find
 from optlab.errors import InputError
 
@@ -120,9 +119,7 @@ def kind_of(sources: list[Source], fields: Fields) -> str:
 
 @dataclass(frozen=True)
 class _Tokenization:
-    """Tokenizes sources into one cache file, which holds each one's tokens and then its pair
-    lengths.
-    """
+    """Tokenizes sources into one cache file: each one's tokens, then its pair lengths."""
 
     sources: list[Source]
     fields: Fields

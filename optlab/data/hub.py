@@ -61,10 +61,7 @@ class Snapshot:
 def model(
     name: str, revision: str | None = None, *, folder: Path = Path(), refresh: bool = False
 ) -> Snapshot:
-    """Find a model.
-
-    Like `tokenizer`, it contacts the hub only with `refresh` or on a cache miss.
-    """
+    """Find a model. The hub is contacted only with `refresh` or on a cache miss."""
     found = _find(name, revision, folder, refresh)
     if not found.files(("config.json",)):
         raise InputError(f"{found.name}: has no config.json, so it is not a Hugging Face model")

@@ -27,9 +27,8 @@ class Published:
     name: str
     url: str
     sha256: str
-    """For a .gz file, the hash of the decompressed bytes, since distributions recompress them.
+    """Of the decompressed bytes if .gz (distributions recompress), else of the text.
 
-    Otherwise the hash of the text with Unix line ends.
     """
     subfolder: str = ""
     system_folders: tuple[str, ...] = ()
@@ -72,10 +71,7 @@ class Published:
             raise unwritable(error) from None
 
     def _blocks(self) -> Generator[bytes, None, None]:
-        """Download in blocks.
-
-        Separate from writing, so a full disk is not reported as a network error.
-        """
+        """Download only, so that a full disk is not reported as a network error."""
         from http.client import HTTPException
         from urllib.error import HTTPError
         from urllib.request import urlopen

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optlab.data.cache import Facts, prepared
-from optlab.data.mapped import FileArray
+from optlab.data.cache import Facts, FileArray, prepared
 from optlab.data.source import Source, open_hdf5, read_rows
 from optlab.errors import InputError, suggest
 

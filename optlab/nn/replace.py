@@ -99,19 +99,22 @@ def _convert(layer: nn.Module, kind: str, converter: Converter | None) -> nn.Mod
 
 
 def _converter(
-    kinds: Mapping[str, Callable[..., Converter | None]], kind: str, options: dict[str, Any]
+    kinds: Mapping[str, Callable[..., Any]], kind: str, options: dict[str, Any]
 ) -> Converter | None:
     if kind not in kinds:
         other = "replace_embedding" if kinds is _LINEAR else "replace_linear"
         hint = f" ({kind} is for {other})" if kind in _LINEAR or kind in _EMBEDDING else ""
         raise ValueError(f"kind must be one of {', '.join(kinds)}, not {kind!r}{hint}")
-    known = list(inspect.signature(kinds[kind]).parameters)
+    make = kinds[kind]  # one of our layers, or a function that returns a Converter
+    ours = isinstance(make, type)
+    arguments = inspect.signature(make).parameters.values()
+    known = [each.name for each in arguments if not ours or each.kind is each.KEYWORD_ONLY]
     for name in options:
         if name not in known:
             raise ValueError(
                 f"{kind} has no option {name!r}; it takes {', '.join(known) or 'none'}"
             )
-    return kinds[kind](**options)
+    return _sharing(make, **options) if ours else make(**options)
 
 
 def _plain() -> None:
@@ -126,27 +129,6 @@ def _sharing(kind: Callable[..., nn.Module], **options: Any) -> Converter:
 
     make(1, 1)  # A bad option is refused even when no layer is replaced.
     return Converter(lambda layer: surgery.adopt(make(*surgery.features(layer)), layer))
-
-
-def _bitnet(norm: bool = False, eps: float = 1e-6) -> Converter:
-    return _sharing(BitLinear, norm=norm, eps=eps)
-
-
-def _qat(
-    bits: int = 8,
-    activation_bits: int | None = None,
-    group_size: int | None = 64,
-    rounding: str = "nearest",
-    start_step: int = 0,
-) -> Converter:
-    return _sharing(
-        QATLinear,
-        bits=bits,
-        activation_bits=activation_bits,
-        group_size=group_size,
-        rounding=rounding,
-        start_step=start_step,
-    )
 
 
 def _why_not_packable(layer: Any) -> str | None:
@@ -202,14 +184,14 @@ def _bnb_embedding(stable: bool = False) -> Converter:
     return Converter(lambda layer: bnb_layers.embedding(layer, stable=stable), obstacle)
 
 
-_LINEAR: dict[str, Callable[..., Converter | None]] = {
+_LINEAR: dict[str, Callable[..., Any]] = {
     "plain": _plain,
     "int8": _int8,
     "nf4": _nf4,
-    "bitnet": _bitnet,
-    "qat-int8": _qat,
+    "bitnet": BitLinear,
+    "qat-int8": QATLinear,
 }
-_EMBEDDING: dict[str, Callable[..., Converter | None]] = {
+_EMBEDDING: dict[str, Callable[..., Any]] = {
     "plain": _plain,
     "bnb-embedding": _bnb_embedding,
 }

@@ -179,10 +179,7 @@ def _pairs(facts: dict[str, str]) -> str:
 
 
 def vega_script() -> str:
-    """Vega's JavaScript, escaped for a script element.
-
-    Bundling takes seconds, so it is cached, with its hash on the first line.
-    """
+    """Vega's JavaScript, escaped for a script element. Cached, as bundling takes seconds."""
     path = cache_folder() / f"vega-{version('vl-convert-python')}.js"
     with suppress(OSError, UnicodeDecodeError):
         stamp, _, script = path.read_bytes().decode().partition("\n")

@@ -1,4 +1,4 @@
-"""What a trial leaves behind, and the record of a run. These are the stored formats."""
+"""The stored formats: a trial's result, and the record of a run."""
 
 import math
 from datetime import UTC, datetime
@@ -37,7 +37,7 @@ class Stored(BaseModel):
 
 
 class Evidence(Stored):
-    """What a label claims, beside what was observed. One that fails makes a trial inactive."""
+    """A check that a technique took effect. If one fails, the trial is `inactive`."""
 
     technique: str
     claim: str
@@ -112,7 +112,7 @@ class Result(Stored):
     status: Status
     reason: str | None = None
     stopped_from_outside: bool = False
-    """Killed by something other than its own fault, so the next run repeats it."""
+    """Killed externally and not by its own fault, so the next run repeats it."""
     finished_at: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     wall_seconds: float | None = None
     host: Host | None = None
@@ -139,7 +139,7 @@ class Result(Stored):
     details: dict[str, Any] = Field(default_factory=dict)
     """Other JSON that a technique wants kept, such as a generated config."""
     log: str = ""
-    """The end of what the trial printed."""
+    """The tail of the trial's output."""
 
 
 class Tuning(Stored):
@@ -161,7 +161,7 @@ class Tuning(Stored):
 
 
 class RunRecord(Stored):
-    """What one run asked for. It gives the report its order, labels and baselines."""
+    """The request of one run. It gives the report its order, labels and baselines."""
 
     format: int = FORMAT
     name: str

@@ -48,8 +48,7 @@ class Choice(Record):
     digests: dict[str, str] = {}  # noqa: RUF012
     """Hashes of the files that options and `target` name. They replace the paths in ids."""
     twin: int = 0
-    """How many identical choices precede this one on its axis, so that duplicates get their own
-    ids.
+    """How many identical choices precede this one on its axis. It keeps their ids distinct.
     """
 
     @property

@@ -45,9 +45,7 @@ class ResultFolder:
     path: Path
 
     def prepare(self) -> None:
-        """Check before training that the folder is writable, and recover results that were not
-        saved.
-        """
+        """Check that the folder is writable, and recover results that could not be saved."""
         self.runs(lambda damaged: None)  # which refuses a newer format
         trials = self.path / "trials"
         probe = trials / f".{uuid.uuid4().hex}.probe"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from optlab.data import mapped
+from optlab.data import cache as data_cache
 from optlab.data.cache import cached_digest, prepared
 from optlab.errors import InputError
 from optlab.files import file_digest
@@ -73,9 +73,9 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path):
 
 
 def test_a_large_array_is_mapped_and_pickles_as_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped, "MAP_FROM_BYTES", 10_000)
+    monkeypatch.setattr(data_cache, "MAP_FROM_BYTES", 10_000)
     np.arange(10_000, dtype="<u2").tofile(tmp_path / "ids")
-    large, small = mapped.FileArray(tmp_path / "ids", "<u2", (10_000,)).split(9_000)
+    large, small = data_cache.FileArray(tmp_path / "ids", "<u2", (10_000,)).split(9_000)
     assert isinstance(large.array, np.memmap)
     assert not isinstance(small.array, np.memmap)
     assert small.array.tolist() == list(range(9_000, 10_000))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from optlab.catalog.host import package
 from optlab.catalog.optimizers.options import adam, eps, lr, momentum, weight_decay
@@ -45,22 +46,26 @@ def _prodigy_bytes(tensor: TensorShape) -> int:
     return (moments * tensor.numel + (2 - tensor.starts_at_zero) * sliced) * tensor.element_size
 
 
-_DADAPTATION = (package("dadaptation"),)
-_SCHEDULEFREE = (package("schedulefree"),)
+_dadapt = partial(
+    OptimizerTechnique,
+    traits=LEARNING_RATE_FREE,
+    needs=(package("dadaptation"),),
+    state_bytes=copies(3),
+)
+_schedule_free = partial(
+    OptimizerTechnique, traits=(Trait.SCHEDULE_FREE,), needs=(package("schedulefree"),)
+)
 
 ENTRIES = (
-    OptimizerTechnique(
+    _dadapt(
         name="dadapt-adam",
         summary="D-Adaptation's Adam; lr multiplies the step size that it finds",
         factory="dadaptation:DAdaptAdam",
         options=DADAPT_ADAM_OPTIONS,
         shared_options=ESTIMATE_OPTIONS,
         lr_scale_key="layer_scale",
-        traits=LEARNING_RATE_FREE,
-        needs=_DADAPTATION,
-        state_bytes=copies(3),
     ),
-    OptimizerTechnique(
+    _dadapt(
         name="dadapt-adamw",
         summary="D-Adaptation's Adam with decoupled decay",
         factory="dadaptation:DAdaptAdam",
@@ -68,29 +73,20 @@ ENTRIES = (
         shared_options=ESTIMATE_OPTIONS,
         lr_scale_key="layer_scale",
         fixed={"decouple": True},
-        traits=LEARNING_RATE_FREE,
-        needs=_DADAPTATION,
-        state_bytes=copies(3),
     ),
-    OptimizerTechnique(
+    _dadapt(
         name="dadapt-sgd",
         summary="D-Adaptation's SGD with momentum",
         factory="dadaptation:DAdaptSGD",
         options=lr(1.0) | momentum() | weight_decay(0.0) | _D,
         shared_options=(*ESTIMATE_OPTIONS, "weight_decay"),
-        traits=LEARNING_RATE_FREE,
-        needs=_DADAPTATION,
-        state_bytes=copies(3),
     ),
-    OptimizerTechnique(
+    _dadapt(
         name="dadapt-adagrad",
         summary="D-Adaptation's Adagrad",
         factory="dadaptation:DAdaptAdaGrad",
         options=lr(1.0) | momentum(0.0) | eps(1e-6) | weight_decay(0.0) | _D | _ADAGRAD_D0,
         shared_options=(*ESTIMATE_OPTIONS, "lr"),
-        traits=LEARNING_RATE_FREE,
-        needs=_DADAPTATION,
-        state_bytes=copies(3),
     ),
     OptimizerTechnique(
         name="prodigy",
@@ -102,16 +98,14 @@ ENTRIES = (
         needs=(package("prodigyopt"),),
         state_bytes=_prodigy_bytes,
     ),
-    OptimizerTechnique(
+    _schedule_free(
         name="schedulefree-adamw",
         summary="Schedule-free AdamW, evaluated at its averaged weights",
         factory="schedulefree:AdamWScheduleFree",
         options=SCHEDULE_FREE_ADAMW_OPTIONS,
-        traits=(Trait.SCHEDULE_FREE,),
-        needs=_SCHEDULEFREE,
         state_bytes=copies(2),
     ),
-    OptimizerTechnique(
+    _schedule_free(
         name="schedulefree-sgd",
         summary="Schedule-free SGD, evaluated at its averaged weights",
         factory="schedulefree:SGDScheduleFree",
@@ -120,17 +114,13 @@ ENTRIES = (
         | weight_decay(0.0)
         | _WARMUP
         | _AVERAGING,
-        traits=(Trait.SCHEDULE_FREE,),
-        needs=_SCHEDULEFREE,
         state_bytes=copies(1),
     ),
-    OptimizerTechnique(
+    _schedule_free(
         name="schedulefree-radam",
         summary="Schedule-free RAdam, which needs no warm-up either and first moves at step 5",
         factory="schedulefree:RAdamScheduleFree",
         options=adam(2.5e-3) | _AVERAGING | {"silent_sgd_phase": Option("bool")},
-        traits=(Trait.SCHEDULE_FREE,),
-        needs=_SCHEDULEFREE,
         state_bytes=copies(2),
     ),
 )

@@ -5,8 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from optlab.launch.launcher import Launcher, stamp
-from optlab.launch.slurm.cluster import LARGEST_ARRAY, Cluster, JobState
-from optlab.launch.slurm.ledger import Ledger, Submission, open_ledger
+from optlab.launch.slurm.cluster import (
+    LARGEST_ARRAY,
+    Cluster,
+    JobState,
+    Ledger,
+    Submission,
+    open_ledger,
+)
 from optlab.launch.slurm.trial_job import TrialJob
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial
@@ -39,7 +45,7 @@ class SlurmLauncher(Launcher):
     cluster: Cluster
     run_id: str
     follow_up: Callable[[Ledger, dict[str, JobState], list[str]], object]
-    """Submits the planning job that continues the run after these jobs, even if the user logs out.
+    """Submits the planning job that continues the run after these jobs.
     """
     say: Callable[[str], None]
     waits: bool

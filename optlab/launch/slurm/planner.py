@@ -20,9 +20,8 @@ from optlab import __version__
 from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.launch.launcher import Launcher, Listener
-from optlab.launch.slurm.cluster import Cluster, JobState
+from optlab.launch.slurm.cluster import Cluster, JobState, Ledger, open_ledger
 from optlab.launch.slurm.launcher import RoundQueued, SlurmLauncher, explain_wait, polls
-from optlab.launch.slurm.ledger import Ledger, open_ledger
 from optlab.launch.slurm.trial_job import node_workers
 from optlab.schema.result import Provenance, Result
 from optlab.schema.trial import digest

@@ -81,10 +81,7 @@ class ResumableTraining(Training):
 
     @contextmanager
     def _handle_sigterm(self) -> Iterator[None]:
-        """Defer SIGTERM until a checkpoint is saved.
-
-        Outside this block it ends the process at once.
-        """
+        """Inside this block, defer SIGTERM until a checkpoint is saved."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         if not (self.settings.save_on_interrupt and in_main_thread):
             yield

@@ -48,7 +48,7 @@ class EngineScheduler(Scheduler):
 
 class EngineUpdater(Updater):
     first_loss_gradient: Tensor | None = None
-    """The loss's gradient in the first backward pass, which equals the loss scale if there is one.
+    """The loss's gradient in the first backward pass: the loss scale, if there is one.
     """
 
     def __init__(self, run: Run, optimizer: Optimizer, config: dict[str, Any]) -> None:

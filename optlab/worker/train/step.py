@@ -36,10 +36,7 @@ def take_step(
     mark: Callable[[str], None],
     inspect: Pause | None = None,
 ) -> StepOutput:
-    """Run one step.
-
-    `mark` is called after each phase, and `inspect` pauses the meters for checks.
-    """
+    """Run one step. `mark` is called after each phase; `inspect` pauses the meters."""
     updater = run.updater
     micro_batches = [next(batches) for _ in range(run.cell.train.accumulation)]
     total: float = sum(batch.count for batch in micro_batches)

@@ -54,7 +54,7 @@ class HalfPrecisionUpdater(_WrapperUpdater):
 
     optimizer: HalfPrecision
     first_loss_gradient: Tensor | None = None
-    """The loss's gradient in the first backward pass, which equals the loss scale if there is one.
+    """The loss's gradient in the first backward pass: the loss scale, if there is one.
     """
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -16,7 +16,7 @@ from optlab.worker.train.run import Run
 
 _DRAWS = 6
 _NOISE_FACTOR = 5
-"""Compiled code draws other dropout masks, so it may differ this many times as much as eager runs.
+"""Compiled code draws other dropout masks, so it may differ by this multiple of eager's noise.
 """
 
 # Fusing changes where rounding happens, and a quantizer turns that into whole steps. A mean loss
@@ -40,10 +40,7 @@ def whole_pass(run: Run, batch: Any) -> Tensor:
 
 
 def take_values(run: Run, output: Tensor) -> Values:
-    """The values to compare, on the CPU so that they add nothing to the peak.
-
-    Drops the gradients.
-    """
+    """Copy the values to compare to the CPU, outside the peak, and drop the gradients."""
     values = {"loss" if run.trains else "output": output.to("cpu", copy=True)}
     if run.trains:
         gradients = [param.grad for param in run.model.parameters() if param.grad is not None]

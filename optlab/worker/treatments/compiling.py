@@ -84,10 +84,7 @@ class Compiled(Treatment):
         return {"backend": backend, **chosen}
 
     def build(self, batch: Any) -> tuple[float, Values]:
-        """Compile by running.
-
-        Returns the time beyond that of steady passes, and a pass's values.
-        """
+        """Compile by running. Returns the time beyond steady passes, and a pass's values."""
         outputs: list[Tensor] = []
         seconds = []
         for _ in range(3 if self.captures else 2):  # a CUDA graph is recorded in the second pass

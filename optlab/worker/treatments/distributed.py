@@ -84,9 +84,7 @@ class DDP(Distributed):
         self._rebuild_buckets()
 
     def _rebuild_buckets(self) -> None:
-        """Run two passes now: DDP rebuilds its buckets in the second, which would count as
-        activations.
-        """
+        """DDP rebuilds its buckets in the second pass, which must not count as activations."""
         run = self.run
         trainable = {name: p for name, p in run.model.named_parameters() if p.requires_grad}
         with preserving_state(run), run.eagerly():

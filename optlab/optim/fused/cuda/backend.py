@@ -94,10 +94,7 @@ class TritonLauncher:
         return self._rows
 
     def _captured_rows(self) -> Tensor:
-        """An address table for the captured graph.
-
-        Pinning is illegal now, so it uses a spare buffer.
-        """
+        """The captured graph's address table, in a buffer that was pinned before capture."""
         host, self._spare = self._spare, None
         if host is None:
             raise RuntimeError(_NOT_WARM)
