@@ -60,6 +60,11 @@ def standings_by_time(
         found[entry] = Standing(never_reached(entry))
         if not has_longer_run:
             found[entry] = _missed(group, ranking, winner, entry, gaps[entry])
+    for entry, gap in gaps.items():
+        ahead = gap and gap.call(group.min_effect.log_speed) == "better"
+        if ahead and found[entry].remedy == "seeds":  # which would only confirm the conflict
+            why = "is behind on its mean curve, but ahead seed by seed"
+            found[entry] = Standing(why, found[entry].close, "time")
     return found
 
 
@@ -99,9 +104,7 @@ def _standing(
     if call == "same":
         return Standing(f"{why}; the same, within min_effect", close=True)
     if gap.mean - gap.margin < -effect:
-        seeds = gap.seeds_for_margin(abs(gap.mean) + effect)
-        about = f"about {seeds}" if seeds else f"more than {MOST_SEEDS}"
-        return Standing(f"{why}; unclear, needs {about} seeds", True, "seeds", seeds or MOST_SEEDS)
+        return _needing_seeds(f"{why}; unclear", gap, effect, close=True)
     if gap.mean - noise < -effect:
         return Standing(f"{why}; unclear, as the machine was too noisy", True, "repeat")
     return Standing(f"{why}; unclear, but at best the same", close=True)
@@ -121,9 +124,16 @@ def _missed(
     reached = any(own[seed] < best[seed] and _crosses(entry, winner, seed) for seed in own)
     effect = ranking.min_effect(winner.row)
     if gap and gap.margin is not None and reached and gap.mean - gap.margin < -effect:
-        seeds = gap.seeds_for_margin(abs(gap.mean) + effect) or MOST_SEEDS
-        return Standing(f"{why}, but some seeds got there sooner", remedy="seeds", seeds=seeds)
+        return _needing_seeds(f"{why}, but some seeds got there sooner", gap, effect, close=False)
     return Standing(why)
+
+
+def _needing_seeds(why: str, gap: Gap, min_effect: float, close: bool) -> Standing:
+    """Enough seeds to rule out that the cell now behind is ahead by `min_effect`."""
+    needed = gap.seeds_for_margin(abs(gap.mean) + min_effect)
+    why += f", needs about {needed} seeds" if needed else f", needs over {MOST_SEEDS} seeds"
+    # Half as many again at least, or a near miss would ask for one more seed time after time.
+    return Standing(why, close, "seeds", max(needed or MOST_SEEDS, math.ceil(1.5 * gap.seeds)))
 
 
 def _crosses(entry: Entry, winner: Entry, seed: int | None) -> bool:

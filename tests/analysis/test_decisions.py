@@ -263,3 +263,17 @@ def test_people_read_same_or_unclear_with_the_seeds_needed(tmp_path, form):
     seeds = rows(tmp_path)["b"]["loss_seeds_needed"]
     assert all(words in text for words in ("0 same", "0 unclear", f"about {seeds} for b"))
     assert not re.search(r"\bti(e|es|ed)\b", text)
+
+
+def test_a_near_miss_asks_for_half_as_many_seeds_again(tmp_path):
+    b = [2.0 + 0.025 * (-1) ** seed + 0.001 for seed in range(20)]
+    advice = advise(tmp_path, [*repeats(cell("a"), [2.0] * 20), *repeats(cell("b"), b)], "loss")
+    assert len(json.loads(overrides(advice)[0].partition("=")[2])) >= 30
+
+
+def test_a_conflict_between_the_mean_curve_and_the_seeds_goes_to_equal_time(tmp_path):
+    # Each seed of b dips below the target early, but at a step of its own.
+    curves = [[4, *(1.9 if i == s % 3 else 3 for i in range(8)), 3, 2] for s in range(12)]
+    b = [result(cell("b"), s, seconds=0.011, curve=curve) for s, curve in enumerate(curves)]
+    advice = advise(tmp_path, [*repeats(cell("a"), [2.0] * 12), *b])
+    assert (labels(advice.open), overrides(advice)) == (["b"], ["train.seconds=1"])
