@@ -11,6 +11,7 @@ from optlab import __version__
 from optlab.cli.compare import compare
 from optlab.cli.convert import convert
 from optlab.cli.doctor import doctor
+from optlab.cli.estimate import estimate
 from optlab.cli.init import init
 from optlab.cli.listing import list_techniques
 from optlab.cli.plan import plan
@@ -20,7 +21,7 @@ from optlab.cli.run import run
 from optlab.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, plan, report, recommend, compare, doctor, init, convert):
+for command in (run, plan, estimate, report, recommend, compare, doctor, init, convert):
     app.command()(command)
 app.command("list")(list_techniques)
 

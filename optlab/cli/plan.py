@@ -1,12 +1,15 @@
 """`optlab plan`."""
 
 import json
+import re
+import shlex
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from optlab.cli.arguments import Device, Format, SuiteAndOverrides, split_suite
+from optlab.errors import InputError
 
 
 def plan(
@@ -16,6 +19,7 @@ def plan(
     memory: Annotated[bool, typer.Option(help="Predict weight, gradient and state bytes.")] = True,
 ) -> None:
     """List a suite's cells, the memory they need, and why any cannot run. Nothing trains."""
+    _refuse_size(words or [])
     from optlab.config.suite import load_suite
     from optlab.launch.workers import Workers
 
@@ -40,3 +44,11 @@ def plan(
         tune = suite.tune
         tuning_trials = tune.trials * len(studies_of(cells, tune, suite.seeds, host)) if tune else 0
         print_plan(suite, host, rows, Console(), tuning_trials)
+
+
+def _refuse_size(words: list[str]) -> None:
+    """Here --memory is a switch, so a size after it arrives as an argument."""
+    if sizes := [word for word in words if re.fullmatch(r"(?i)[\d.]+ ?[kmgt]i?b?", word)]:
+        suite, overrides = split_suite([word for word in words if word not in sizes])
+        command = shlex.join(["optlab", "estimate", suite, *overrides, "--memory", sizes[0]])
+        raise InputError(f"plan's --memory takes no size. To see what fits, run: {command}")

@@ -56,7 +56,7 @@ def hf(options: Options, folder: Path) -> Located:
     if "tokenizer" not in located and sources[0].format not in token_files.FORMATS:
         hub.with_tokenizer(model)
     if tokens is not None:
-        seq2seq = _config_of(model).get("is_encoder_decoder")
+        seq2seq = config_of(model).get("is_encoder_decoder")
         tokens.require(2 * located["context"] if seq2seq else located["context"] + 1)
     located["model"] = model.name
     digests["model"] = model.model_digest(located["pretrained"])
@@ -122,7 +122,7 @@ def _read_through(source: Source, keys: tuple[str, ...]) -> None:
     prepared(["well-formed", source.digest, keys], read)
 
 
-def _config_of(model: hub.Snapshot) -> dict[str, Any]:
+def config_of(model: hub.Snapshot) -> dict[str, Any]:
     path = model.folder / "config.json"
     try:
         config = json.loads(read_text(path))

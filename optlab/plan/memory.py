@@ -1,4 +1,8 @@
-"""Predicting a cell's weight, gradient and state bytes on one device, from shapes alone."""
+"""Predicting a cell's weight, gradient and state bytes on one device, from shapes alone.
+
+`optlab estimate` traces these too, in about a second a cell. Closed forms of the state let a plan
+cover thousands of cells, and optimizers that are not installed.
+"""
 
 import math
 from collections import Counter
@@ -115,14 +119,16 @@ class _Layout:
         return sum(size * each.number for size, each in zip(sizes, self.trained, strict=True))
 
     def why_gradients_unknown(self) -> str | None:
-        if self.stage in (1, 2) or self.configured:
+        if self.stage or self.configured:
             return "DeepSpeed's buckets and settings decide how many gradient bytes it holds"
         return None
 
     def why_state_unknown(self) -> str | None:
         entry = self.optimizer.technique
-        if not isinstance(entry, OptimizerTechnique) or entry.state_bytes is None:
-            return f"{self.optimizer.name} declares no state_bytes, so only a run shows its state"
+        assert isinstance(entry, OptimizerTechnique)
+        split = self.ranks > 1 or self.stage or Trait.FLATTENS in self.traits
+        if not entry.state_bytes and (split or not all(x.traced_state for x in self.trained)):
+            return f"the state of {self.optimizer.name} needs a trace of the cell: optlab estimate"
         if self.ranks > 1 and Trait.NEEDS_MATRICES in self.traits:
             return f"only a run shows how the state of {self.optimizer.name} is sharded"
         return None
@@ -130,14 +136,18 @@ class _Layout:
     def state_bytes(self) -> int:
         entry = self.optimizer.technique
         assert isinstance(entry, OptimizerTechnique)
-        assert entry.state_bytes
         options = {**self.optimizer.options, **entry.fixed}
         total = 0
         for each, has_master in self._stepped():
             assert each.group is not None
             group = options | self.shapes.groups[each.group]
             tensor = TensorShape(each.shape, each.element_size, group, each.starts_at_zero)
-            total += each.number * (entry.state_bytes(tensor) + 4 * tensor.numel * has_master)
+            if entry.state_bytes:
+                size = entry.state_bytes(tensor)
+            else:
+                assert each.traced_state
+                size = each.traced_state[each.element_size == 4]
+            total += each.number * (size + 4 * tensor.numel * has_master)
         return total
 
     def _held(self, tensors: Tensors) -> tuple[int, ...]:
@@ -163,4 +173,4 @@ class _Layout:
         copied = self.stage != 3 or Trait.HALF_WEIGHTS in self.traits
         for group, values in flat.items():
             share = math.ceil(values / self.ranks)
-            yield Tensors((share,), 4, 4 * share, group, False, 1), copied
+            yield Tensors((share,), 4, 4 * share, group, False, None, 1), copied

@@ -90,7 +90,7 @@ def _notes(rows: list[Row], host: Host) -> Iterator[str]:
     if any(row["weight_bytes"] is not None for row in rows):
         yield (
             "Bytes are predicted from shapes, for one device. Activations and temporary buffers "
-            "come on top; a run measures the peak."
+            "come on top; `optlab estimate` predicts the whole peak."
         )
     if limit := host.memory_bytes:
         runnable = (row for row in rows if row["status"] == "runnable")

@@ -18,6 +18,8 @@ class Tensors(NamedTuple):
     group: int | None
     """Its index in `Shapes.groups`, or None if it does not train."""
     starts_at_zero: bool
+    traced_state: tuple[int, int] | None
+    """For an optimizer with no closed form: one's state bytes, in its own dtype and in fp32."""
     number: int
 
 
@@ -37,10 +39,11 @@ def model_key(cell: Cell) -> tuple[Any, ...]:
 
 
 def grouping_key(cell: Cell) -> str:
-    """Equal for cells whose optimizers split a model into the same groups."""
+    """Equal for cells whose optimizers split a model into the same groups, and need no trace."""
     choice = cell.choices["optimizer"]
     entry = choice.technique
     assert isinstance(entry, OptimizerTechnique)
-    if entry.grouping == OptimizerTechnique.grouping and PARAM_GROUPS not in choice.options:
+    plain = entry.grouping == OptimizerTechnique.grouping and PARAM_GROUPS not in choice.options
+    if plain and entry.state_bytes:
         return entry.grouping  # it reads no option
     return choice.with_options(lr=None).id

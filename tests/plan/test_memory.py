@@ -101,10 +101,28 @@ def test_sharding_divides_what_each_stage_shards():
         assert part.state_bytes == pytest.approx(12 * whole.parameters / 4, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("precision", "size"), [("fp32", 8), ("bf16-true", 4), ("bf16-master", 12)]
+)
+def test_a_state_with_no_closed_form_is_traced(precision, size):
+    rmsprop = {"target": "torch.optim:RMSprop", "momentum": 0.9}
+    found = predicted(optimizer=rmsprop, precision=precision)
+    assert found.state_bytes == size * found.parameters
+
+
 def test_an_unknown_state_is_null_with_the_reason():
-    found = predicted(optimizer="torch.optim:RMSprop")
-    assert (found.weight_bytes, found.state_bytes) == (4 * found.parameters, None)
-    assert "declares no state_bytes" in found.memory_reason
+    found = predicted(optimizer="torch.optim:RMSprop", parallel="fsdp2")
+    assert (found.weight_bytes, found.state_bytes) == (
+        pytest.approx(2 * found.parameters, 0.01),
+        None,
+    )
+    assert "optlab estimate" in found.memory_reason
+
+
+def test_a_size_after_memory_points_to_estimate():
+    status, _, error = command("plan", "memory", "train.steps=5", "--memory", "24GB")
+    assert status == 2
+    assert "optlab estimate memory train.steps=5 --memory 24GB" in error
 
 
 OWN = """

@@ -1,1 +1,1 @@
-"""The worker's side of `optlab plan`: a cell's tensors as shapes, without their memory."""
+"""Memory without a run: a cell on fake tensors, for `optlab plan` and `optlab estimate`."""

@@ -1,24 +1,33 @@
-"""The worker's job for `optlab plan`: the shapes of one workload's cells."""
+"""The worker's job for `optlab plan`: the tensors of one workload's cells, without any step."""
 
 import copy
+import dataclasses
 import sys
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optlab.catalog import OptimizerTechnique
+from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.host import Host
 from optlab.catalog.traits import Trait
-from optlab.optim.factory import group_model
+from optlab.errors import InvalidError
+from optlab.optim.factory import construct, group_model
 from optlab.schema.shapes import Shapes, Tensors, model_key
 from optlab.schema.trial import Cell, Trial
-from optlab.worker.estimate.empty import META, empty_run, empty_workload
-from optlab.worker.meters.storage import plain_tensors
+from optlab.worker.estimate.fake import FakeTensors
+from optlab.worker.estimate.stand_ins import without_kernels, without_weights
+from optlab.worker.meters.storage import plain_tensors, total_bytes
 from optlab.worker.process.child import Job
 from optlab.worker.process.outcome import classify
 from optlab.worker.process.recorder import TrialContext
+from optlab.worker.train.build import apply, make_workload
+from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.run import Run
+from optlab.worker.treatments.precision import Precision
+from optlab.workloads.workload import Workload
 
 _NEVER = 2**62
 """A size that no tensor reaches."""
@@ -30,56 +39,92 @@ def shapes(job: Job) -> dict[str, Any]:
 
 def shapes_of(cells: list[Cell]) -> list[Shapes | str]:
     """For each cell of one workload its shapes, or why they cannot be had."""
-    sys.path[:0] = cells[0].workload.search_path
-    try:
-        workload = empty_workload(cells[0].workload)
-    except (Exception, SystemExit) as error:
-        cause = f"{cells[0].workload.label} cannot be built without weights: {classify(error)[1]}"
-        return [cause] * len(cells)
-    runs: dict[tuple[Any, ...], Run] = {}
-    found: list[Shapes | str] = []
-    for cell in cells:
+    choice, fake = cells[0].workload, FakeTensors()
+    sys.path[:0] = choice.search_path
+    with fake.running(), without_kernels(fake):
         try:
-            if (key := model_key(cell)) not in runs:
-                context = TrialContext(Trial(cell=cell, seed=0), Host(device="meta"), META)
-                runs[key] = empty_run(context, workload)
-            found.append(_describe(runs[key].model, cell))
-        except Exception as error:
-            found.append(str(error) if type(error) is ValueError else classify(error)[1])
+            with fake.loading_workload():
+                workload = make_workload(without_weights(choice), seed=0)
+            if any(map(nn.parameter.is_lazy, workload.model.parameters())):
+                raise InvalidError("its lazy layers need a first batch. Use `optlab estimate`")
+        except (Exception, SystemExit) as error:
+            return [f"building {choice.label} failed: {classify(error)[1]}"] * len(cells)
+        models: dict[tuple[Any, ...], nn.Module] = {}
+        found: list[Shapes | str] = []
+        for cell in cells:
+            try:
+                if (key := model_key(cell)) not in models:
+                    models[key] = _model(cell, workload)
+                found.append(_describe(models[key], cell))
+            except Exception as error:
+                found.append(str(error) if type(error) is ValueError else classify(error)[1])
     return found
 
 
+def _model(cell: Cell, workload: Workload) -> nn.Module:
+    """A copy of the model with the cell's dtype, layers and adapters."""
+    context = TrialContext(Trial(cell=cell, seed=0), Host(device="cpu"), torch.device("cpu"))
+    run = Run(context, dataclasses.replace(workload, model=copy.deepcopy(workload.model)))
+    # Every precision casts as this one does. FP8 changes matmuls, and keeps the weights.
+    Precision(run, cell.choices["precision"]).apply()
+    apply(run, *build_order(Stage.LAYERS, Stage.ADAPTER))
+    return run.model
+
+
 def _describe(model: nn.Module, cell: Cell) -> Shapes:
-    choice = cell.choices["optimizer"]
+    choice, trains = cell.choices["optimizer"], Trait.TRAINS in cell.measure.traits
     entry, options = choice.technique, {**choice.options, **choice.technique.fixed}
     assert isinstance(entry, OptimizerTechnique)
     if options.get("int8_weights"):  # its grouping quantizes the model in place
         model = copy.deepcopy(model)
-    groups = group_model(entry, model, options) if Trait.TRAINS in cell.measure.traits else []
+    states = _traced_states(model, entry, options) if trains and not entry.state_bytes else {}
+    groups = group_model(entry, model, options) if trains else []
     changes = [
         {key: value for key, value in group.items() if _is_change(value, options.get(key))}
         for group in groups
     ]
     places = {id(param): index for index, group in enumerate(groups) for param in group["params"]}
-    packed = {}
     for module in model.modules():
-        if "packed_bytes" in vars(module):
-            packed[id(module.weight)] = vars(module)["packed_bytes"]
-        elif hasattr(type(module), "_request_full_state") and id(module.weight) in places:
+        if hasattr(type(module), "_request_full_state") and id(module.weight) in places:
             changes.append(changes[places[id(module.weight)]] | {"min_8bit_size": _NEVER})
             places[id(module.weight)] = len(changes) - 1
     alike = Counter(
         (
-            tuple(param.shape),
+            tuple(param.shape) if id(param) in places else (count_parameters([param]),),
             param.element_size(),
-            packed.get(id(param)) or _bytes(param),
+            _bytes(param),
             places.get(id(param)),
             ".lora_B." in name or ".lora_embedding_A." in name,
+            states.get(name),
         )
         for name, param in model.named_parameters()
     )
     tensors = [Tensors(*kind, number) for kind, number in alike.items()]
     return Shapes(tensors, changes, sum(map(_bytes, model.buffers())))
+
+
+def _traced_states(
+    model: nn.Module, entry: OptimizerTechnique, options: dict[str, Any]
+) -> dict[str, tuple[int, int]]:
+    """The state that a step leaves for each parameter, in its own dtype and as an fp32 copy."""
+
+    def after_a_step(net: nn.Module) -> dict[str, int]:
+        optimizer = construct(entry, group_model(entry, net, options), options)
+        trained = {name: param for name, param in net.named_parameters() if param.requires_grad}
+        for param in trained.values():
+            param.grad = torch.empty_like(param)
+        optimizer.step()
+        kept = {name: optimizer.state[param] for name, param in trained.items()}
+        return {
+            name: total_bytes([x for key, x in state.items() if key != "step"], [trained[name]])
+            for name, state in kept.items()
+        }
+
+    try:
+        own, wide = after_a_step(copy.deepcopy(model)), after_a_step(copy.deepcopy(model).float())
+    except Exception:  # Its weights and gradients are still known, and the plan says what is not.
+        return {}
+    return {name: (size, wide[name]) for name, size in own.items()}
 
 
 def _is_change(value: Any, given: Any) -> bool:

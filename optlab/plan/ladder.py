@@ -1,0 +1,115 @@
+"""From a model alone to the set-ups that `optlab estimate` compares."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from optlab import catalog
+from optlab.catalog.host import Host
+from optlab.config.document import read_document
+from optlab.config.suite import Suite, built_in_suites, load_suite
+from optlab.errors import InputError
+from optlab.plan.cells import expand
+from optlab.plan.rules import conflicts_of
+from optlab.schema.trial import Cell
+
+_CONTEXT = 2048
+_TOKENS = 2**22
+_LEAN = {"checkpointing": "recompute", "cross_entropy": "chunked"}
+_COMPACT = {"optimizer": "compact-adamw", "precision": "bf16-true", **_LEAN}
+_LORA = {"precision": "bf16-true", "adapter": "lora"}
+LADDER: tuple[dict[str, str], ...] = (
+    {},
+    {"precision": "bf16-mixed"},
+    {"precision": "bf16-mixed", **_LEAN},
+    _COMPACT,
+    _COMPACT | {"update": "in-backward"},
+    _LORA,
+    _LORA | _LEAN,
+    _LORA | _LEAN | {"layers": "nf4"},
+)
+"""Each names the axes that are not at their defaults."""
+_WITHOUT_BF16 = {"bf16-mixed": "fp16-mixed", "bf16-true": "fp16-lean"}
+
+
+def cells_to_estimate(
+    source: Any, overrides: Sequence[str], host: Host, scratch: Path, backends: Any
+) -> tuple[str, list[Cell]]:
+    """A title and the cells, of a suite or a model. A model's need `scratch` for their files."""
+    workload = None if isinstance(source, Mapping) else _as_workload(os.fspath(source), scratch)
+    if workload is None:
+        suite = load_suite(source, overrides, backends)
+        return suite.name, expand(suite, host)
+    document: dict[str, Any] = {"workload": workload, "train": {"batch_size": 1}}
+    if any(each.lstrip("+ ").startswith(("matrix", "vary")) for each in overrides):
+        suite = _load(document, overrides, backends, source)
+        return os.fspath(source), expand(suite, host)
+    swaps = {} if "bfloat16" in host.native_dtypes or host.device == "cpu" else _WITHOUT_BF16
+    rungs = [
+        {axis: swaps.get(name, name) for axis, name in rung.items() if axis in catalog.AXES}
+        for rung in LADDER
+    ]
+    matrix = {axis: [catalog.default(axis).name] for rung in rungs for axis in rung}
+    for rung in rungs:
+        for axis, name in rung.items():
+            matrix[axis] += [name] * (name not in matrix[axis])
+    suite = _load(document | {"matrix": matrix}, overrides, backends, source)
+    cells = [(_changes(cell), cell) for cell in expand(suite, host) if not conflicts_of(cell)]
+    if "context" not in suite.workloads[0].options:  # it has no logits for each token to chunk
+        rungs = [{k: x for k, x in rung.items() if k != "cross_entropy"} for rung in rungs]
+    return os.fspath(source), [cell for rung in rungs for changes, cell in cells if changes == rung]
+
+
+def _changes(cell: Cell) -> dict[str, str]:
+    return {axis: choice.name for axis, choice in cell.choices.items() if not choice.is_default}
+
+
+def _load(document: dict[str, Any], overrides: Sequence[str], backends: Any, name: Any) -> Suite:
+    try:
+        return load_suite(document, overrides, backends)
+    except InputError as error:
+        raise InputError(str(error).replace("suite: workload", f"{name}", 1)) from None
+
+
+def _as_workload(name: str, scratch: Path) -> dict[str, Any] | None:
+    """None for a suite, and for what is more like a suite's name than a model's."""
+    path = Path(name).expanduser()
+    if name in catalog.techniques("workload") and not path.exists():
+        return {"name": name}
+    if path.is_file():
+        config = read_document(path).value if path.suffix.lower() == ".json" else None
+        if not isinstance(config, dict) or "workload" in config or "matrix" in config:
+            return None
+        if "model_type" not in config:
+            raise InputError(f"{name}: has neither a suite's workload nor a model's model_type")
+        folder = path.parent
+        if path.name != "config.json":
+            (folder := scratch / path.stem).mkdir()
+            shutil.copy(path, folder / "config.json")
+        return _from_hub(str(folder.absolute()), name, scratch)
+    is_suite = name in built_in_suites() and not (path / "config.json").exists()
+    if is_suite or path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return None
+    return _from_hub(name, name, scratch)
+
+
+def _from_hub(model: str, label: str, scratch: Path) -> dict[str, Any]:
+    """No tokenizer or text is needed, since every token takes the same memory."""
+    from optlab.data import hub, locate
+
+    config = locate.config_of(hub.model(model, refresh=True))
+    config = config.get("text_config") or config
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    with (tokens := scratch / "tokens.bin").open("wb") as file:
+        file.truncate(2 * _TOKENS)
+    return {
+        "name": "hf",
+        "label": label,
+        "model": model,
+        "pretrained": False,
+        "data": str(tokens),
+        "val_data": str(tokens),
+        "context": min(positions, _CONTEXT) if isinstance(positions, int) else _CONTEXT,
+    }

@@ -1,0 +1,94 @@
+"""An operator's call without its tensors, and the outputs that its meta kernel gives."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class NeedsValuesError(Exception):
+    """What the code allocates depends on the values in its tensors."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    input: int | None = None
+    """For an output that is one of the call's tensors, which of them."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of the smallest storage that holds it."""
+        last = sum(
+            (length - 1) * step for length, step in zip(self.shape, self.stride, strict=True)
+        )
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+
+class Call(NamedTuple):
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    scalar_types: tuple[type, ...]
+    """1, 1.0 and True are equal as keys, and give different dtypes."""
+
+    def arguments(
+        self, make: Callable[[Layout], Tensor], device: str
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments for `func`, with a tensor from `make` in the place of each layout."""
+
+        def restore(value: Any) -> Any:
+            if isinstance(value, Layout):
+                return make(value)
+            if isinstance(value, torch.device):
+                return torch.device(device)
+            return [restore(each) for each in value] if isinstance(value, tuple) else value
+
+        return restore(self.args), {name: restore(value) for name, value in self.kwargs}
+
+
+def call_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    named = tuple((name, _key(value)) for name, value in kwargs.items())
+    return Call(func, _key(args), named, tuple(map(type, args)))
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        strided = value.layout == torch.strided
+        return Layout(value.shape, value.stride(), value.dtype) if strided else None
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return None if isinstance(value, torch.Generator) else value
+
+
+@lru_cache(maxsize=2**14)
+def outputs_of(call: Call) -> Any:
+    """What the call returns, with a Layout in the place of each tensor."""
+    inputs: list[Tensor] = []
+
+    def make(layout: Layout) -> Tensor:
+        empty = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
+        inputs.append(empty)
+        return empty
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided:
+                raise NeedsValuesError("it uses sparse tensors")
+            same = next((i for i, each in enumerate(inputs) if each is value), None)
+            return Layout(value.shape, value.stride(), value.dtype, same)
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(describe, value))
+        return value
+
+    args, kwargs = call.arguments(make, "meta")
+    try:
+        return describe(call.func(*args, **kwargs))
+    except RuntimeError as error:
+        dynamic = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+        if isinstance(error, NotImplementedError) or dynamic.intersection(call.func.tags):
+            raise NeedsValuesError(f"what {call.func.name()} returns depends on values") from None
+        raise

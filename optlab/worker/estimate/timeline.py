@@ -1,0 +1,122 @@
+"""The allocations and frees of a trace, in order, and the peaks that they add up to."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import UntypedStorage
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """The memory behind one storage, or what a kernel holds while it runs."""
+
+    size: int
+    has_values: bool = False
+    phase: str | None = None
+    """In which it came onto the device. None while it is in host memory."""
+    role: str = "temporary"
+    call: Any = None
+    """For a kernel's own buffers, the call that takes them."""
+
+
+Event = tuple[Block, int, str]
+"""A block, +1 or -1 as it is allocated or freed, and the phase."""
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.phase = "build"
+        self.events: list[Event] = []
+        self.live: dict[Block, None] = {}
+        """In the order of allocation."""
+        self.reused: Block | None = None
+        """If it is freed before the next operator, the last one wrote its result into it."""
+        self._watched: dict[weakref.ref[UntypedStorage], Block] = {}
+
+    def attach(self, storage: UntypedStorage, has_values: bool) -> Block:
+        """Give a storage a block, which is freed with it."""
+        block = vars(storage)["block"] = Block(storage.nbytes(), has_values)
+        self._watched[weakref.ref(storage, self._storage_freed)] = block
+        return block
+
+    def allocate(self, block: Block) -> None:
+        """Count a block as device memory, unless it already is."""
+        if block.phase is None:
+            block.phase = self.phase
+            self.live[block] = None
+            self.events.append((block, 1, self.phase))
+
+    def free(self, block: Block) -> None:
+        if block in self.live:
+            del self.live[block]
+            place = len(self.events) - (block is self.reused)
+            self.events.insert(place, (block, -1, self.phase))
+
+    def move_to_host(self, block: Block) -> None:
+        """Its next use brings it back."""
+        self.free(block)
+        block.phase = None
+
+    def borrow(self, block: Block) -> None:
+        self.events += [(block, 1, self.phase), (block, -1, self.phase)]
+
+    def resize(self, storage: UntypedStorage, size: int) -> None:
+        old = vars(storage)["block"]
+        self.free(old)
+        new = vars(storage)["block"] = Block(size, old.has_values)
+        self._watched[weakref.ref(storage)] = new  # equal to the key that has the callback
+        self.allocate(new)
+
+    def cut(self) -> list[Event]:
+        """The events since the last cut."""
+        events, self.events, self.reused = self.events, [], None
+        return events
+
+    def _storage_freed(self, reference: weakref.ref[UntypedStorage]) -> None:
+        self.free(self._watched.pop(reference))
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of a trace, such as one step."""
+
+    resident: list[Block]
+    """What was allocated when it began."""
+    events: list[Event]
+
+    def levels(self, unit: int = 1) -> list[int]:
+        """The bytes in use after each event, with each block rounded up to the unit."""
+        level = total(self.resident, unit)
+        return [
+            level := level - sign * (-block.size // unit) * unit for block, sign, _ in self.events
+        ]
+
+    def peak(self, unit: int = 1, phase: str | None = None) -> "Peak":
+        """The highest level, in the whole span or in one of its phases."""
+        levels = self.levels(unit)
+        places = [i for i, event in enumerate(self.events) if phase in (None, event[2])]
+        if not places:
+            return Peak(0, "build", Counter())
+        highest = max(places, key=levels.__getitem__)
+        roles: Counter[str] = Counter()
+        for block, sign, _ in [
+            *((each, 1, "") for each in self.resident),
+            *self.events[: highest + 1],
+        ]:
+            roles[block.role] -= sign * (-block.size // unit) * unit
+        return Peak(levels[highest], self.events[highest][2], roles)
+
+
+@dataclass(frozen=True)
+class Peak:
+    size: int
+    phase: str
+    roles: Counter[str]
+    """Its bytes, by what they hold."""
+
+
+def total(blocks: Iterable[Block], unit: int = 1) -> int:
+    return -sum(-block.size // unit for block in blocks) * unit
