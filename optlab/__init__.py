@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optlab import nn, optim, testing
     from optlab.analysis import load
-    from optlab.api import run
+    from optlab.api import estimate, run
     from optlab.errors import InputError
     from optlab.injection import inject
     from optlab.workloads.workload import Workload
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Workload", "inject", "load", "nn", "optim", "run", "testing"]
+__all__ = ["InputError", "Workload", "estimate", "inject", "load", "nn", "optim", "run", "testing"]
 
 _HOMES = {
     "InputError": "optlab.errors",
     "Workload": "optlab.workloads.workload",
+    "estimate": "optlab.api",
     "inject": "optlab.injection",
     "load": "optlab.analysis",
     "run": "optlab.api",

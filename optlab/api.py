@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optlab.analysis import load
+from optlab.analysis.units import read_bytes
 from optlab.config.suite import SuiteSource
 from optlab.errors import InputError
+from optlab.launch.estimate import estimate_source
 from optlab.launch.flags import with_flags
 from optlab.launch.launcher import Listener
 from optlab.launch.options import LaunchOptions
@@ -67,6 +69,25 @@ def run(
         return pd.DataFrame()
     write_report(finished.folder, listener)
     return load(finished.folder)
+
+
+def estimate(
+    suite: SuiteSource,
+    *,
+    overrides: Iterable[str] = (),
+    memory: str | int | None = None,
+    gpu: str | None = None,
+    device: str = "cuda",
+) -> list[dict[str, Any]]:
+    """Predict each cell's peak memory and largest batch, as `optlab estimate --format json` does.
+
+    `suite` may also be a model: a name on the hub, a folder or a `config.json`. `memory` is a
+    size such as "24GB", or bytes. Bad input raises `optlab.InputError`.
+    """
+    end_import()
+    _refuse_live_code(suite, "suite")
+    limit = None if memory is None else read_bytes(str(memory), "memory")
+    return estimate_source(suite, list(overrides), device, gpu, limit)[-1]
 
 
 def _refuse_live_code(value: object, key: str) -> None:

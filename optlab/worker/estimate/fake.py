@@ -82,7 +82,7 @@ class FakeTensors(TorchDispatchMode):
         self.timeline, self.scratch, self.real, self.on_cpu = Timeline(), scratch, real, on_cpu
         self.parameters = 0
         """Of all the modules made so far."""
-        self._loading = self._loaded = False
+        self._loading = False
         self.guessed = False
         """A forward pass read a number that has no value."""
         self._space, self._made = mmap.mmap(-1, 1), 0
@@ -109,8 +109,8 @@ class FakeTensors(TorchDispatchMode):
 
     @contextmanager
     def loading_workload(self) -> Iterator[None]:
-        """The first time, data is computed however large it is."""
-        self._loading, self._loaded = not self._loaded, True
+        """Inside, data is computed however large it is."""
+        self._loading = True
         yield
         self._loading = False
 

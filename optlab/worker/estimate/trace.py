@@ -3,8 +3,9 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,25 +21,13 @@ from optlab.worker.estimate.stand_ins import fake_ranks, without_kernels
 from optlab.worker.estimate.timeline import Block, Span, total
 from optlab.worker.meters.storage import plain_tensors, weights_of
 from optlab.worker.process.recorder import TrialContext
-from optlab.worker.train.build import apply, build, start
+from optlab.worker.train import build
 from optlab.worker.train.dry_run import dry_run, forward_pass
 from optlab.worker.train.run import Run
 from optlab.worker.train.step import take_step
 
 _NEXT_PHASE = {"data": "forward", "forward": "backward", "backward": "update"}
 _SCRATCH = {"cpu": cpu.scratch, "cuda": cuda.scratch}
-
-
-@dataclass(frozen=True)
-class _Context(TrialContext):
-    fake: FakeTensors | None = None
-
-    @contextmanager
-    def watching_workload(self) -> Iterator[None]:
-        """It is first entered to make the workload, and later for dry runs."""
-        assert self.fake
-        with self.fake.loading_workload():
-            yield
 
 
 class Trace:
@@ -61,6 +50,8 @@ class Trace:
             ranks = stack.enter_context(fake_ranks(cell))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(without_kernels(fake))
+            make_workload = fake.loading_workload()(build.make_workload)
+            stack.enter_context(patch.object(build, "make_workload", make_workload))
             if host.device == "cuda":
                 assert host.capability
                 stack.enter_context(cuda.like_cuda(cell, host.capability, fake.real))
@@ -69,7 +60,7 @@ class Trace:
             device = torch.device("cpu") if host.device == "cpu" else DEVICE
             trial = Trial(cell=cell.with_train(batch_size=batch_size), seed=0)
             with self._span("build") as self.building:
-                self.run = self._build(_Context(trial, host, device, ranks=ranks, fake=fake))
+                self.run = self._build(TrialContext(trial, host, device, ranks=ranks))
                 self._assign_roles()
             self.batches = Batches(self.run.workload, cell.train)
             if self.run.trains and self.run.updater.steps_in_backward:
@@ -133,10 +124,10 @@ class Trace:
 
     def _build(self, context: TrialContext) -> Run:
         if Trait.TRAINS in self.cell.measure.traits:
-            return build(context)
-        run = start(context)
+            return build.build(context)
+        run = build.start(context)
         run.objective.function = run.workload.predict or run.workload.loss
-        apply(run, *build_order(last=Stage.FORWARD))
+        build.apply(run, *build_order(last=Stage.FORWARD))
         dry_run(run)
         del run.eager_output
         return run
