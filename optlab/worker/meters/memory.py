@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, record_function
 from optlab.worker.meters.devices import Device
 
 _MARK = "optlab::"
-_SCALAR_BYTES = 8
+_SCALAR_SIZES = (1, 2, 4, 8)
 _BATCHES_PER_LOG = 64
 
 Resident = Callable[[], int]
@@ -52,8 +52,8 @@ class MemoryMeter:
     def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
         """Count the work inside as training. Enter and leave it with the clock stopped.
 
-        A block of steps keeps each step's loss until its end. Without `scalars`, a CPU's peak
-        leaves those out, and so does not depend on how many steps there were time for.
+        A block of steps keeps each step's loss and the last random state. Without `scalars`, a
+        CPU's peak leaves out tensors of those sizes, and so does not depend on a block's length.
         """
         yield
 
@@ -85,12 +85,12 @@ class CpuMeter(MemoryMeter):
 
     @contextmanager
     def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
-        with self._logging("peak_bytes", resident(), 0 if scalars else _SCALAR_BYTES):
+        with self._logging("peak_bytes", resident(), scalars):
             yield
 
     @contextmanager
     def evaluating(self, resident: Resident, *, last: bool) -> Iterator[None]:
-        with self._logging("eval_peak_bytes", resident(), _SCALAR_BYTES):
+        with self._logging("eval_peak_bytes", resident(), scalars=False):
             yield
 
     def next_batch(self) -> None:
@@ -115,8 +115,9 @@ class CpuMeter(MemoryMeter):
             self._start(counted_as)
 
     @contextmanager
-    def _logging(self, counted_as: str, level: int, ignored_bytes: int) -> Iterator[None]:
-        self._level, self._ignored_bytes = level, ignored_bytes
+    def _logging(self, counted_as: str, level: int, scalars: bool) -> Iterator[None]:
+        self._level = level
+        self._ignored_sizes = () if scalars else {*_SCALAR_SIZES, torch.get_rng_state().nbytes}
         self._levels: list[tuple[str, int]] = []
         self._start(counted_as)
         try:
@@ -140,7 +141,7 @@ class CpuMeter(MemoryMeter):
         level = peak = self._level
         events = torch.autograd._disable_profiler().events()
         for event in sorted(events, key=methodcaller("start_ns")):
-            if abs(size := event.nbytes()) > self._ignored_bytes:
+            if (size := event.nbytes()) and abs(size) not in self._ignored_sizes:
                 level += size
                 peak = max(peak, level)
             elif not size and (name := event.name()).startswith(_MARK):

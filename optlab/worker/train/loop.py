@@ -14,6 +14,7 @@ from optlab.worker.process.outcome import StoppedError
 from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.evaluation import evaluate
 from optlab.worker.train.footprint import Footprint, checksums, movement
+from optlab.worker.train.prefetch import prefetched
 from optlab.worker.train.run import Run
 from optlab.worker.train.step import (
     MOST_SKIPS_IN_A_ROW,
@@ -23,6 +24,7 @@ from optlab.worker.train.step import (
     take_step,
 )
 from optlab.worker.train.updater import number
+from optlab.worker.train.utilization import flop_figures
 
 _BLOCK_SECONDS = 0.25
 _LONGEST_BLOCK = 500
@@ -37,6 +39,9 @@ class Progress:
     updates: int = 0
     """The steps that no overflow skipped."""
     tokens: int = 0
+    values: int = 0
+    """In the batches of the last `counted_steps` steps: an older checkpoint has no count."""
+    counted_steps: int = 0
     skips_in_a_row: int = 0
     warm_up_steps: int = 0
     """The warm-up steps so far, between the memory-profiled steps and the first timed one."""
@@ -83,6 +88,7 @@ class Training:
             self.batches = None  # which ends the loader's processes
             with suppress(RuntimeError):  # a failed device may answer nothing more
                 self.record_costs()
+        self._record_flops()
         self._check_final_loss()
         recorder.evidence.append(movement(run, before))
         for treatment in run.treatments.values():
@@ -95,7 +101,7 @@ class Training:
 
     def open_batches(self) -> Iterator[MicroBatch]:
         if self.batches is None:
-            self.batches = self.run.feed.training(self.progress.step * self.settings.accumulation)
+            self.batches = prefetched(self.run, self.progress.step)
         return self.batches
 
     def before_step(self) -> None:
@@ -124,7 +130,8 @@ class Training:
                 # A resumed trial inspects the same steps that an uninterrupted one would.
                 inspected = (first_warm_up and progress.step < steps - 1) or self._inspects_next()
                 pause = self.footprint.meter.paused if inspected else None
-                seconds = self._time_one(lambda phase: None, pause)
+                with self.footprint.watching_later(progress.updates, 1):
+                    seconds = self._time_one(lambda phase: None, pause)
                 progress.warm_up_steps += first_warm_up
             taken += 1
             progress.untimed_steps += 1
@@ -138,7 +145,7 @@ class Training:
     def _timed_steps(self, seconds_a_step: float) -> None:
         [seconds_a_step] = self.run.ranks.max([seconds_a_step])
         length = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / seconds_a_step)))
-        progress, alone = self.progress, self.run.ranks.size == 1
+        progress = self.progress
         for treatment in self.run.treatments.values():
             treatment.timing_starts()
         if progress.step < self.settings.steps:
@@ -148,14 +155,19 @@ class Training:
             limits += [each - first % each for each in (self.eval_every, self.pause_every) if each]
             if self.period > 1:
                 limits.append(self.period - self.clock.steps % self.period)
-            self.clock.start()
-            for _ in range(min(limits)):
-                self.before_step()
-                self._step(self.clock.mark, self._paused_meters if self._inspects_next() else None)
-                if self.asked_to_stop and alone:
-                    break
-            self.clock.stop(progress.step - first)
+            with self.footprint.watching_later(progress.updates, min(limits)):
+                self._timed_block(min(limits))
             self._between_blocks()
+
+    def _timed_block(self, steps: int) -> None:
+        first = self.progress.step
+        self.clock.start()
+        for _ in range(steps):
+            self.before_step()
+            self._step(self.clock.mark, self._paused_meters if self._inspects_next() else None)
+            if self.asked_to_stop and self.run.ranks.size == 1:
+                break
+        self.clock.stop(self.progress.step - first)
 
     def _inspects_next(self) -> bool:
         return (self.progress.step + 1) % self._inspect_every == 0
@@ -205,6 +217,8 @@ class Training:
         for (at, step, points), loss in zip(unread, self.run.ranks.mean(losses), strict=True):
             self.recorder.losses.append(loss)
             progress.tokens += step.tokens
+            progress.values += step.values
+            progress.counted_steps += 1
             for name, value in points.items():
                 self.recorder.point(name, at, number(value))
             skips = progress.skips_in_a_row = 0 if step.applied else progress.skips_in_a_row + 1
@@ -220,8 +234,8 @@ class Training:
         due = step % self.eval_every == 0 or step == self.settings.steps
         if not due or step in self.recorder.curves.get("val_loss", ()):
             return
-        with self.footprint.meter.paused():
-            means = evaluate(self.run, self._stop_if_asked)
+        with self.footprint.evaluating(last=step == self.settings.steps):
+            means = evaluate(self.run, self._between_validation_batches)
         loss = means.pop("loss")
         for name, value in {"loss": loss, **means}.items():
             self.recorder.point(f"val_{name}", step, value)
@@ -229,6 +243,19 @@ class Training:
             raise FloatingPointError(f"the validation loss was {loss} at step {step}")
         if step == self.settings.steps:
             self.recorder.val_loss, self.recorder.metrics = loss, means
+
+    def _between_validation_batches(self) -> None:
+        self.footprint.meter.next_batch()
+        self._stop_if_asked()
+
+    def _record_flops(self) -> None:
+        progress, recorder = self.progress, self.recorder
+        if recorder.timing is None:
+            return
+        footprint = self.footprint
+        freed = max(footprint.grad_bytes or 0, footprint.meter.peaks.activation_bytes or 0)
+        figures = flop_figures(self.run, progress.values / (progress.counted_steps or 1), freed)
+        recorder.timing = recorder.timing.model_copy(update=figures)
 
     def _check_final_loss(self) -> None:
         curve = self.recorder.curves["val_loss"]
@@ -249,6 +276,7 @@ class Training:
             untimed_steps=self.progress.untimed_steps,
             untimed_seconds=self.progress.untimed_seconds,
             shares=self.clock.shares(),
+            **self.clock.host_figures(),
         )
         if self.run.updater.loss_scale() is not None:
             recorder.figures["skipped_steps"] = self.progress.step - self.progress.updates
