@@ -1,9 +1,11 @@
 """The one order in which a trial is put together."""
 
+from contextlib import nullcontext
+
 import torch
 
 from optlab.catalog import Technique
-from optlab.catalog.axes import Stage, build_order
+from optlab.catalog.axes import AXES, Stage, build_order
 from optlab.errors import InvalidError
 from optlab.schema.trial import Choice
 from optlab.targets import load_target
@@ -13,6 +15,7 @@ from optlab.worker.train.checkpoint_weights import load_initial_weights, load_we
 from optlab.worker.train.dry_run import dry_run
 from optlab.worker.train.evaluation import warn_of_long_evaluation
 from optlab.worker.train.modes import keeping_modes, start_training
+from optlab.worker.train.placement import counting_as_build, move_after_adapters
 from optlab.worker.train.run import Run
 from optlab.workloads.workload import Workload
 
@@ -23,7 +26,7 @@ def build(context: TrialContext) -> Run:
     apply(run, *build_order(last=Stage.FORWARD))
     dry_run(run)
     apply(run, *build_order(first=Stage.COMPILE))
-    with keeping_modes(run.model):
+    with keeping_modes(run.model), counting_as_build(run):
         run.updater = run.make_updater(run)
     for treatment in run.treatments.values():
         treatment.ready()
@@ -68,8 +71,11 @@ def apply(run: Run, *axes: str) -> None:
     for axis in axes:
         choice = run.cell.choices[axis]
         run.treatments[axis] = load_target(choice.technique.target)(run, choice)
-        with keeping_modes(run.model):
+        checks = AXES[axis].stage in (Stage.FORWARD, Stage.COMPILE)  # They run passes of ours.
+        with keeping_modes(run.model), nullcontext() if checks else counting_as_build(run):
             run.treatments[axis].apply()
+            if axis == "adapter":
+                move_after_adapters(run)
         if choice.technique.target != Technique.target:  # the base treatment does nothing
             run.context.applied.add(axis)
         if axis == "adapter" and run.initial_weights is not None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from optlab.nn.casting import cast_weights, main_dtype
 from optlab.worker.meters.storage import dtype_name
 from optlab.worker.process.outcome import is_out_of_memory
+from optlab.worker.train.placement import move_after_cast
 from optlab.worker.train.run import Run, map_tensors
 
 _MOST_ATTEMPTS = 24
@@ -27,7 +28,8 @@ def cast_model(run: Run, dtype: torch.dtype) -> None:
         _note(run, f"The model was built in {dtype_name(built_in)}", dtype)
     if run.device.type == "mps":  # which has no float64
         run.model.float()
-    cast_weights(run.model, dtype).to(run.device)
+    cast_weights(run.model, dtype)
+    move_after_cast(run)
     run.weight_dtype = dtype
     named = (*run.model.named_parameters(), *run.model.named_buffers())
     run.uncast = {

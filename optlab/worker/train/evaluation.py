@@ -7,11 +7,15 @@ from collections.abc import Callable, Sized
 import torch
 from torch import Tensor
 
+from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.schema.settings import FEWEST_EVAL_SAMPLES, FORWARD_SHARE
-from optlab.worker.train.dry_run import preserving_state
+from optlab.worker.process.outcome import is_out_of_memory
+from optlab.worker.train.dry_run import preserving_state, release_failed_pass
 from optlab.worker.train.dtypes import choose_casts
 from optlab.worker.train.run import Run
+
+_SMALLER_BATCHES = "Evaluation ran out of memory, and went on in smaller batches."
 
 
 def warn_of_long_evaluation(run: Run, seen: int = 0) -> None:
@@ -35,8 +39,23 @@ def evaluate(run: Run, between_batches: Callable[[], None] = lambda: None) -> di
 
     It does not affect training. Every rank evaluates the whole set, so sharded models stay in step.
     """
+    while True:
+        try:
+            return _means(run, between_batches)
+        except Exception as error:
+            # A compiled or chunked loss may need less memory than this eager pass. A rank that
+            # gathers its weights cannot start again alone.
+            alone = not run.has(Trait.SHARDS_WEIGHTS)
+            if not (is_out_of_memory(error) and alone and run.feed.halve_validation_batches()):
+                raise
+        release_failed_pass(run)
+        if _SMALLER_BATCHES not in run.recorder.notes:
+            run.recorder.notes.append(_SMALLER_BATCHES)
+
+
+def _means(run: Run, between_batches: Callable[[], None]) -> dict[str, float]:
     workload, train = run.workload, run.cell.train
-    wide = torch.float32 if run.device.type == "mps" else torch.float64
+    wide = torch.float64 if run.device.type in ("cpu", "cuda") else torch.float32  # MPS has none
     sums: defaultdict[str, Tensor] = defaultdict(
         lambda: torch.zeros((), dtype=wide, device=run.device)
     )

@@ -32,6 +32,7 @@ class Feed:
     def __init__(self, workload: Workload, train: Train, seed: int, ranks: Ranks) -> None:
         self._workload, self._train, self._seed, self._ranks = workload, train, seed, ranks
         self._alone = train.model_copy(update={"workers": 0})
+        self._evaluating = train
         self._streamed = isinstance(workload.train, IterableDataset)
         self._head: list[MicroBatch] = []
         self._replay: IO[bytes] | None = None
@@ -70,8 +71,20 @@ class Feed:
     def validation(self) -> Iterator[MicroBatch]:
         """The same batches every time. Those of a stream are replayed from a temporary file."""
         if not isinstance(self._workload.val, IterableDataset):
-            return validation_batches(self._workload, self._train)
+            return validation_batches(self._workload, self._evaluating)
         return self._replayed(self._replay) if self._replay else self._recorded()
+
+    def halve_validation_batches(self) -> bool:
+        """False if it cannot: the suite sets their size, they hold one sample, or they stream."""
+        size = self._evaluating.eval_batch_size or self._train.batch_size
+        if (
+            self._train.eval_batch_size
+            or size == 1
+            or isinstance(self._workload.val, IterableDataset)
+        ):
+            return False
+        self._evaluating = self._train.model_copy(update={"eval_batch_size": size // 2})
+        return True
 
     def _keeping_head(self) -> Iterator[MicroBatch]:
         for batch in self._rest:

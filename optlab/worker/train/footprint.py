@@ -19,6 +19,7 @@ from optlab.worker.meters.reachable import reachable_tensors
 from optlab.worker.meters.storage import (
     bytes_by_dtype,
     has_storage,
+    in_pieces,
     paged_bytes,
     plain_tensors,
     sharing_storage,
@@ -134,7 +135,7 @@ class Footprint:
 
     def metered(self, outside_bytes: int) -> dict[str, Any]:
         """The meter's fields of Memory, given the cell's bytes that the allocator does not see."""
-        found = asdict(self.meter.peaks)
+        found = asdict(self.meter.peaks) | self._run.build_peaks
         for key in ("peak_bytes", "eval_peak_bytes"):
             found[key] = found[key] and found[key] + outside_bytes
         if (found["context_bytes"] or 0) > _LARGEST_CONTEXT_BYTES + outside_bytes:
@@ -151,7 +152,9 @@ def checksums(run: Run) -> list[int]:
 
 
 def checksum(tensor: Tensor) -> int:
-    return int(tensor.detach().view(_INTEGERS[tensor.element_size()]).sum(dtype=torch.int64))
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    # A sum first widens all that it is given to 64 bits.
+    return int(sum(piece.sum(dtype=torch.int64) for piece in in_pieces(bits)))
 
 
 def movement(run: Run, before: list[int]) -> Evidence:

@@ -25,7 +25,9 @@ from optlab.worker.train.build import apply, start
 from optlab.worker.train.dry_run import dry_run, first_batch, forward_pass, preserving_state
 from optlab.worker.train.dtypes import cast_model
 from optlab.worker.train.footprint import Footprint, count_parameters
+from optlab.worker.train.placement import move_model
 from optlab.worker.train.run import Run
+from optlab.worker.train.tf32 import allow_tf32
 from optlab.worker.train.utilization import flop_figures
 
 _WATCHED_CALLS = 2
@@ -38,7 +40,6 @@ def measure_inference(context: TrialContext) -> None:
     reference = _reference_output(run)
     apply(run, *build_order(last=Stage.FORWARD))
     dry_run(run)
-    run.eager_output = run.eager_output.cpu()
     apply(run, *build_order(Stage.COMPILE, Stage.COMPILE))
     _time_calls(run)
 
@@ -54,13 +55,13 @@ def measure_inference(context: TrialContext) -> None:
 
 def _reference_output(run: Run) -> Tensor:
     """The untouched model's output on the first batch, in eager IEEE fp32."""
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
+    allow_tf32(False)
 
     def output_on(device: torch.device) -> object:
         run.device = device
         try:
             cast_model(run, torch.float32)
+            move_model(run)
             with preserving_state(run), run.eagerly():
                 return forward_pass(run, first_batch(run))
         finally:
@@ -72,6 +73,8 @@ def _reference_output(run: Run) -> Tensor:
         if run.device.type == "cpu" or not is_out_of_memory(error):
             raise
         output = output_on(torch.device("cpu"))  # the cell's own precision may still fit
+    if run.device.type != "cpu":  # The cell is built from the host, as in training.
+        run.model.cpu()
     name = "predict" if run.workload.predict else "loss"
     if not isinstance(output, Tensor):
         raise InvalidError(f"Workload.{name} must return a tensor, not {type(output).__name__}")

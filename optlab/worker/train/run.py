@@ -72,6 +72,11 @@ class Run:
         self.uncast: dict[str, Tensor] = {}
         """The model's tensors of other dtypes, until a dry run has shown that they can stay so."""
         self.autocast_dtype: torch.dtype | None = None
+        self.waiting_weights: set[int] = set()
+        """The ids of the parameters that are still in host memory."""
+        self.build_peaks: dict[str, int] = {}
+        self.eager_samples = self.cell.train.batch_size
+        """How many samples of the first batch our eager passes take: fewer if all did not fit."""
         self.make_updater: Callable[[Run], Updater] = StandardUpdater
         self.treatments: dict[str, Treatment] = {}
 

@@ -6,8 +6,10 @@ Synthetic gradients would mislead: d grows, bases converge and scales overflow o
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import zip_longest
+
+import torch
 
 from optlab.worker.meters.clock import timing_of
 from optlab.worker.meters.devices import Device
@@ -25,19 +27,21 @@ _LONGEST_ADDED_PERIOD = 1000
 
 
 def measure_optimizer_step(context: TrialContext) -> None:
-    StepAlone(build(context)).finish()
+    bandwidth = None
+    with suppress(torch.OutOfMemoryError):  # Measured first, while the device is still empty.
+        bandwidth = copy_bytes_per_second(context.device)
+    StepAlone(build(context), bandwidth).finish()
 
 
 class StepAlone:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, bandwidth: float | None) -> None:
         self.run, self.recorder, train = run, run.recorder, run.cell.train
-        self.bandwidth = copy_bytes_per_second(run.device)
+        self.bandwidth = bandwidth
         self.device = Device(run.device)
-        self.device.empty_cache()
         self.steps = self._whole_periods(train.steps)
-        length = train.untimed_steps + self.steps
+        self.length = train.untimed_steps + self.steps
         self.scheduler = Scheduler(
-            run.updater.optimizer, train.model_copy(update={"steps": length})
+            run.updater.optimizer, train.model_copy(update={"steps": self.length})
         )
         self.batches = run.feed.training()
         self.footprint = Footprint(run)
@@ -51,15 +55,11 @@ class StepAlone:
         untimed = [self._update() for _ in range(train.untimed_steps)]
         for treatment in run.treatments.values():
             treatment.timing_starts()
-        timed = [self._update() for _ in range(self.steps // 2)]
-        state = self._state_checksums()
-        timed.append(self._update())
-        written_bytes = self._changed_bytes(state)
-        timed += [self._update() for _ in range(self.steps - len(timed))]
+        timed = [self._update() for _ in range(self.steps)]
 
         recorder.timing = timing_of(timed, untimed, samples=0)  # the step alone handles none
         recorder.memory = self.footprint.memory()
-        self._record_figures(written_bytes, sum(timed) / len(timed))
+        self._record_figures(self._written_state_bytes(), sum(timed) / len(timed))
         recorder.evidence.append(movement(run, before))
         for treatment in run.treatments.values():
             recorder.evidence += treatment.evidence()
@@ -83,7 +83,7 @@ class StepAlone:
         watch = self.updates < WATCHED_UPDATES or self.footprint.may_differ(self.updates, 1)
         for _ in range(MOST_SKIPS_IN_A_ROW):
             if run.updater.scheduled:
-                self.scheduler.prepare(self.updates)
+                self.scheduler.prepare(min(self.updates, self.length - 1))
             for treatment in run.treatments.values():
                 treatment.before_step(self.attempts)
             self.attempts += 1
@@ -94,7 +94,7 @@ class StepAlone:
                 raise FloatingPointError(f"the loss was {loss} at step {self.attempts}")
             self.updates += 1
             if self.updates % math.ceil(self.steps / 20) == 0:
-                share = self.updates / (run.cell.train.untimed_steps + self.steps)
+                share = min(1, self.updates / self.length)
                 run.context.progress(int(share * run.cell.train.steps), loss)
             return seconds
         raise FloatingPointError(
@@ -125,7 +125,7 @@ class StepAlone:
                 # The CPU's allocator reports a release only if it saw the allocation.
                 stack.enter_context(CpuMeter().watching(lambda: 0))
             step = take_step(run, self.batches, mark)
-        return step.applied, float(step.loss), readings[-1] - readings[0]
+        return bool(step.applied), float(step.loss), readings[-1] - readings[0]
 
     @contextmanager
     def _watching_update(self) -> Iterator[None]:
@@ -141,8 +141,13 @@ class StepAlone:
         with self.footprint.meter.paused():
             return list(map(checksum, plain_tensors(self.run.updater.state_tensors())))
 
-    def _changed_bytes(self, before: list[int]) -> int:
-        """Some state is only read, such as GaLore's bases and Prodigy's starting point."""
+    def _written_state_bytes(self) -> int:
+        """Some state is only read, such as GaLore's bases and Prodigy's starting point.
+
+        It takes one more update after the timed ones: a checksum pulls paged state to the host.
+        """
+        before = self._state_checksums()
+        self._update()
         tensors = plain_tensors(self.run.updater.state_tensors())
         sums = zip_longest(tensors, self._state_checksums(), before)
         return total_bytes(each for each, new, old in sums if new != old)
@@ -158,15 +163,16 @@ class StepAlone:
         state = memory.state_bytes or 0
         read = (memory.grad_bytes or 0) + total_bytes(read_weights) + state
         moved = read + total_bytes(trained) + min(written_state, state)
-        share = moved / seconds / self.bandwidth
-        self.recorder.figures |= {
-            "bytes_per_parameter": state / (memory.trainable_parameters or 1),
-            "moved_bytes": moved,
-            "copy_bytes_per_second": self.bandwidth,
-            "bandwidth_share": share,
-        }
+        figures = self.recorder.figures
+        figures["bytes_per_parameter"] = state / (memory.trainable_parameters or 1)
+        figures["moved_bytes"] = moved
         if updater.loss_scale() is not None:
-            self.recorder.figures["skipped_steps"] = self.attempts - self.updates
+            figures["skipped_steps"] = self.attempts - self.updates
+        if self.bandwidth is None:
+            self.recorder.notes.append("The device has too little memory to time a large copy.")
+            return
+        share = moved / seconds / self.bandwidth
+        figures |= {"copy_bytes_per_second": self.bandwidth, "bandwidth_share": share}
         if share > 1:
             self.recorder.notes.append(
                 "It moves bytes faster than a large copy does, as when its tensors fit in a cache."

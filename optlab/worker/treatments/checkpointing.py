@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from optlab.nn import checkpoint_blocks
 from optlab.nn.fp8 import is_te_module
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import plain_tensors, weights_of
-from optlab.worker.train.dry_run import first_batch, forward_pass, preserving_state
+from optlab.worker.train.dry_run import forward_pass, without_backward
 from optlab.worker.treatments.base import Context, Treatment
 from optlab.worker.treatments.swaps import LayerWatch, refusals
 
@@ -21,12 +21,15 @@ from optlab.worker.treatments.swaps import LayerWatch, refusals
 class Recompute(Treatment):
     def apply(self) -> None:
         run = self.run
-        with preserving_state(run), run.eagerly(), self._counting(keep=False) as self.plain:
-            forward_pass(run, first_batch(run))
+        without_backward(run, self._count_plain)
         with refusals(self):
             if run.workload.blocks and "blocks" not in self.options:
                 self.options["blocks"] = self._workload_patterns()
             run.recorder.details["checkpointing"] = checkpoint_blocks(run.model, **self.options)
+
+    def _count_plain(self, batch: Any) -> None:
+        with self._counting(keep=False) as self.plain:
+            forward_pass(self.run, batch)
 
     def _workload_patterns(self) -> list[str]:
         names = {module: name for name, module in self.run.model.named_modules() if name}
@@ -71,7 +74,9 @@ class Recompute(Treatment):
         sizes: dict[StorageWeakRef, int] = {}
 
         def pack(tensor: Tensor) -> Tensor | None:
-            for part in plain_tensors(tensor):
+            # A block that was fetched for this pass has its weights in new storages.
+            is_weight = any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base))
+            for part in () if is_weight else plain_tensors(tensor):
                 if part.layout == torch.strided and (key := _storage(part)) not in weights:
                     sizes[key] = part.untyped_storage().nbytes()
             return tensor.detach() if keep else None

@@ -1,8 +1,10 @@
 """DeepSpeed's engine in place of our updaters, and the proof of its ZeRO stage."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -60,9 +62,25 @@ class DeepSpeed(Distributed):
                 "Use train.schedule."
             )
         config = run.recorder.details["deepspeed"] = engine_config(run, self.options, lr)
+        if run.waiting_weights:
+            self._partition_from_host(config)
         self.updater = EngineUpdater(run, optimizer, config)
         run.forward = self.updater.engine
         return self.updater
+
+    def _partition_from_host(self, config: dict[str, Any]) -> None:
+        """One tensor at a time. The engine would first move the whole model to the device."""
+        import deepspeed
+
+        run, offload = self.run, config["zero_optimization"].get("offload_param", {})
+        deepspeed.zero.Init(
+            module=run.objective,
+            config_dict_or_path=copy.deepcopy(config),
+            dtype=run.weight_dtype,
+            remote_device=offload.get("device"),
+            pin_memory=offload.get("pin_memory", False),
+        )
+        run.waiting_weights = set()
 
     def buffer_bytes(self) -> int:
         return self.updater.buffer_bytes()

@@ -11,6 +11,7 @@ from optlab.nn import Replacement, convert_fp8
 from optlab.nn.fp8 import is_te_module
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
+from optlab.worker.train.placement import move_model
 from optlab.worker.train.run import Run
 from optlab.worker.treatments.base import Context
 from optlab.worker.treatments.precision import Precision
@@ -64,6 +65,10 @@ class FP8(Precision):
     def apply(self) -> None:
         super().apply()
         run = self.run
+        if self.options["backend"] == "te":  # whose layers are made where the weights are
+            move_model(run)
+        else:
+            self.options.setdefault("emulate", run.device.type != "cuda")
         layers = swapped(self, self._convert)
         self.work, self._first = _MatmulCounter(layers, run), layers[0]
         if self.options["backend"] == "ao":
@@ -80,6 +85,7 @@ class FP8(Precision):
             raise UnavailableError(str(error)) from error
 
     def watch_dry_run(self) -> Context:
+        self.work = _MatmulCounter(self.work.layers, self.run)  # The dry run may start again.
         return self.work.watching()
 
     def forward_context(self) -> Context:

@@ -167,6 +167,17 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     return aten.scaled_dot_product_attention.default.decompose(*arguments, **more)
 
 
+def _can_share_data(first, second):
+    """`param.data = moved` works between the CPU and a GPU, and keeps tied weights tied."""
+    plain = all(
+        each.layout == torch.strided
+        and not each.is_meta
+        and not torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python)
+        for each in (first, second)
+    )
+    return plain or aten._has_compatible_shallow_copy_type.default.decompose(first, second)
+
+
 def register():
     """Returns the libraries, which must be kept."""
     library, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -187,6 +198,8 @@ def register():
         if _has_kernel(full_name, "AutocastCPU") and name not in _PROMOTED:
             library.impl(name, partial(_autocast, full_name), "AutocastPrivateUse1")
     library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
     return library, everything, quantized
 
 
