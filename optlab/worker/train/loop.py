@@ -68,6 +68,7 @@ class Training:
         self._curve_every = math.ceil(steps / _CURVE_POINTS)
         self._inspect_every = max(10, steps // 50)
         self._unread: list[tuple[int, StepOutput, dict[str, Tensor | float]]] = []
+        self._unread_updates: int | Tensor = 0
 
     def finish(self) -> None:
         run, recorder = self.run, self.recorder
@@ -180,13 +181,13 @@ class Training:
     def _step(self, mark: Callable[[str], None], inspect: Pause | None) -> None:
         progress = self.progress
         if self.run.updater.scheduled:
-            self.scheduler.prepare(progress.updates)
+            self.scheduler.prepare(progress.updates + self._unread_updates)
         treatments = self.run.treatments.values()
         for treatment in treatments:
             treatment.before_step(progress.step)
         step = take_step(self.run, self.open_batches(), mark, inspect)
         progress.step += 1
-        progress.updates += step.applied
+        self._unread_updates = self._unread_updates + step.applied
         points: dict[str, Tensor | float] = {}
         if progress.step % self._curve_every == 0 or inspect:
             if step.grad_norm is not None:
@@ -213,6 +214,8 @@ class Training:
         unread, self._unread, progress = self._unread, [], self.progress
         if not unread:
             return
+        progress.updates += int(self._unread_updates)
+        self._unread_updates = 0
         losses = torch.stack([step.loss.float().reshape(()) for _, step, _ in unread]).tolist()
         for (at, step, points), loss in zip(unread, self.run.ranks.mean(losses), strict=True):
             self.recorder.losses.append(loss)

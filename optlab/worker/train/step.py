@@ -23,7 +23,7 @@ class StepOutput:
     """A step's outputs. Tensors stay on the device, to avoid a synchronisation."""
 
     loss: Tensor
-    applied: bool
+    applied: bool | Tensor
     tokens: int
     values: int
     """In the tensors of its batches."""
@@ -74,9 +74,9 @@ def take_step(
     run.updating = True
     applied = updater.step()
     mark("optimizer")
-    if inspect and applied:
+    if inspect and applied is not False:
         with inspect():
-            for treatment in run.treatments.values():
+            for treatment in run.treatments.values() if applied else ():
                 treatment.after_inspected_update()
     return StepOutput(
         loss=sum(losses[1:], losses[0]),

@@ -45,7 +45,9 @@ def take_values(run: Run, output: Tensor) -> Values:
     if run.trains:
         gradients = [param.grad for param in run.model.parameters() if param.grad is not None]
         norms = [
-            float(torch.linalg.vector_norm(part if part.is_complex() else part.float()))
+            float(
+                torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
+            )
             for part in plain_tensors(
                 [g.coalesce().values() if g.is_sparse else g for g in gradients]
             )

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,15 @@ from optlab.errors import InvalidError, UnavailableError
 from optlab.schema.result import Evidence
 from optlab.targets import load_target
 from optlab.worker.meters.clock import seconds_of
-from optlab.worker.train.dry_run import first_batch, preserving_state
-from optlab.worker.treatments.agreement import EagerPass, Values, take_values, whole_pass
+from optlab.worker.process.outcome import is_out_of_memory
+from optlab.worker.train.dry_run import (
+    first_batch,
+    on_what_fits,
+    preserving_state,
+    release_failed_pass,
+)
+from optlab.worker.train.placement import borrowing_device
+from optlab.worker.treatments.agreement import Agreement, EagerPass, Values, take_values, whole_pass
 from optlab.worker.treatments.base import Context, Treatment
 
 _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
@@ -55,23 +63,66 @@ class Compiled(Treatment):
                 raise
             cause = str(error).partition(", known options")[0]
             raise InvalidError(f"{self.choice.label}: {cause}") from error
-        with preserving_state(run):
-            batch = first_batch(run)
-            eager = EagerPass(run, batch)
-            seconds, values = self.build(batch)
-            self.agreements = eager.compare(values)
-            self.graphs, self.breaks = _graphs(), sum(counters["graph_break"].values())
-            if self.graphs:
-                if self.options["cold"]:
-                    run.recorder.figures["compile_cold_seconds"] = seconds
-                _clear_memory_caches()
-                run.recorder.figures["compile_warm_seconds"] = self.build(batch)[0]
+        self.agreements: list[Agreement] = []
+        self.graphs, self.breaks, self._checked = 0, 0, False
+        try:
+            with borrowing_device(run, run.model):
+                self._check_and_time()
+                self._checked = True
+        except Exception as error:
+            if not (run.waiting_weights and is_out_of_memory(error)):
+                raise
+        if not self._checked:
+            release_failed_pass(run)
+            torch._dynamo.reset()
+            counters.clear()
+            run.recorder.notes.append(
+                "The model only fits once it is sharded or quantized, so its compiled pass was not "
+                "compared with an eager one, and its compile times were not taken."
+            )
         if self.captures:
             # A replay allocates nothing, so the steps that measure memory must record anew.
             torch._dynamo.reset()
         self._graphs_expected = _graphs() + self.graphs * self.captures
         self._graphs_when_timed: int | None = None
         self._late_before = 0
+
+    def _check_and_time(self) -> None:
+        run, eager = self.run, self._eager_pass()
+        with preserving_state(run):
+            batch = first_batch(run)
+            seconds, values = self.build(batch)
+            self._count_graphs()
+            if eager and run.eager_samples < run.cell.train.batch_size:
+                torch._dynamo.reset()  # or a second size would make the batch's dimension dynamic
+                values = self.build(first_batch(run, run.eager_samples))[1]
+            if eager:
+                self.agreements = eager.compare(values)
+            if self.graphs:
+                if self.options["cold"]:
+                    run.recorder.figures["compile_cold_seconds"] = seconds
+                _clear_memory_caches()
+                run.recorder.figures["compile_warm_seconds"] = self.build(batch)[0]
+
+    def _eager_pass(self) -> EagerPass | None:
+        run, eager = self.run, None
+        try:
+            eager = on_what_fits(run, partial(EagerPass, run))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if eager is None:
+            release_failed_pass(run)
+            run.recorder.notes.append("No eager pass fits, so it was not compared with one.")
+        elif run.eager_samples < run.cell.train.batch_size:
+            run.recorder.notes.append(
+                f"An eager pass does not fit, so the two were compared on {run.eager_samples} of "
+                f"the batch's {run.cell.train.batch_size} samples."
+            )
+        return eager
+
+    def _count_graphs(self) -> None:
+        self.graphs, self.breaks = _graphs(), sum(counters["graph_break"].values())
 
     def arguments(self) -> dict[str, Any]:
         """The arguments of torch.compile."""
@@ -127,7 +178,9 @@ class Compiled(Treatment):
 
     def timing_starts(self) -> None:
         self._graphs_when_timed = _graphs()
-        if self._graphs_when_timed > self._graphs_expected:
+        if not self._checked:
+            self._count_graphs()
+        elif self._graphs_when_timed > self._graphs_expected:
             self.run.recorder.notes.append(
                 "It compiled again in the untimed steps, which its compile times leave out."
             )

@@ -88,7 +88,7 @@ class DDP(Distributed):
         run = self.run
         trainable = {name: p for name, p in run.model.named_parameters() if p.requires_grad}
         with preserving_state(run), run.eagerly():
-            batch = first_batch(run)
+            batch = first_batch(run, run.eager_samples)
             for _ in range(2):
                 with run.entering("forward_context"):
                     loss = self.wrapper(batch)
@@ -130,6 +130,7 @@ class FSDP2(Distributed):
             for module in units:
                 fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
             fully_shard(run.objective, mesh=mesh)
+            run.waiting_weights = set()  # It moved each block to the device as it sharded it.
         except (ValueError, NotImplementedError) as error:
             raise InvalidError(f"{self.choice.label}: {error}") from error
         run.recorder.details["fsdp2"] = [
