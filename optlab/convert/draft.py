@@ -73,10 +73,7 @@ class Draft:
             self.attempt("parallel", {"name": "ddp", "ranks": ranks}, config, key)
 
     def choose_optimizer(self, name: str | None, config: Config, key: str) -> bool:
-        """Returns False if optlab has no counterpart.
-
-        AdamW is then used, and the key is reported.
-        """
+        """Returns False if optlab has no counterpart, and then reports that AdamW is used."""
         if name is not None:
             self.choose("optimizer", name)
             if ":" not in name or not self.conflicts({"optimizer": self.axes["optimizer"]}):

@@ -91,10 +91,7 @@ def _find_tokenizer(located: dict[str, Any], digests: dict[str, str], folder: Pa
 
 
 def _check_text(located: Options, sources: list[Source]) -> corpus.Corpus | None:
-    """Load the corpus.
-
-    If tokenizing would import torch, only validate the files and return None.
-    """
+    """Load the corpus, or only validate its files if tokenizing would import torch."""
     if not _readable(sources):
         return None
     given, _ = corpus.split_options(located)

@@ -32,10 +32,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def edits(cell: Cell) -> list[str]:
-    """A phrase for each file edited since planning.
-
-    Hub models are pinned to a commit and skipped.
-    """
+    """A phrase for each local file edited since planning. Hub models are pinned."""
     changes = []
     for choice in (cell.workload, *cell.choices.values()):
         try:

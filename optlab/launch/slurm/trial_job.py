@@ -1,4 +1,4 @@
-"""What runs on a compute node: one trial, which stores its own result."""
+"""The Slurm job of one trial, which runs it and stores its result."""
 
 import os
 import signal

@@ -8,7 +8,7 @@ from optlab.worker.meters.clock import seconds_of
 from optlab.worker.meters.devices import keeping_random_state
 
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**27, 2**29
-"""Of each buffer: the two together outgrow most caches."""
+"""The size of each buffer. The two together exceed most caches."""
 _COPIES = 5
 _CPU_SIDE, _ACCELERATOR_SIDE = 512, 4096
 _ROUNDS, _ROUND_SECONDS, _MOST_PRODUCTS = 3, 0.005, 20

@@ -147,7 +147,7 @@ class Footprint:
 
 
 def checksums(run: Run) -> list[int]:
-    """For each trainable tensor, a number that changes when its bits do."""
+    """A checksum of each trainable tensor's bits."""
     return [sum(map(checksum, plain_tensors(param))) for param in run.updater.trained_tensors()]
 
 

@@ -101,7 +101,7 @@ class LiveGradients:
 
 
 class InBackwardUpdater(_WrapperUpdater):
-    """The backward pass does the work. `inner` goes around each parameter's own optimizer."""
+    """Updates during the backward pass. `inner` wraps each parameter's own optimizer."""
 
     steps_in_backward = True
 
