@@ -91,6 +91,8 @@ class Sample:
     """The validation curves and a thinned train_loss; on request, every curve in full."""
     evidence: tuple[tuple[str, str, str, bool], ...] = ()
     notes: tuple[str, ...] = ()
+    checkpointed: tuple[str, ...] = ()
+    """The modules whose activations it recomputed."""
 
 
 def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sample:
@@ -134,4 +136,5 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         curves=curves,
         evidence=tuple((e.technique, e.claim, e.observed, e.holds) for e in result.evidence),
         notes=tuple(result.notes),
+        checkpointed=tuple(result.details.get("checkpointing", ())),
     )

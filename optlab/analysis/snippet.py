@@ -3,31 +3,34 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optlab import catalog
 from optlab.catalog import Technique
 from optlab.catalog import recipe as recipes
+from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.compilers import asks_for_cuda_graphs
 from optlab.catalog.recipe import MODEL, Code, Recipe, Writer, call
 from optlab.catalog.traits import Trait
 from optlab.errors import InputError
 from optlab.schema.trial import Cell, Choice
 
-_BUILD_ORDER = ("precision", "layers", "adapter", "checkpointing", "compile", "update", "parallel")
 _DOCSTRING = '''\
 """Hand it a new model, and `loss_fn(model, batch)`, which returns the batch's mean loss.
 
-Batches belong on the device, with their floating tensors in `dtype`.
+Batches belong on the device, with the model's floating inputs in `dtype`.
 """
 '''
 
 
-def snippet(cell: Cell) -> str:
-    """A class `Trainer`. A technique that has no recipe is named at the top, as left to do."""
+def snippet(cell: Cell, blocks: Sequence[str] = ()) -> str:
+    """A class `Trainer`. A technique that has no recipe is named at the top, as left to do.
+
+    `blocks` names the modules that the cell's trials checkpointed.
+    """
     try:
-        recipe, left_out = _recipe(cell)
+        recipe, left_out = _recipe(cell, blocks)
     except InputError as error:
         return _comment(f"There is no code for {cell.label!r}: {str(error)!r}") + "\n"
     train = cell.train
@@ -76,7 +79,7 @@ def _options(cell: Cell, axis: str) -> dict[str, Any]:
     return technique.with_defaults(options)
 
 
-def _recipe(cell: Cell) -> tuple[Recipe, list[str]]:
+def _recipe(cell: Cell, blocks: Sequence[str]) -> tuple[Recipe, list[str]]:
     options = {axis: _options(cell, axis) for axis in catalog.AXES}
     traits = {axis: cell.choices[axis].technique.traits_with(options[axis]) for axis in options}
     recipe = Recipe(
@@ -85,21 +88,49 @@ def _recipe(cell: Cell) -> tuple[Recipe, list[str]]:
         trains=cell.measure.name != "inference",
         accumulation=cell.train.accumulation,
         warmup_steps=cell.train.schedule.warmup_steps(cell.train.steps),
+        # The user's model stands in for a reference workload's, and has other names.
+        blocks=tuple(map(str, blocks)) if cell.workload.target else (),
         optimizer_options=dict(options["optimizer"]),
     )
-    left_out = []
-    for axis in (*_BUILD_ORDER, "optimizer"):
+    left_out = [
+        _left_out(choice, choice.options)
+        for axis, choice in cell.choices.items()
+        if axis not in catalog.AXES
+    ]
+    before_swaps, after_swaps = _initial_weights(cell)
+    recipe.setup += before_swaps
+    for axis in build_order():
         choice = cell.choices[axis]
         recipe.name, own = choice.name, options[axis] | dict(choice.technique.fixed)
         if axis == "compile" and choice.target:
             own["backend"] = Code(_import(choice.target))
         if write := _writer(choice.technique, traits[axis]):
             write(recipe, own)
-        elif axis != "optimizer" and choice.name != catalog.default(axis).name:
-            left_out.append(_comment(f"NOT INCLUDED, so add it: {axis} {choice.name!r}, {own!r}."))
+        elif axis != "optimizer" and not choice.is_default:
+            left_out.append(_left_out(choice, own))
+        if axis == build_order(last=Stage.ADAPTER)[-1]:
+            recipe.setup += after_swaps
     if "warmup_steps" in cell.choices["optimizer"].technique.options and _averages(recipe):
         recipe.optimizer_options.setdefault("warmup_steps", recipe.warmup_steps)
     return recipe, left_out
+
+
+def _left_out(choice: Choice, options: dict[str, Any]) -> str:
+    axis = repr(choice.axis)[1:-1]
+    return _comment(f"NOT INCLUDED, so add it: {axis} {choice.name!r}, {options!r}.")
+
+
+def _initial_weights(cell: Cell) -> tuple[list[str], list[str]]:
+    """The lines for `train.init_from`: those before the layer swaps and adapters, and after."""
+    if cell.train.init_from is None:
+        return [], []
+    read = "weights = " + call("optlab.nn.read_weights", cell.train.init_from)
+    strict = {} if cell.train.init_strict else {"strict": False}
+    load = call("optlab.nn.load_weights", MODEL, Code("weights"), options=strict)
+    if all(cell.choices[axis].is_default for axis in build_order(Stage.LAYERS, Stage.ADAPTER)):
+        return [read, load], []
+    later = "later = weights.needs_swaps(model)"
+    return [read, later, _block("if not later:", [load])], [_block("if later:", [load])]
 
 
 def _writer(technique: Technique, traits: frozenset[Trait]) -> Writer | None:
@@ -118,7 +149,7 @@ def _averages(recipe: Recipe) -> bool:
 
 
 def _may_average(cell: Cell) -> bool:
-    """Users' own optimizers declare no traits, so the code has to look for train and eval."""
+    """Users' own optimizers declare no traits, so the code has to ask the optimizer."""
     return cell.choices["optimizer"].technique.open_options
 
 
@@ -141,32 +172,38 @@ def _import(target: str) -> str:
 
 
 def _optimizer(choice: Choice, recipe: Recipe) -> Iterator[str]:
-    if choice.target:
-        yield f"own = {_import(choice.target)}"
-        groups = call("optlab.optim.param_groups", "adamw", MODEL) + "  # no decay on biases, norms"
-        make = call("own", Code("groups"), options=recipe.optimizer_options)
-    elif not recipe.wrappers:
-        options = recipe.optimizer_options
-        yield "self.optimizer = " + call("optlab.optim.create", choice.name, MODEL, options=options)
+    arguments, options = (choice.target or choice.name, MODEL), recipe.optimizer_options
+    if not recipe.wrappers:
+        yield "self.optimizer = " + call("optlab.optim.create", *arguments, options=options)
         return
-    else:
-        yield "options = " + call("dict", options=recipe.optimizer_options)
-        groups = f"optlab.optim.param_groups({choice.name!r}, model, **options)"
-        make = f"optlab.optim.create({choice.name!r}, groups, **options)"
-    yield f"groups = {groups}"
-    for depth, wrap in enumerate(recipe.wrappers):
-        maker = "make" if depth == 0 else f"make_{depth}"
-        yield "\n" + _block(f"def {maker}(groups):", [f"return {make}"]) + "\n"
-        make = wrap(Code("groups"), Code(maker))
-    yield f"self.optimizer = {make}"
+    yield "make = " + call("optlab.optim.Builder", *arguments, options=options)
+    yield "groups = make.param_groups()"
+    *inner, outermost = recipe.wrappers
+    maker = "make"
+    for depth, wrap in enumerate(inner, 1):
+        made, maker = wrap(Code("groups"), Code(maker)), f"make_{depth}"
+        yield "\n" + _block(f"def {maker}(groups):", [f"return {made}"]) + "\n"
+    yield f"self.optimizer = {outermost(Code('groups'), Code(maker))}"
 
 
 def _init(cell: Cell, recipe: Recipe) -> Iterator[str]:
     seeded = isinstance(recipe.optimizer_options.get("seed"), Code)
-    yield f"def __init__(self, model, loss_fn, device={cell.device!r}{', seed=0' * seeded}):"
+    counts = recipe.trains and recipe.accumulation > 1
+    more = ", seed=0" * seeded + ", count=lambda batch: 1" * counts
+    yield f"def __init__(self, model, loss_fn, device={cell.device!r}{more}):"
+    if counts:
+        yield '"""`count` is Workload.count: how many items the loss of a batch is the mean of."""'
+        yield "self.count = count"
     yield "self.device = device = torch.device(device)"
+    if not recipe.trains:
+        yield "model.eval()"
+    elif cell.workload.target:
+        line = "optlab.nn.start_training(model)  # Layers in eval mode stay so."
+        yield _block("if model.training:", [line])
+    else:
+        yield "model.train()"
     yield from recipe.setup
-    yield f"self.model, self.loss_fn = model.{'train' if recipe.trains else 'eval'}(), loss_fn"
+    yield "self.model, self.loss_fn = model, loss_fn"
     if not recipe.trains:
         return
     yield from _optimizer(cell.choices["optimizer"], recipe)
@@ -175,9 +212,7 @@ def _init(cell: Cell, recipe: Recipe) -> Iterator[str]:
     if recipe.before_step:
         yield "self.steps = 0"
     if _may_average(cell):
-        inner = "self.optimizer" + ".inner_optimizers()[0]" * len(recipe.wrappers)
-        yield f'self.averages = all(hasattr({inner}, x) for x in ("train", "eval"))'
-        yield _block("if self.averages:", ["self.optimizer.train()"])
+        yield "self.averages = optlab.optim.is_schedule_free(self.optimizer)"
     if not _averages(recipe):
         schedule = cell.train.schedule
         shape = {"warmup": recipe.warmup_steps, "min_ratio": schedule.min_ratio}
@@ -206,13 +241,13 @@ def _step(cell: Cell, recipe: Recipe) -> Iterator[str]:
         yield from (*recipe.before_step, *mark, "loss = self.loss(batch)", backward)
     else:
         yield "def step(self, *batches):"
-        yield '"""One update, from ACCUMULATION batches of one size. Returns the training loss."""'
-        yield from (*recipe.before_step, "total = 0")
+        yield '"""One update, from ACCUMULATION batches. Returns the training loss."""'
+        yield from (*recipe.before_step, "total, items = 0, sum(map(self.count, batches))")
         if replays:
             zeros = "param.grad = torch.zeros_like(param) if param.requires_grad else None"
             yield "# A gradient in the CUDA graph's own memory would not survive the next replay."
             yield _block("for param in self.model.parameters():", [zeros])
-        lines = [*mark, "loss = self.loss(batch).float() / len(batches)", backward]
+        lines = [*mark, "loss = self.loss(batch).float() * (self.count(batch) / items)", backward]
         yield _block("for batch in batches:", [*lines, "total = total + loss.detach()"])
     if clip and recipe.wrapper_steps:
         yield f"self.optimizer.clip_grad_norm({clip!r})"
@@ -247,5 +282,5 @@ def _evaluating(cell: Cell, recipe: Recipe) -> Iterator[str]:
     yield "@contextlib.contextmanager\ndef evaluating(self):"
     if switch("eval"):
         yield '"""Evaluate and save in here, at the averaged weights. BatchNorm needs a refresh."""'
-    yield from ("self.model.eval()", *switch("eval"), _block("with torch.no_grad():", ["yield"]))
-    yield from (*switch("train"), *["self.model.train()"] * recipe.trains)
+    modes = "with optlab.nn.keeping_modes(self.model), torch.no_grad():"
+    yield from (*switch("eval"), _block(modes, ["self.model.eval()", "yield"]), *switch("train"))

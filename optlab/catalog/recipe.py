@@ -5,6 +5,7 @@ its traits and options. The lines use torch, `optlab.optim` and `optlab.nn` alon
 `model`, `loss_fn`, `device` and `seed`.
 """
 
+import glob
 import keyword
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Recipe:
     trains: bool
     accumulation: int
     warmup_steps: int
+    blocks: tuple[str, ...] = ()
+    """The modules that the trial checkpointed, where the user's workload may have named them."""
     name: str = ""
     """The technique whose turn it is."""
     setup: list[str] = field(default_factory=list)
@@ -76,11 +79,10 @@ Writer = Callable[[Recipe, dict[str, Any]], None]
 def precision(recipe: Recipe, options: dict[str, Any], tf32: bool = False) -> None:
     """Takes `weights` and `autocast` out of the options."""
     recipe.dtype, recipe.autocast = options.pop("weights", "float32"), options.pop("autocast", None)
-    cast = {"float32": "float", "bfloat16": "bfloat16", "float16": "half"}[recipe.dtype]
     recipe.setup += [
         call("torch.set_float32_matmul_precision", "high" if tf32 else "highest"),
         f"torch.backends.cudnn.allow_tf32 = {tf32}",
-        f"model.{cast}().to(device)",
+        f"optlab.nn.cast_weights(model, torch.{recipe.dtype}).to(device)",
     ]
     if recipe.autocast:
         recipe.contexts.append(f"torch.autocast(self.device.type, torch.{recipe.autocast})")
@@ -112,9 +114,9 @@ def _selected(recipe: Recipe, options: dict[str, Any], spared: Any = ()) -> dict
     exclude = [*options.pop("exclude", ()), *spared]
     if options.pop("head", False) or "include" in options:
         return options | ({"exclude": exclude} if exclude else {})
-    recipe.setup.append("head = optlab.nn.find_head(model)")
+    recipe.setup.append('heads = [f"^{name}" for name in optlab.nn.find_heads(model)]')
     own = f"{exclude!r} + " if exclude else ""
-    return options | {"exclude": Code(own + '([f"^{head}"] if head else [])')}
+    return options | {"exclude": Code(own + "heads")}
 
 
 def fp8(recipe: Recipe, options: dict[str, Any]) -> None:
@@ -160,6 +162,9 @@ def lora(recipe: Recipe, options: dict[str, Any]) -> None:
 
 
 def checkpointing(recipe: Recipe, options: dict[str, Any]) -> None:
+    if recipe.blocks and "blocks" not in options:
+        options.pop("every", None)  # It has thinned them out already.
+        options["blocks"] = [f"^{glob.escape(name)}" for name in recipe.blocks]
     recipe.setup.append(call("optlab.nn.checkpoint_blocks", MODEL, options=options))
 
 

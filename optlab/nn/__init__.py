@@ -9,10 +9,12 @@ from optlab.nn.checkpointing import checkpoint_blocks
 from optlab.nn.fp8 import convert_fp8, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
 from optlab.nn.lora import add_lora, lora_state_dict
+from optlab.nn.modes import keeping_modes, start_training
 from optlab.nn.qat import QATLinear, fake_quantize, set_qat_step
 from optlab.nn.replace import convert_embedding, convert_linear, replace_embedding, replace_linear
 from optlab.nn.roles import find_blocks, find_head, find_heads, find_roles
 from optlab.nn.surgery import Replacement
+from optlab.nn.weights import load_weights, read_weights
 
 __all__ = [
     "BitLinear",
@@ -31,9 +33,13 @@ __all__ = [
     "find_heads",
     "find_roles",
     "fp8_autocast",
+    "keeping_modes",
+    "load_weights",
     "lora_state_dict",
     "prepare_kbit",
+    "read_weights",
     "replace_embedding",
     "replace_linear",
     "set_qat_step",
+    "start_training",
 ]

@@ -22,7 +22,11 @@ _KEYS = ("val_loss", "step_seconds", "peak_bytes", "lr")
 
 
 def code_for(advice: Recommendation) -> str | None:
-    return snippet(advice.winner.cell) if advice.winner and advice.winner.cell else None
+    winner = advice.winner
+    if not (winner and winner.cell):
+        return None
+    blocks = next((sample.checkpointed for sample in winner.samples if sample.checkpointed), ())
+    return snippet(winner.cell, blocks)
 
 
 def advice_as_data(advice: Recommendation) -> dict[str, Any]:

@@ -9,9 +9,13 @@ from support.trials import host
 from optlab import catalog
 from optlab.analysis.recommend import recommend
 from optlab.analysis.snippet import snippet
+from optlab.catalog.traits import Trait
 from optlab.config.suite import load_suite
+from optlab.nn import add_lora
 from optlab.plan.cells import expand
+from optlab.plan.rules import judge
 from optlab.report.advice import code_for
+from optlab.schema.settings import BUDGETS, NOT_DECIDING, Train
 from optlab.schema.trial import Choice, Trial
 from optlab.worker.process.outcome import run_trial
 from optlab.worker.process.recorder import TrialContext
@@ -21,8 +25,8 @@ CPU = torch.device("cpu")
 SEED = 3
 WSD = {"name": "wsd", "warmup": 2, "decay": 0.5, "min_ratio": 0.1}
 OWN = {"lr": 0.05, "note": '\'); raise SystemExit(\'\n"""'}
-WINNERS = {
-    "plain": {},
+GROUPS = {"embeddings": {"lr_scale": 10}, "blocks.0.*": {"lr_scale": 0.5}}
+COMBINATIONS = {
     "bf16-clipped": {"precision": "bf16-mixed", "train": {"clip": 0.5, "schedule": WSD}},
     "fp16-skips": {
         "precision": {"name": "fp16-mixed", "init_scale": 2.0**20},
@@ -30,33 +34,42 @@ WINNERS = {
     },
     "bf16-true": {"precision": "bf16-true", "optimizer": "compact-adamw"},
     "schedule-free": {"optimizer": "schedulefree-adamw", "train": {"schedule": {"warmup": 3}}},
-    "prodigy": {"optimizer": "prodigy"},
-    "muon": {"optimizer": "muon"},
-    "galore": {"optimizer": {"name": "galore-adamw", "rank": 4, "update_proj_gap": 3}},
-    "q-galore": {"optimizer": {"name": "q-galore", "rank": 4, "update_proj_gap": 3}},
+    "galore-master": {
+        "optimizer": {"name": "galore-adamw", "update_proj_gap": 3, "target_modules": ["up"]},
+        "precision": "bf16-master",
+    },
     "master": {"precision": "bf16-master", "optimizer": "schedulefree-adamw"},
     "master-skips": {
         "precision": {"name": "fp16-master", "init_scale": 2.0**20},
         "train": {"clip": 0.5},
     },
-    "lean": {"precision": "fp16-lean"},
     "in-backward": {"update": "in-backward", "precision": "bf16-master"},
     "lora": {"adapter": {"name": "lora", "cast_frozen": True}, "precision": "bf16-mixed"},
     "qlora": {"adapter": "lora", "layers": "nf4", "checkpointing": "recompute"},
     "qat": {"layers": {"name": "qat-int8", "bits": 4, "start_step": 4}},
     "bitnet": {"layers": {"name": "bitnet", "exclude": ["up"]}},
     "embedding": {"layers": "bnb-embedding", "optimizer": "adamw-8bit"},
-    "fp8": {"precision": "fp8-ao"},
     "compiled": {"compile": "aot-eager"},
     "own-module": {"optimizer": {"target": "support.snippet_model:Descent", **OWN}},
     "own-file": {"optimizer": {"target": f"{snippet_model.__file__}:Descent", **OWN}},
     "own-schedule-free": {"optimizer": {"target": "schedulefree:AdamWScheduleFree", "lr": 0.01}},
+    "groups": {"optimizer": {"name": "muon", "param_groups": GROUPS}},
+    "own-groups-wrapped": {
+        "optimizer": {"target": "support.snippet_model:ByName", "param_groups": GROUPS},
+        "update": "in-backward",
+        "precision": "bf16-master",
+    },
+    "as-written": {
+        "workload": "make_unusual",
+        "checkpointing": {"name": "recompute", "every": 2},
+        "train": {"accumulation": 2},
+    },
 }
 
 
-def cell_of(train=None, **axes):
+def cell_of(train=None, workload="make", **axes):
     suite = {
-        "workload": {"target": "support.snippet_model:make"},
+        "workload": {"target": f"support.snippet_model:{workload}"},
         "train": {"steps": 10, "batch_size": 16, "eval_batch_size": 64, "eval_every": 0}
         | (train or {}),
         "matrix": {axis: [value] for axis, value in axes.items()},
@@ -64,13 +77,14 @@ def cell_of(train=None, **axes):
     return expand(load_suite(suite), host())[0]
 
 
-def train_by_hand(code):
+def train_by_hand(code, make="make"):
     names = {}
     exec(code, names)
     torch.manual_seed(SEED)
-    workload = snippet_model.make()
+    workload = getattr(snippet_model, make)()
     seed = {"seed": SEED} if "seed=0" in code else {}
-    trainer = names["Trainer"](workload.model, snippet_model.loss, **seed)
+    count = {"count": workload.count} if workload.count else {}
+    trainer = names["Trainer"](workload.model, workload.loss, **seed, **count)
     order = sample_order(64, SEED)
 
     def batch():
@@ -84,22 +98,93 @@ def train_by_hand(code):
         return losses, trainer.loss(workload.val[:]).item()
 
 
-@pytest.mark.parametrize("kind", WINNERS)
-def test_the_winners_code_gives_the_winners_loss(kind, tmp_path):
-    cell = cell_of(**WINNERS[kind])
-    for choice in cell.choices.values():
-        for need in choice.needs:
-            if reason := need.unmet_reason(host()):
-                pytest.skip(reason)
-    measured = run_trial(TrialContext(Trial(cell=cell, seed=SEED), host(), CPU, scratch=tmp_path))
-    assert measured.status == "ok", measured.reason
+def assert_the_code_gives_the_trials_losses(cell, folder):
+    if (verdict := judge(cell, host())).status == "unavailable":
+        pytest.skip(verdict.reason)
+    measured = run_trial(TrialContext(Trial(cell=cell, seed=SEED), host(), CPU, scratch=folder))
+    assert measured.status in ("ok", "inactive"), measured.reason
+    code = snippet(cell)  # Ten steps are too few for some to show their effect, and to win.
+    if measured.status == "ok":
+        [group] = results.read(results.write(folder / "out", [measured])).groups
+        code = code_for(recommend(group))
+    losses, val_loss = train_by_hand(code, cell.workload.target.rpartition(":")[2])
+    assert losses == pytest.approx(measured.losses, abs=1e-6)
+    assert val_loss == pytest.approx(measured.val_loss, abs=1e-6)
+    return measured, code
+
+
+def techniques():
+    """Every technique that has code. Those of the parallel axis are named as left out."""
+    for axis in (axis for axis in catalog.AXES if axis != "parallel"):
+        yield from ((axis, entry) for entry in catalog.techniques(axis).values())
+
+
+def runnable_cell(axis, value):
+    """The technique by itself, or beside the first that it needs, as nf4 needs an adapter."""
+    partners = ({other: entry.name} for other, entry in techniques() if other != axis)
+    for partner in ({}, *partners):
+        cell = cell_of(**partner, **{axis: value})
+        if judge(cell, host()).status != "invalid":
+            return cell
+    pytest.skip("it does not train")
+
+
+def catalog_case(axis, entry, **options):
+    slow = options or {Trait.COMPILED, Trait.COMPILES_ITSELF} & set(entry.traits)
+    marks, name = [pytest.mark.slow] * bool(slow), "-".join([axis, entry.name, *options])
+    return pytest.param(axis, {"name": entry.name, **options}, marks=marks, id=name)
+
+
+def switched_options():
+    """Each switch and each choice of every technique, away from its default."""
+    for axis, entry in techniques():
+        for name, option in entry.options.items():
+            others = [x for x in option.choices if x != option.default]
+            if axis != "optimizer" and (others or option.kind == "bool"):
+                yield catalog_case(axis, entry, **{name: (others or [not option.default])[0]})
+
+
+@pytest.mark.parametrize(
+    ("axis", "value"), [*(catalog_case(*each) for each in techniques()), *switched_options()]
+)
+def test_the_code_of_every_technique_gives_its_trials_losses(axis, value, tmp_path):
+    assert_the_code_gives_the_trials_losses(runnable_cell(axis, value), tmp_path)
+
+
+@pytest.mark.parametrize("kind", COMBINATIONS)
+def test_the_code_of_a_combination_gives_its_trials_losses(kind, tmp_path):
+    cell = cell_of(**COMBINATIONS[kind])
+    measured, code = assert_the_code_gives_the_trials_losses(cell, tmp_path)
     if kind.endswith("skips"):
         assert measured.figures["skipped_steps"] > 0
-    [group] = results.read(results.write(tmp_path / "out", [measured])).groups
-    advice = recommend(group)
-    losses, val_loss = train_by_hand(code_for(advice))
-    assert losses == pytest.approx(measured.losses, abs=1e-6)
-    assert val_loss == pytest.approx(advice.winner.row["val_loss"], abs=1e-6)
+    if kind == "as-written":
+        assert "blocks=('^first',)" in code
+
+
+@pytest.mark.parametrize("source", ["whole", "part", "plain-for-lora", "lora"])
+def test_the_code_starts_from_init_from(source, tmp_path):
+    torch.manual_seed(SEED + 1)
+    model, axes = snippet_model.Model(), {"adapter": "lora"} if "lora" in source else {}
+    if source == "lora":
+        add_lora(model)
+    weights = {key: x for key, x in model.state_dict().items() if source != "part" or "up" in key}
+    if source == "lora":
+        weights = {"optlab_checkpoint": 1, "layers": "plain", "adapter": "lora", "model": weights}
+    torch.save(weights, path := tmp_path / "it's.pt")
+    train = {"init_from": str(path), "init_strict": source != "part"}
+    assert_the_code_gives_the_trials_losses(cell_of(train, **axes), tmp_path)
+
+
+def test_every_training_setting_shows_in_the_code_or_leaves_the_weights_alone():
+    measuring = {"eval_every", "eval_samples", "eval_batch_size", "untimed_steps", "workers"}
+    resolved = {*BUDGETS[1:], "count_compile", "init_digest"}
+    others = {"steps": 7, "batch_size": 3, "accumulation": 2, "clip": 1.0, "init_strict": False}
+    others |= {"init_from": "other.pt", "schedule": Train(schedule="linear").schedule}
+    unaccounted = Train.model_fields.keys() - {*NOT_DECIDING, *measuring, *resolved, "threads"}
+    assert unaccounted <= others.keys()
+    cell = cell_of().with_train(init_from="some.pt")
+    for key, value in others.items():
+        assert snippet(cell.with_train(**{key: value})) != snippet(cell), key
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

@@ -38,6 +38,35 @@ def make():
     return optlab.Workload(model=Model(), loss=loss, train=data, val=data)
 
 
+class Unusual(nn.Module):
+    """It has no repeated blocks, and a dropout that is switched off."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(64, 64), nn.Linear(64, 64)
+        self.first, self.dropout = Block(), nn.Dropout().eval()
+        self.second = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+
+    def forward(self, tokens):
+        return self.head(self.dropout(self.second(self.first(self.embedding(tokens)))))
+
+
+def make_unusual():
+    model, data = Unusual(), make().train
+    blocks = [model.first, model.second]
+    return optlab.Workload(model, loss, data, data, blocks=blocks, count=lambda x: int(x[0].sum()))
+
+
+class ByName(torch.optim.SGD):
+    """It needs the names and the model."""
+
+    def __init__(self, params, model, lr=0.05):
+        names = dict(model.named_parameters())
+        for group in params:
+            group["momentum"] = 0.5 * all(names[name].ndim > 1 for name in group["param_names"])
+        super().__init__(params, lr)
+
+
 class Descent(torch.optim.SGD):
     def __init__(self, params, lr, note=""):
         super().__init__(params, lr, momentum=0.5)

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +9,10 @@ from typing import Any
 
 import torch
 
-from optlab.errors import UnavailableError
 from optlab.files import replacing
+from optlab.nn.weights import FORMAT, FORMAT_KEY, DamagedCheckpointError, load_file
 from optlab.worker.process.ranks import Ranks
 
-FORMAT = 1
-FORMAT_KEY = "optlab_checkpoint"
 CheckpointState = dict[str, Any]
 _REQUIRED_KEYS = {
     "model": (),
@@ -30,34 +27,6 @@ _REQUIRED_KEYS = {
     "memory": ("grad_bytes", "peak_bytes", "reserved_bytes", "activation_bytes"),
 }
 """The keys that resuming needs, each with its required inner keys."""
-
-
-class DamagedCheckpointError(Exception):
-    pass
-
-
-def load_file(path: Path) -> Any:
-    """Load a torch.save file on the CPU, with `weights_only=True` and its checksums verified."""
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                # torch writes checksums unless told not to, but never reads them.
-                summed = any(member.CRC for member in archive.infolist())
-                if summed and archive.testzip():
-                    raise zipfile.BadZipFile("a checksum does not match")
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # a corrupt pickle can raise anything
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-        raise DamagedCheckpointError(cause) from error
-    version = state.get(FORMAT_KEY) if isinstance(state, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise UnavailableError(
-            f"{path} is in checkpoint format {version}, and this release reads up to {FORMAT}. "
-            "Upgrade optlab."
-        )
-    return state
 
 
 def _require_keys(state: CheckpointState) -> None:

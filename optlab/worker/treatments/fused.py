@@ -53,16 +53,21 @@ class FusedTreatment(OptimizerTreatment):
 
     def _bits_evidence(self) -> Evidence:
         """Both widths are stored as uint8, so only the byte count tells them apart."""
-        bits, values, stored, padding = self.options["state_bits"], 0, 0, 0
+        widths = self.values_of("state_bits")
+        values, stored, due, padding = 0, 0, 0, 0
         for optimizer in self.optimizers:
-            for param, state in optimizer.state.items():
-                if (codes := state.get("momentum_codes")) is not None:
+            for group in optimizer.param_groups:
+                for param in group["params"]:
+                    if (codes := optimizer.state.get(param, {}).get("momentum_codes")) is None:
+                        continue
                     # A shard's codes are as long as the largest shard's, so count over all ranks.
                     values += param.numel()
                     stored += 8 * codes.nbytes
+                    due += param.numel() * (group["state_bits"] if len(widths) > 1 else widths[0])
                     padding += 8 if local(codes) is codes else _shard_padding(param, codes)
         observed = f"{stored / values:.2f} bits" if values else "no codes"
-        holds = values > 0 and 0 <= stored - bits * values <= padding
+        holds = values > 0 and 0 <= stored - due <= padding
+        bits = " or ".join(map(str, widths))
         return self.saw(f"{bits} bits for each value of a moment", observed, holds)
 
 

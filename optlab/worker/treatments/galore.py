@@ -46,8 +46,7 @@ class _Matrix:
 class GaLoreTreatment(OptimizerTreatment):
     def apply(self) -> None:
         super().apply()
-        gap = self.options["update_proj_gap"]
-        self.period = max(rule.get("update_proj_gap", gap) for rule in [{}, *self.rules.values()])
+        self.period = max(self.values_of("update_proj_gap"))
         parallel = self.run.cell.choices["parallel"]
         if self.options.get("int8_weights") and parallel.name != "single":
             raise InvalidError(
@@ -90,9 +89,7 @@ class GaLoreTreatment(OptimizerTreatment):
         return found
 
     def _asked(self, key: str) -> str:
-        """An option's value, and those that groups give it."""
-        values = [each[key] for each in (self.options, *self.rules.values()) if key in each]
-        return " or ".join(map(str, dict.fromkeys(values)))
+        return " or ".join(map(str, self.values_of(key)))
 
     def _projection(self, projected: list[_Matrix], chosen: int) -> Evidence:
         self.run.recorder.figures["projected_tensors"] = len(projected)

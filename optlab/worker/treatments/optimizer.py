@@ -47,6 +47,11 @@ class OptimizerTreatment(Treatment):
         except ValueError as error:
             raise InvalidError(f"{self.choice.label}: {error}") from error
 
+    def values_of(self, key: str) -> list[Any]:
+        """An option's value, and then the others that groups give it."""
+        given = (self.options, *self.rules.values())
+        return list(dict.fromkeys(each[key] for each in given if key in each))
+
     def make_groups(self) -> list[ParamGroup]:
         names = not self.run.has(Trait.FLATTENS)  # A flat vector has no name.
         with self._refusals():
