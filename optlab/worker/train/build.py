@@ -7,6 +7,7 @@ import torch
 from optlab.catalog import Technique
 from optlab.catalog.axes import AXES, Stage, build_order
 from optlab.errors import InvalidError
+from optlab.nn.modes import keeping_modes, start_training
 from optlab.schema.trial import Choice
 from optlab.targets import load_target
 from optlab.worker.process.outcome import seed_everything
@@ -14,7 +15,6 @@ from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.checkpoint_weights import load_initial_weights, load_weights
 from optlab.worker.train.dry_run import dry_run
 from optlab.worker.train.evaluation import warn_of_long_evaluation
-from optlab.worker.train.modes import keeping_modes, start_training
 from optlab.worker.train.placement import counting_as_build, move_after_adapters
 from optlab.worker.train.run import Run
 from optlab.workloads.workload import Workload

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from optlab.errors import InvalidError
+from optlab.nn.modes import keeping_modes
 from optlab.worker.meters.devices import Device, keeping_random_state
 from optlab.worker.meters.flops import FlopCount, count_values
 from optlab.worker.meters.matmuls import MatmulWatch
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.train.dtypes import choose_casts
-from optlab.worker.train.modes import keeping_modes
 from optlab.worker.train.placement import fetching_blocks, move_model
 from optlab.worker.train.run import Run, map_tensors
 
