@@ -7,6 +7,7 @@ from optlab.catalog import (
     adapter,
     checkpointing,
     compilers,
+    cross_entropy,
     layers,
     optimizers,
     parallel,
@@ -22,6 +23,7 @@ class Stage(IntEnum):
     CAST = auto()
     LAYERS = auto()
     ADAPTER = auto()
+    LOSS = auto()
     FORWARD = auto()
     """The last stage that changes the model. The eager dry run follows it."""
     COMPILE = auto()
@@ -76,6 +78,14 @@ _ROWS = (
     ),
     Axis("update", update.ENTRIES, Stage.UPDATE, changes_arithmetic=False),
     Axis("parallel", parallel.ENTRIES, Stage.DISTRIBUTE),
+    Axis(
+        "cross_entropy",
+        cross_entropy.ENTRIES,
+        Stage.LOSS,
+        changes_arithmetic=False,
+        changes_tensors=False,
+        can_be_off=False,
+    ),
 )
 
 AXES = {axis.name: axis for axis in _ROWS}

@@ -22,6 +22,7 @@ ENTRIES = (
             "checkpointing": "neither times the passes nor counts their activations",
             "update": "times a step that follows the whole backward pass",
             "parallel": "times one process",
+            "cross_entropy": "times no loss",
         },
     ),
     Technique(
@@ -32,6 +33,7 @@ ENTRIES = (
         unused_axes={
             "optimizer": "builds no optimizer",
             "update": "makes no update",
+            "cross_entropy": "computes no loss",
             "parallel": "times one process",
         },
     ),

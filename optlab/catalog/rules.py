@@ -232,6 +232,13 @@ RULES: tuple[Conflict | Requirement, ...] = (
         "{a} steps through torch's GradScaler, and DeepSpeed takes the step. Use fp16-master.",
         within=Trait.ENGINE,
     ),
+    Requirement(
+        Trait.SHARDS_WEIGHTS,
+        Trait.DTENSORS,
+        "{a} at stage 3 gathers the output layer's weight only while that layer runs, and chunked "
+        "cross-entropy uses it later. Use stage 2, or fsdp2.",
+        within=Trait.READS_HEAD_WEIGHT,
+    ),
     Conflict(
         Trait.INFERENCE_ONLY,
         Trait.TRAINS,

@@ -55,6 +55,8 @@ class Trait(StrEnum):
     FREEZES_EMBEDDINGS = auto()
     CASTS_FROZEN = auto()
     RECOMPUTES = auto()
+    READS_HEAD_WEIGHT = auto()
+    """Uses the output layer's weight in the loss, after that layer has returned."""
     RELEASES_GRADIENTS = auto()
     FLATTENS = auto()
     """The optimizer sees flat vectors in place of the model's tensors."""

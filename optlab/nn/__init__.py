@@ -6,6 +6,8 @@ bitsandbytes, peft, torchao and Transformer Engine are imported by the call that
 from optlab.nn.bitlinear import BitLinear
 from optlab.nn.casting import cast_weights
 from optlab.nn.checkpointing import checkpoint_blocks
+from optlab.nn.cross_entropy import chunked_cross_entropy
+from optlab.nn.deferred_logits import chunk_loss
 from optlab.nn.fp8 import convert_fp8, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
 from optlab.nn.lora import add_lora, lora_state_dict
@@ -24,6 +26,8 @@ __all__ = [
     "cast_trainable",
     "cast_weights",
     "checkpoint_blocks",
+    "chunk_loss",
+    "chunked_cross_entropy",
     "convert_embedding",
     "convert_fp8",
     "convert_linear",

@@ -1,5 +1,6 @@
 """The output layer and its cross-entropy in one, computed for a few tokens at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -50,9 +51,9 @@ def chunked_cross_entropy(
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
     if any(value is not None and value <= 0 for value in (chunk_size, softcap)):
         raise ValueError("chunk_size and softcap must be positive, or None")
-    dtype, device = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    if dtype != torch.float64:
+        dtype = autocast_dtype(hidden) or dtype
     needs = [
         torch.is_grad_enabled() and each is not None and each.requires_grad
         for each in (hidden, weight, bias)
@@ -65,6 +66,19 @@ def chunked_cross_entropy(
     count = (targets != ignore_index).sum()
     # With no target at all, torch's loss is NaN and its gradients are zero.
     return torch.where(count > 0, total / count.clamp(min=1), torch.nan)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would compute in on the tensor's device, if it is on."""
+    device = tensor.device.type
+    enabled = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None
+
+
+def autocast_to(dtype: torch.dtype | None, tensor: Tensor) -> AbstractContextManager[Any]:
+    if dtype == autocast_dtype(tensor):
+        return nullcontext()
+    return torch.autocast(tensor.device.type, dtype, enabled=dtype is not None)
 
 
 class _Summed(torch.autograd.Function):
@@ -124,7 +138,7 @@ def _loss_and_gradients(
     # Masking a token's row of the small operand spares a pass over its logits.
     row_factors = counted.to(wide) * scale
     minus_one = total.new_full((), -1).expand(classes.shape)
-    with torch._C._DisableAutocast():
+    with autocast_to(None, hidden):
         for start in range(0, tokens, size):
             rows = slice(start, start + size)
             inputs = hidden.detach()[rows].to(dtype)
@@ -154,7 +168,7 @@ def _loss_and_gradients(
 
 def _add_product(total: Tensor, errors: Tensor, inputs: Tensor, factor: float) -> None:
     if errors.dtype == total.dtype:
-        total.addmm_(errors, inputs, alpha=factor)
+        torch.addmm(total, errors, inputs, alpha=factor, out=total)
     elif errors.dtype == torch.bfloat16:
         total.add_(errors @ inputs, alpha=factor)
     else:

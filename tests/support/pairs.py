@@ -26,8 +26,11 @@ _OPTIONS = {
     "inductor": {"cold": False},
     "aot-eager": {"cold": False},
 }
-_IN_THE_GRAPH = ("precision", "layers", "adapter", "checkpointing")
-_FREE_GRAPHS = ("", "fp32 plain none none")  # so that most optimizers meet inductor on the quickest
+_IN_THE_GRAPH = ("precision", "layers", "adapter", "checkpointing", "cross_entropy")
+_FREE_GRAPHS = (
+    "",
+    "fp32 plain none none full",
+)  # so that most optimizers meet inductor on the quickest
 
 
 def counting_model():

@@ -62,6 +62,8 @@ class FlopCount(TorchDispatchMode):
         before, given = self._before.pop(), tree_leaves(inputs)[:1]
         if not (given and isinstance(given[0], Tensor)) or given[0].is_nested:
             return
+        if not isinstance(tree_leaves(output)[0], Tensor):  # a chunked loss multiplies them later
+            return
         self.flops, rows = before, given[0].shape[:-1].numel()
         if isinstance(layer, nn.RNNBase):
             for weight in layer.parameters():
