@@ -159,6 +159,22 @@ def best_of(points: Sequence[Point]) -> Point | None:
     return min(finite, key=lambda point: point.loss or 0.0, default=None)
 
 
+def vertex(points: Sequence[Point], name: str) -> float:
+    """The minimum of a parabola in log scale, through the best value and its two neighbours.
+
+    It is the best value itself where that lies at an edge, or beside one that failed.
+    """
+    losses = _profile(points, name)
+    values = sorted(losses)
+    best = min(values, key=losses.__getitem__)
+    around = values[max(values.index(best) - 1, 0) : values.index(best) + 2]
+    if len(around) < 3 or not all(math.isfinite(losses[value]) for value in around):
+        return best
+    (a, rise_a), _, (b, rise_b) = ((math.log(x / best), losses[x] - losses[best]) for x in around)
+    bend = b * rise_a - a * rise_b
+    return _rounded(best * math.exp((b * b * rise_a - a * a * rise_b) / bend / 2)) if bend else best
+
+
 def _tried(points: Sequence[Point], name: str) -> list[Any]:
     return [point.options[name] for point in points]
 
