@@ -19,6 +19,9 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     """A folder's name and cells. A later run's cell supersedes one with the same slot or id."""
     folder = ResultFolder(path)
     runs = folder.runs_by_path(warn)
+    # A search's answer is about its own finalists, so it is shown alone.
+    searched = any(run.search for run in list(runs.values())[:1])
+    runs = dict(list(runs.items())[:1]) if searched else runs
     entries: dict[str, Entry] = {}
     slots: set[tuple[str, ...]] = set()
     superseded: dict[str, Cell] = {}
@@ -40,7 +43,7 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     hosts: dict[str, Host] = {}
     for result in folder.results(warn):
         cell, purpose = result.trial.cell, result.trial.purpose
-        if result.trial.is_preliminary:
+        if result.trial.is_preliminary or (searched and cell.id not in entries):
             continue
         entry = entries.get(cell.id) or orphans.get(cell.id)
         if entry is None:

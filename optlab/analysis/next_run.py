@@ -43,8 +43,8 @@ def next_command(
     for entry in sorted(cells, key=lambda entry: entry.run.started_at if entry.run else 0):
         if entry.run and entry.cell and (record := entry.run_path):
             more = [f"seeds=[{','.join(map(str, seeds))}]"] * (set(seeds) != set(entry.run.seeds))
-            out = f"{Path(entry.source).resolve()}-again" if repeat else _as_argument(entry.source)
-            words = [_as_argument(record), *overrides, *more, "--out", out]
+            out = f"{Path(entry.source).resolve()}-again" if repeat else as_argument(entry.source)
+            words = [as_argument(record), *overrides, *more, "--out", out]
             commands[record] = shlex.join(["optlab", "run", *words, "--device", entry.cell.device])
     return " && ".join(commands.values())
 
@@ -83,5 +83,5 @@ def _seeds(cells: list[Entry], wanted: int) -> list[int]:
     return sorted([*known, *itertools.islice(fresh, max(0, wanted - len(known)))])
 
 
-def _as_argument(path: Path | str) -> str:
+def as_argument(path: Path | str) -> str:
     return f"./{path}" if str(path).startswith(("-", "~")) else str(path)

@@ -13,9 +13,11 @@ from optlab.analysis.group import Group
 from optlab.analysis.next_run import next_command
 from optlab.analysis.objectives import OBJECTIVES, Metric, Ranking, read_metric
 from optlab.analysis.rows import TARGET_KEYS, figure_key, on_seeds, shared_seeds
+from optlab.analysis.searched import adopt
 from optlab.analysis.standings import Standing, never_reached, standings, standings_by_time
 from optlab.analysis.target import Target, default_target
 from optlab.analysis.units import as_bytes, as_loss, counted, listing
+from optlab.schema.search import SearchRecord
 
 
 @dataclass(kw_only=True)
@@ -32,6 +34,8 @@ class Recommendation:
     decided: bool = False
     next: str | None = None
     """The command that would decide."""
+    search: SearchRecord | None = None
+    """The search whose answer this is."""
     stop_step: int | None = None
     """Where to stop a winner that is past its best by the end."""
     verdict: str = ""
@@ -80,6 +84,13 @@ def recommend(
     Unless a target is given, the objective `time` means `loss` under equal time, and
     `throughput` where there is no loss, as in inference.
     """
+    search = group.baseline.run.search if group.baseline.run else None
+    if search and _is_its_question(search, group, objective, memory_bytes) and target_loss is None:
+        objective = "time" if search.equal_time else "loss"
+        advice = adopt(Recommendation(group=group, objective=objective, memory_bytes=None), search)
+        if advice.winner:
+            _check_past_best(advice, advice.winner)
+        return advice
     if objective == "time" and target_loss is None:
         if not any(entry.losses for entry in group.ok):
             objective = "throughput"
@@ -135,6 +146,14 @@ def recommend(
     _check_past_best(advice, best)
     advice.notes += _understated(advice, best)
     return advice
+
+
+def _is_its_question(
+    search: SearchRecord, group: Group, objective: str, memory_bytes: int | None
+) -> bool:
+    """Whether the search's stored answer answers this too."""
+    alone = all(entry.run is group.baseline.run for entry in group.entries)
+    return alone and objective in ("time", "loss") and memory_bytes in (None, search.memory_bytes)
 
 
 def _by_time(advice: Recommendation) -> bool:

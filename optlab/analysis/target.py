@@ -8,6 +8,7 @@ from statistics import fmean
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.intervals import BySeed
 from optlab.analysis.rows import TARGET_KEYS, on_seeds, shared_seeds
+from optlab.schema import result
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ def default_target(baseline: Entry, cells: Sequence[Entry]) -> Target | None:
 
 
 def compile_seconds(entry: Entry) -> float:
-    """The cold time; or the warm one, which is all that a cell with `cold: false` has."""
-    return entry.row.get("compile_cold_seconds") or entry.row.get("compile_warm_seconds") or 0.0
+    return result.compile_seconds(entry.row)
 
 
 def seconds_at(entry: Entry, steps: float, step_seconds: float | None = None) -> float:

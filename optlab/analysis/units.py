@@ -41,6 +41,25 @@ def read_bytes(text: str, option: str) -> int:
     return round(size)
 
 
+def read_duration(given: object, option: str) -> float:
+    """The seconds in `90s`, `30m`, `1h30m`, a bare number of minutes, or a time of sbatch's."""
+    text, seconds = str(given).strip().lower(), 0.0
+    amount = r"(\d{1,9}(?:\.\d+)?) ?(d|h|min|m|s|$) ?"
+    if re.fullmatch(f"(?:{amount}){{1,4}}", text):
+        units = {"d": 86_400, "h": 3_600, "s": 1}
+        seconds = sum(float(size) * units.get(unit, 60) for size, unit in re.findall(amount, text))
+    elif match := re.fullmatch(
+        r"(\d{1,9})-(\d\d?)(?::(\d\d?))?(?::(\d\d?))?", text
+    ) or re.fullmatch(r"()(?:(\d{1,9}):)?(\d{1,9}):(\d\d?)", text):
+        days, hours, minutes, rest = (int(part or 0) for part in match.groups())
+        seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    if seconds <= 0:
+        raise InputError(
+            f"{option}: must be minutes, or such as 90s, 4h, 04:00:00 or 2-00:00:00, not {given!r}"
+        )
+    return seconds
+
+
 def read_share(text: str, option: str) -> float:
     """`5%` or `0.05`. A bare 5 could mean either, and is refused."""
     if text.strip().endswith("%"):

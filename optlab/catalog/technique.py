@@ -110,6 +110,8 @@ class OptimizerTechnique(Technique):
     """Takes `(model, **options)` and returns parameter groups."""
     grouping_options: tuple[str, ...] = ()
     """Options for the grouping alone, which the factory does not get."""
+    variant_of: str | None = None
+    """The optimizer whose update rule it computes, fused or in fewer bits."""
     shared_options: tuple[str, ...] = ()
     """Options that hold for all parameters, so that `param_groups` cannot set them."""
     lr_scale_key: str | None = None

@@ -1,9 +1,11 @@
 """Arguments that several commands share."""
 
 from enum import StrEnum, auto
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from optlab.launch.flags import Flag
 
 SuiteAndOverrides = Annotated[
     list[str] | None,
@@ -20,8 +22,19 @@ class Format(StrEnum):
     JSON = auto()
 
 
-def split_suite(words: list[str] | None) -> tuple[str, list[str]]:
+def split_suite(words: list[str] | None, default: str = "quickstart") -> tuple[str, list[str]]:
     first = words[0] if words else "="
     if "=" in first and not first.lower().endswith((".yaml", ".yml", ".json")):
-        return "quickstart", words or []
+        return default, words or []
     return first, (words or [])[1:]
+
+
+def launch_option(flag: Flag) -> Any:
+    option = typer.Option(
+        "--" + flag.name.replace("_", "-"),
+        *flag.aliases,
+        metavar=flag.metavar,
+        help=flag.help,
+        rich_help_panel="For each Slurm job" if flag.for_slurm else None,
+    )
+    return Annotated[flag.kind | None, option]

@@ -6,22 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from optlab.cli.arguments import Device, SuiteAndOverrides, split_suite
-from optlab.launch.flags import Flag, with_flags
+from optlab.cli.arguments import Device, SuiteAndOverrides, launch_option, split_suite
+from optlab.launch.flags import with_flags
 
 
-def _option(flag: Flag) -> Any:
-    option = typer.Option(
-        "--" + flag.name.replace("_", "-"),
-        *flag.aliases,
-        metavar=flag.metavar,
-        help=flag.help,
-        rich_help_panel="For each Slurm job" if flag.for_slurm else None,
-    )
-    return Annotated[flag.kind | None, option]
-
-
-@with_flags(_option)
+@with_flags(launch_option)
 def run(
     words: SuiteAndOverrides = None,
     out: Annotated[

@@ -68,11 +68,6 @@ class Suite:
 
     def resolved(self) -> dict[str, Any]:
         """The suite with every default written out. It loads as an equal suite."""
-
-        def written(choice: Choice) -> dict[str, Any]:
-            target = {"target": choice.target} if choice.target else {}
-            return {"name": choice.name, **target, "label": choice.label, **choice.options}
-
         axes = {axis: list(map(written, values)) for axis, values in self.axes.items()}
         settings = {
             axis: [to_jsonable_python(value) for value in values.values()]
@@ -91,6 +86,12 @@ class Suite:
             "tune": self.tune and self.tune.model_dump(mode="json"),
             "min_effect": self.min_effect.model_dump(),
         }
+
+
+def written(choice: Choice) -> dict[str, Any]:
+    """A choice as a suite would have it, with all its options."""
+    target = {"target": choice.target} if choice.target else {}
+    return {"name": choice.name, **target, "label": choice.label, **choice.options}
 
 
 def built_in_suites() -> dict[str, Path]:

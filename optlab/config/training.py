@@ -79,6 +79,10 @@ def _read_axis(document: Document, key: tuple[str, str]) -> SettingValues:
         if (value := _read_value(document, place, axis, item)) in values:
             raise document.error(place, "is listed twice")
         values.append(value)
+    return setting_labels(axis, values)
+
+
+def setting_labels(axis: str, values: list[Any]) -> SettingValues:
     return {f"{axis}={_describe(value, values)}": value for value in values}
 
 

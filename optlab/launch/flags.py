@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,9 +32,17 @@ FLAGS = (
     Flag("account", "NAME", "The account to charge."),
     Flag("sbatch", "KEY=VALUE", "Another option of sbatch. May be repeated.", list[str]),
 )
+SEARCH_FLAGS = tuple(
+    replace(flag, name="job_memory", aliases=()) if flag.name == "memory" else flag
+    for flag in FLAGS
+    if flag.name != "shard"
+)
+"""A search's own `--memory` is the device's, and each of its rounds needs all of the last."""
 
 
-def with_flags(annotation: Callable[[Flag], Any]) -> Callable[[Function], Function]:
+def with_flags(
+    annotation: Callable[[Flag], Any], flags: tuple[Flag, ...] = FLAGS
+) -> Callable[[Function], Function]:
     """Show the flags in a function's signature, in place of the `**keywords` that takes them."""
 
     def decorate(function: Function) -> Function:
@@ -43,7 +51,7 @@ def with_flags(annotation: Callable[[Flag], Any]) -> Callable[[Function], Functi
         keyword = inspect.Parameter.KEYWORD_ONLY
         added = [
             inspect.Parameter(flag.name, keyword, default=flag.default, annotation=annotation(flag))
-            for flag in FLAGS
+            for flag in flags
         ]
         function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         return function

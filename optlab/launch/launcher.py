@@ -19,6 +19,9 @@ class Listener:
     def planned(self, missing: list[Trial], stored: int) -> None:
         """A round of trials begins; `stored` more of its trials already have results."""
 
+    def stage(self, name: str, leader: str | None, seconds_left: float) -> None:
+        """A search enters its next stage."""
+
     def started(self, trial: Trial) -> None:
         pass
 
@@ -87,6 +90,9 @@ class Launcher(ABC):
         """Whether a stored result is still valid, so that its trial need not run again."""
         if changed(result.inputs, trial.cell.search_path):
             return False
+        allowed, now = result.trial.cell.train.timeout, trial.cell.train.timeout
+        if result.status == "timeout" and trial.purpose == "calibrate" and allowed != now:
+            return False  # a search that is given more time waits longer for a compiler
         return _is_final(result) and (result.status == "ok" or not self.retry)
 
     def stored_by_another_run(self, trial: Trial) -> Result | None:

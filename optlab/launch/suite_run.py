@@ -14,12 +14,15 @@ from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.options import LaunchOptions
 from optlab.launch.provenance import provenance_of
+from optlab.launch.search import complete_search
 from optlab.launch.shards import Shard, ShardKey
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
 from optlab.launch.torchrun import open_workers
 from optlab.launch.tuner import fit_to_budget, tune_run
 from optlab.plan.cells import controls_of, expand, trials_of
+from optlab.plan.search.candidates import check_searchable
+from optlab.plan.search.stages import Question
 from optlab.schema.result import Result, RunRecord
 from optlab.schema.trial import digest
 from optlab.store.folder import ResultFolder, slug
@@ -49,24 +52,32 @@ def run_suite(
     options: LaunchOptions | None = None,
     say: Callable[[str], None] = lambda message: None,
     report: Callable[[Path, Listener], object] = lambda folder, listener: None,
+    question: Question | None = None,
 ) -> Finished:
-    """`say` hears of Slurm's jobs. The last of them calls `report`, as the user may have left."""
+    """Run the suite's cells, or with a `question` search among them.
+
+    `say` hears of Slurm's jobs. The last of them calls `report`, as the user may have left.
+    """
     options = options or LaunchOptions()
     device = options.device(device)
     with ExitStack() as stack:
         workers = stack.enter_context(open_workers(options))
         suite = load_suite(source, overrides, workers.backends)
-        folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(suite.name)))
+        name = suite.name.removesuffix("search") + "-search" if question else suite.name
+        folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(name)))
         if options.shard and not _places(suite, options.shard, Host(device)):
             say("This shard is empty: the suite has fewer trials than there are shards.")
             return Finished(folder.path, [], empty_shard=True)
         provenance = provenance_of(suite.folder)
         complete = partial(_complete_shard, suite, options.shard)
+        if question:
+            check_searchable(suite)
+            complete = partial(complete_search, question, suite)
         if options.slurm:
             workers.close()
             path = folder.path.absolute()
             planner = Planner(
-                suite_id=_identity(suite, options.shard),
+                suite_id=_identity(suite, options.shard or question),
                 complete=complete,
                 when_done=partial(report, path, Listener()),
                 folder=ResultFolder(path),
@@ -86,9 +97,9 @@ def run_suite(
         return Finished(folder.path, complete(launcher))
 
 
-def _identity(suite: Suite, shard: Shard | None) -> str:
+def _identity(suite: Suite, task: Shard | Question | None) -> str:
     choices = [*suite.workloads, *(choice for axis in suite.axes.values() for choice in axis)]
-    return digest([suite.resolved(), [choice.id for choice in choices], str(shard)])
+    return digest([suite.resolved(), [choice.id for choice in choices], str(task)])
 
 
 def _places(suite: Suite, shard: Shard, host: Host) -> frozenset[ShardKey]:

@@ -12,7 +12,7 @@ from optlab.errors import InputError
 from optlab.plan.cells import with_samples
 from optlab.plan.eval_samples import nominal_steps, with_eval_samples
 from optlab.plan.rules import judge
-from optlab.schema.result import Result
+from optlab.schema.result import Result, compile_seconds
 from optlab.schema.settings import Schedule, Train
 from optlab.schema.trial import Cell, Choice, Trial
 
@@ -25,7 +25,9 @@ _CALIBRATION_SHARE = 0.1
 _SHORTEST, _LONGEST = 0.5, 32.0
 """The seconds for which a calibration times steps."""
 _CALIBRATION_STEPS = 100_000
-"""More than any calibration needs. Their long warm-up keeps a poor lr from diverging."""
+"""More than any calibration needs."""
+_WARMUP_STEPS = 5_000
+"""So long that a poor lr does not diverge."""
 _SAME_SPEED = ("lr", "lr_scale", "weight_decay")
 """Options whose size does not change a step's time, so that a sweep shares one calibration."""
 _ANY_SIZE = 1e-3
@@ -76,11 +78,7 @@ def _steps(cell: Cell, result: Result) -> int | None:
         return with_samples(cell, max(1, round(train.epochs * samples))).train.steps
     if not (train.seconds and result.timing and result.timing.step_seconds):
         return None
-    compiling = (
-        result.figures.get("compile_cold_seconds")
-        or result.figures.get("compile_warm_seconds")
-        or 0
-    ) * train.count_compile
+    compiling = compile_seconds(result.figures) * train.count_compile
     return on_grid((train.seconds - compiling) / result.timing.step_seconds)
 
 
@@ -99,10 +97,15 @@ def _calibration(cell: Cell) -> Trial:
     assert cell.train.seconds
     # A power of two, so that a small change of the budget keeps the calibration.
     seconds = 2.0 ** round(math.log2(cell.train.seconds * _CALIBRATION_SHARE))
+    return calibration_of(cell, min(max(seconds, _SHORTEST), _LONGEST), _CALIBRATION_STEPS)
+
+
+def calibration_of(cell: Cell, seconds: float, most_steps: int) -> Trial:
+    """The trial that times a cell's steps for about that long."""
     short = cell.with_train(
-        steps=_CALIBRATION_STEPS,
-        seconds=min(max(seconds, _SHORTEST), _LONGEST),
-        schedule=Schedule(),
+        steps=most_steps,
+        seconds=seconds,
+        schedule=Schedule(warmup=_WARMUP_STEPS),
         eval_every=0,
         eval_samples=None,
         eval_batch_size=None,

@@ -131,15 +131,20 @@ class Study:
             elif name != "lr":
                 natural = start or option.default or _UNKNOWN_SCALE
                 yield name, LogRange(start or 0.0, natural, 10.0, allows_zero=option.above is None)
-            elif start and Trait.LEARNING_RATE_FREE in choice.traits:
-                # Its lr multiplies a step size that is about right already.
-                yield name, LogRange(start, option.default or start, 2.0)
-            elif start:
-                yield name, LogRange(start, option.default or start)
-            elif self.needs_rate or not self.results:
-                yield name, LogRange(_UNKNOWN_RATE, _UNKNOWN_RATE)
+            elif start or self.needs_rate or not self.results:
+                yield name, lr_range(choice)
             elif found := self.results[0].lr:
-                yield name, LogRange(found, found)
+                yield name, lr_range(choice, found)
+
+
+def lr_range(optimizer: Choice, own_default: float | None = None) -> LogRange:
+    """Where the search for an lr opens. `own_default` is that of a user's optimizer."""
+    option = option_of(optimizer, "lr")
+    start = start_of(optimizer, "lr") or own_default or _UNKNOWN_RATE
+    natural = (option and option.default) or start
+    if Trait.LEARNING_RATE_FREE in optimizer.traits:
+        return LogRange(start, natural, 2.0)  # its lr multiplies a step size that is about right
+    return LogRange(start, natural)
 
 
 def studies_of(cells: list[Cell], tune: Tune, seeds: list[int], host: Host) -> list[Study]:
@@ -149,8 +154,7 @@ def studies_of(cells: list[Cell], tune: Tune, seeds: list[int], host: Host) -> l
         seed += 1
     sharing: dict[tuple[str, ...], list[Cell]] = {}
     for cell in cells:
-        key = (cell.group, _settings(cell), *map(_arithmetic, cell.choices.values()))
-        sharing.setdefault(key, []).append(cell)
+        sharing.setdefault(arithmetic_of(cell), []).append(cell)
     studies = []
     for alike in sharing.values():
         if runnable := [cell for cell in alike if judge(cell, host).status == "runnable"]:
@@ -175,6 +179,11 @@ def tuned_cells(cells: list[Cell], studies: list[Study]) -> tuple[list[Cell], li
         final[cell.id] = tuned
     tunings = [study.tuning([final[cell.id].id for cell in study.cells]) for study, _ in chosen]
     return list(final.values()), tunings
+
+
+def arithmetic_of(cell: Cell) -> tuple[str, ...]:
+    """Equal for cells that compute the same updates, and differ only in speed and memory."""
+    return (cell.group, _settings(cell), *map(_arithmetic, cell.choices.values()))
 
 
 def _settings(cell: Cell) -> str:

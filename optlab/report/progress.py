@@ -44,6 +44,9 @@ class ProgressDisplay(Listener):
         self._running: dict[str, _Running] = {}
         self._total = self._finished = 0
         self._since = time.monotonic()
+        self._deadline: float | None = None
+        self.leader: str | None = None
+        """Of a search, so far."""
 
     def __enter__(self) -> Self:
         if self._live:
@@ -63,9 +66,14 @@ class ProgressDisplay(Listener):
             super().warn(message)
         self.say(f"warning: {message}", "yellow")
 
+    def stage(self, name: str, leader: str | None, seconds_left: float) -> None:
+        self._deadline, self.leader = time.monotonic() + seconds_left, leader or self.leader
+        leads = f"; {self.leader} leads" if self.leader else ""
+        self.say(f"{name.capitalize()}{leads}{self._time_left()}", "bold")
+
     def planned(self, missing: list[Trial], stored: int) -> None:
         self._total, self._finished, self._since = len(missing), 0, time.monotonic()
-        if missing or stored:
+        if (missing or stored) and self._deadline is None:
             cached = f", {stored:,} cached" * (stored > 0)
             self.say(f"{counted(len(missing), 'trial')} to run{cached}", "bold")
 
@@ -96,20 +104,25 @@ class ProgressDisplay(Listener):
                 outcome += f", step {len(result.losses):,}, val loss {as_loss(result.val_loss)}"
             count = f"[{self._finished}/{self._total}]"
             line = f"{count} {_name(result.trial)}: {outcome}{self._time_left()}"
-            self.say(line, "" if result.status == "ok" else "yellow")
+            if self._deadline is None or not self._live:  # a search has hundreds of trials
+                self.say(line, "" if result.status == "ok" else "yellow")
 
     def _time_left(self) -> str:
         done = self._finished + sum(running.done for running in self._running.values())
-        if not 0 < done < self._total:
+        if self._deadline is not None:
+            left = self._deadline - time.monotonic()
+        elif 0 < done < self._total:
+            left = (time.monotonic() - self._since) * (self._total - done) / done
+        else:
             return ""
-        left = (time.monotonic() - self._since) * (self._total - done) / done
         return f", {as_seconds(max(1.0, round(left)))} left".replace(".00 ", " ").replace(
             ".0 ", " "
         )
 
 
 def _name(trial: Trial) -> str:
-    if measuring := {"calibrate": "timing", "count": "counting the data of"}.get(trial.purpose):
+    words = {"calibrate": "timing", "count": "counting the data of", "estimate": "estimating"}
+    if measuring := words.get(trial.purpose):
         return f"{measuring} {trial.cell.label}"
     purpose = {"tune": "tuning ", "control": "repeating "}.get(trial.purpose, "")
     return f"{purpose}{trial.cell.label}, seed {trial.seed}"

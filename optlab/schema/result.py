@@ -1,12 +1,14 @@
 """The stored formats: a trial's result, and the record of a run."""
 
 import math
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from optlab.catalog.host import Host
+from optlab.schema.search import SearchRecord
 from optlab.schema.settings import MinEffect
 from optlab.schema.trial import Cell, Trial
 
@@ -142,6 +144,11 @@ class Result(Stored):
     """The tail of the trial's output."""
 
 
+def compile_seconds(figures: Mapping[str, Any]) -> float:
+    """The cold time; or the warm one, which is all that a cell with `cold: false` has."""
+    return figures.get("compile_cold_seconds") or figures.get("compile_warm_seconds") or 0.0
+
+
 class Tuning(Stored):
     """One search, and the cells that run at the options it found."""
 
@@ -173,6 +180,8 @@ class RunRecord(Stored):
     cells: list[Cell]
     """In the suite's order. The first of each group is its baseline."""
     tunings: list[Tuning] = Field(default_factory=list)
+    search: SearchRecord | None = None
+    """The answer, if the run is a search. Its cells are then the finalists."""
 
 
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

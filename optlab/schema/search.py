@@ -33,6 +33,7 @@ class SearchRecord(Record):
     """Cells are named by their ids, and are those of the run that holds this record."""
 
     equal_time: bool
+    seconds_given: float
     memory_bytes: int | None = None
     winner: str | None = None
     loss_gap: Interval | None = None
@@ -47,8 +48,8 @@ class SearchRecord(Record):
     dropped: list[Dropped] = Field(default_factory=list)
     race: list[RacePoint] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
-    next: str | None = None
-    """The command that goes on with the search, if more time could change its answer."""
+    cut_short: bool = False
+    """More time would have tried more candidates or seeds."""
     trials: int = 0
     steps_trained: int = 0
     seconds: float = 0.0

@@ -175,16 +175,19 @@ class Trial(Record):
 
     cell: Cell
     seed: int
-    purpose: Literal["measure", "tune", "control", "calibrate", "count"] = "measure"
+    purpose: Literal["measure", "tune", "control", "calibrate", "count", "estimate"] = "measure"
     """Only `measure` trials make rows. A `control` repeats one, to show the machine's noise.
 
-    `calibrate` times steps for `train.seconds`, and `count` counts the samples of an epoch.
+    `calibrate` times a few steps, `count` counts the samples of an epoch, and `estimate` predicts
+    the memory.
     """
+    memory_bytes: int | None = None
+    """The limit for which an `estimate` finds the largest batch."""
 
     @cached_property
     def id(self) -> str:
-        timed_for = [self.cell.train.seconds] if self.purpose == "calibrate" else []
-        return digest([self.cell.id, self.seed, self.purpose, *timed_for])
+        asked = {"calibrate": [self.cell.train.seconds], "estimate": [self.memory_bytes]}
+        return digest([self.cell.id, self.seed, self.purpose, *asked.get(self.purpose, ())])
 
     @property
     def is_preliminary(self) -> bool:

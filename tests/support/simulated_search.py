@@ -1,4 +1,4 @@
-"""Searches over update rules whose true losses come from a formula, so the right answer is known."""
+"""Searches over update rules whose true losses come from a formula."""
 
 import math
 import random

@@ -43,6 +43,7 @@ def _entry(
 
     return OptimizerTechnique(
         name=name,
+        variant_of=name.removeprefix("paged-").removesuffix("-8bit"),
         summary=f"bitsandbytes' {summary}",
         factory=f"bitsandbytes.optim:{cls}",
         options=options | {"min_8bit_size": Option("int", 4096, "smaller tensors keep fp32 state")},

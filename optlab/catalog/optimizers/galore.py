@@ -141,6 +141,7 @@ def _entry(
     low_bit = "min_8bit_size" in options
     return OptimizerTechnique(
         name=name,
+        variant_of="galore-adamw" if "8bit" in cls else None,
         summary=summary,
         target="optlab.worker.treatments.galore:GaLoreTreatment",
         factory=f"optlab.optim.galore:{cls}",

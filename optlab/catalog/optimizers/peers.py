@@ -25,6 +25,7 @@ def _torchao(bits: int, block_size: int) -> OptimizerTechnique:
 
     return OptimizerTechnique(
         name=f"torchao-adamw-{bits}bit",
+        variant_of="adamw",
         summary=f"torchao's {bits}-bit AdamW, which compiles at its first step",
         factory=f"torchao.optim:AdamW{bits}bit",
         options=adam()
@@ -51,6 +52,7 @@ ENTRIES = (
     _torchao(4, 128),
     OptimizerTechnique(
         name="flash-adamw",
+        variant_of="adamw",
         summary="FlashOptim's AdamW: 8-bit state, and a correction term for 16-bit weights",
         factory="optlab.optim.flash:flash_adamw",
         options=adam()

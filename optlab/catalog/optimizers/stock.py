@@ -42,6 +42,7 @@ ENTRIES = (
     ),
     OptimizerTechnique(
         name="adamw-fused",
+        variant_of="adamw",
         summary="torch's AdamW in one fused kernel",
         factory="torch.optim:AdamW",
         options=adam() | _AMSGRAD,

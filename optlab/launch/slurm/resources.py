@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from optlab.analysis.units import read_duration
 from optlab.errors import InputError
 
 _SET_BY_OPTLAB = {
     *("array", "chdir", "clusters", "dependency", "error", "job-name", "nodes", "ntasks"),
     *("ntasks-per-node", "open-mode", "output", "parsable", "signal", "test-only", "wait", "wrap"),
 }
-_UNITS = {"m": 1, "h": 60, "d": 1440}
 
 
 @dataclass(frozen=True)
@@ -57,28 +57,14 @@ class Resources:
             if name in _SET_BY_OPTLAB or name in flags:
                 raise InputError(f"--sbatch {name}: is set by optlab or by another option")
             flags[name] = value or True
-        return cls(60 if time_limit is None else _minutes(str(time_limit)), flags, wants_gpu)
+        return cls(
+            60 if time_limit is None else math.ceil(read_duration(time_limit, "--time-limit") / 60),
+            flags,
+            wants_gpu,
+        )
 
 
 def _matching(option: str, value: object, pattern: str, expected: str) -> str:
     if not re.fullmatch(pattern, str(value)):
         raise InputError(f"{option}: must be {expected}, not {value!r}")
     return str(value)
-
-
-def _minutes(text: str) -> int:
-    """One of sbatch's forms of a time, or a number with a unit."""
-    minutes = 0.0
-    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mhd]?)", text.lower()):
-        minutes = float(match[1]) * _UNITS[match[2] or "m"]
-    elif match := re.fullmatch(r"(\d{1,9})-(\d\d?)(?::(\d\d?))?(?::(\d\d?))?", text):
-        days, hours, whole, seconds = (int(part or 0) for part in match.groups())
-        minutes = days * 1440 + hours * 60 + whole + seconds / 60
-    elif match := re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9}):(\d\d?)", text):
-        hours, whole, seconds = (int(part or 0) for part in match.groups())
-        minutes = hours * 60 + whole + seconds / 60
-    if minutes <= 0:
-        raise InputError(
-            f"--time-limit: must be minutes, or such as 4h, 04:00:00 or 2-00:00:00, not {text!r}"
-        )
-    return math.ceil(minutes)

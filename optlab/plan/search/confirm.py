@@ -44,6 +44,8 @@ class Confirmation:
     """As many as the last look needs."""
     steps: dict[Candidate, int] = field(default_factory=dict)
     outcomes: dict[Candidate, dict[int, Outcome]] = field(default_factory=dict)
+    cut_short: bool = False
+    """The time ran out before the call was clear, or before the speed-up was known."""
 
     def run(self) -> None:
         lab = self.lab
@@ -62,6 +64,7 @@ class Confirmation:
                 if each is not lab.baseline and gap.call(self._floor) == "worse":
                     behind = f"its loss was {as_gap(gap.mean)} against {self.leader.label}"
                     lab.dropped[each] = f"{behind} on {gap.seeds} new seeds"
+            self.cut_short = done < look and bool(self.open)
             if done < look or not self.open:
                 break
 
@@ -127,6 +130,17 @@ class Confirmation:
         gaps = {each: self.gap(each, winner) for each in self.left if winner and each is not winner}
         return [c for c, gap in gaps.items() if not gap.bounds or gap.bounds[0] < -self._floor]
 
+    @property
+    def as_good(self) -> list[Candidate]:
+        """The finalists that are not clearly worse than the winner, and cannot be much better."""
+        winner, unsettled = self.winner, self.open
+        others = [each for each in self.left if each is not winner and each not in unsettled]
+        return [
+            each
+            for each in others
+            if winner and self.gap(each, winner).call(self._floor) != "worse"
+        ]
+
     def gap(self, candidate: Candidate, other: Candidate) -> Gap:
         """In final loss. At equal time it is corrected by the time that each trial really took."""
         losses, others = {}, {}
@@ -171,7 +185,10 @@ class Confirmation:
         for _ in range(_SHORTENINGS):
             steps = on_grid(wanted)
             attempts = [Attempt(winner, winner.tuned, steps, seed) for seed in seeds]
-            if steps in gaps or lab.cost(attempts) > lab.seconds_left:
+            if steps in gaps:
+                break
+            if lab.cost(attempts) > lab.seconds_left:
+                self.cut_short |= len(gaps) == 1
                 break
             losses = [outcome.loss for outcome in lab.run(attempts)]
             if None in losses:

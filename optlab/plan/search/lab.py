@@ -58,8 +58,6 @@ class Outcome(NamedTuple):
     """None if the trial failed."""
     step_seconds: float | None = None
     failure: str | None = None
-    refused: bool = False
-    """The options do not apply to this model or optimizer."""
 
 
 @dataclass(kw_only=True)

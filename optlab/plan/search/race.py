@@ -18,7 +18,7 @@ from optlab.schema.search import RacePoint
 
 SHARES = (1 / 8, 1 / 4, 1 / 2, 1.0)
 _FEWEST_STEPS = 16
-_SEED = 10_000
+SEEDS = (10_000, 10_001, 10_002, 10_003)
 _OPENING_TRIALS, _LATER_TRIALS = 8, 5
 """The most trials in which an lr is bracketed."""
 _WIDEST_BRACKET = 12.0
@@ -56,7 +56,6 @@ class Race:
     """Each rule's best loss at each budget."""
     _rules: list[_Rule] = field(default_factory=list)
     _share: float = SHARES[0]
-    _no_embeddings: bool = False
 
     def run(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """The finalists, the baseline first. Of one rule's candidates, the first leads it."""
@@ -111,7 +110,7 @@ class Race:
         wanted = max(self._share * whole, min(whole, _FEWEST_STEPS * self._share / SHARES[0]))
         exact = candidate is self.lab.baseline and self._share == 1
         steps = steps or (round(wanted) if exact else on_grid(wanted))
-        return Attempt(candidate, tuned, steps, _SEED + SHARES.index(self._share))
+        return Attempt(candidate, tuned, steps, SEEDS[SHARES.index(self._share)])
 
     def _round(self, asked: list[tuple[_Rule, Tuned]], steps: dict[_Rule, int]) -> list[Outcome]:
         """`steps` keeps one rule's trials alike while its speed becomes better known."""

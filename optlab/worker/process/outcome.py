@@ -24,6 +24,7 @@ _LOADER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: (Killed|
 _PRELIMINARY = {
     "calibrate": "optlab.worker.train.calibration:time_steps",
     "count": "optlab.worker.train.calibration:count_samples",
+    "estimate": "optlab.worker.estimate.peaks:record_estimate",
 }
 _LIBRARIES = (
     Path(torch.__file__).parents[1],
@@ -55,7 +56,8 @@ def run_trial(context: TrialContext) -> Result:
         if status == "crashed":
             traceback.print_exc()
     else:
-        context.recorder.evidence += _never_applied(context)
+        if trial.purpose != "estimate":
+            context.recorder.evidence += _never_applied(context)
         if failed := [each for each in context.recorder.evidence if not each.holds]:
             status = "inactive"
             reason = " ".join(

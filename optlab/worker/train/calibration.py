@@ -33,6 +33,7 @@ class _Calibration(Training):
 def time_steps(context: TrialContext) -> None:
     """Records the cell's timing, and the compile time of a cell that has one."""
     training = _Calibration(build(context))
+    context.recorder.lr = training.scheduler.peaks[0] or None
     try:
         training.train()
     except _Calibrated:

@@ -1,0 +1,3 @@
+description: The workload that `optlab search` takes when given none. A tiny GPT, with no download.
+workload: {name: gpt, size: tiny, tie: false}
+train: {steps: 300, batch_size: 12, clip: 1.0, eval_samples: 512, eval_batch_size: 256, threads: 1}
