@@ -9,6 +9,7 @@ from torch import Tensor
 from optlab.optim.fused import rules
 from optlab.optim.fused.base import Step, Work
 from optlab.optim.fused.batch import Call
+from optlab.optim.fused.cpu.polar import padded
 from optlab.optim.fused.muon import polar
 from optlab.optim.fused.muon.ranks import Exchange, Sharing
 from optlab.optim.fused.plan import Plan, Tensors
@@ -16,9 +17,7 @@ from optlab.optim.matrices import Layout
 
 ROW_AVERAGES = "row_avg_sq"
 # The most copies of a stack that the iteration holds at once, with the kernel's packed operands.
-_COPIES = 9
-# Packed operands are padded to this.
-_TILE = 32
+_COPIES = 8
 # An update has this RMS, which is typical of AdamW's (Liu and others, arXiv 2502.16982).
 _UPDATE_RMS = 0.2
 
@@ -39,9 +38,7 @@ class Form(NamedTuple):
     @property
     def room(self) -> int:
         """Elements that one matrix needs while it is orthogonalised."""
-        return (
-            _COPIES * (self.outputs + -self.outputs % _TILE) * (self.inputs + -self.inputs % _TILE)
-        )
+        return _COPIES * padded(self.outputs) * padded(self.inputs)
 
 
 class Item:
@@ -171,7 +168,8 @@ class MuonBatch:
 
         stack = sources[0].new_empty(sum(counts), *shape)
         torch._foreach_copy_(like_sources(stack), sources)
-        stack = polar.orthogonalize(stack, polar.COEFFICIENTS[form.coefficients], self._method)
+        rounds = polar.COEFFICIENTS[form.coefficients]
+        stack = polar.orthogonalize(stack, rounds, kernel=self._method.kernel)
         scale = _UPDATE_RMS * max(shape) ** 0.5
         if form.normalize_rows:
             kept = [_averages_of(slot, averages[slot.item.param]) for slot in slots]

@@ -2,21 +2,25 @@
 
 A round maps each singular value x to a x + b x^3 + c x^5. For a matrix that is far from square,
 the Gram form (Dao-AILab/gram-newton-schulz) runs several rounds on the small matrix X X^T alone.
-In 16 bits that diverges over five rounds, so it starts again from X after the second.
+Its rounding errors grow with each of them. In bf16, that library's segments of two and three rounds
+double the largest singular value of an ill-conditioned matrix, and a matrix with a few dominant
+rows can diverge. So here the first round is an ordinary one, and the others go in pairs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optlab.optim.fused.cpu import products
+from optlab.optim.fused.cpu import polar as cpu_polar
 
 Round = tuple[float, float, float]
 
-# Amsel and others, arXiv 2505.16932. The margin keeps rounding errors from growing.
-_MARGIN = 1.05
+# A round diverges on singular values just above those that it was fitted for. Margins divide them
+# first: in every round of Polar Express, and once more after the first pair in Gram form.
+_MARGIN, _GRAM_MARGIN = 1.05, 1.15
+# Amsel and others, arXiv 2505.16932.
 _POLAR_EXPRESS = (
     (8.28721201814563, -23.595886519098837, 17.300387312530933),
     (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
@@ -24,10 +28,15 @@ _POLAR_EXPRESS = (
     (3.3184196573706015, -2.488488024314874, 0.51004894012372),
     (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
 )
+
+
+def _with_margin(coefficients: Round, margin: float) -> Round:
+    a, b, c = coefficients
+    return a / margin, b / margin**3, c / margin**5
+
+
 COEFFICIENTS: dict[str, tuple[Round, ...]] = {
-    "polar-express": tuple(
-        (a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5) for a, b, c in _POLAR_EXPRESS
-    ),
+    "polar-express": tuple(_with_margin(each, _MARGIN) for each in _POLAR_EXPRESS),
     "classic": ((3.4445, -4.7750, 2.0315),) * 5,
 }
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -36,28 +45,12 @@ LEAST_NORM = 1e-7
 ROW_BETA = 0.95
 
 
-def torch_product(
-    a: Tensor,
-    b: Tensor,
-    addend: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    symmetric: bool = False,
-) -> Tensor:
-    """The reference for `products.product`. It gains nothing from symmetry."""
-    if addend is None:
-        return torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b).mul_(alpha)
-    return torch.baddbmm(addend, a, b, alpha=alpha, beta=beta)
-
-
 class Method(NamedTuple):
-    """How one device multiplies."""
+    """How one device orthogonalises."""
 
     dtype: torch.dtype
-    product: Callable[..., Tensor] = torch_product
-    #: The aspect ratio above which the Gram form takes fewer operations.
-    gram_above: float = 1.5
+    #: Whether it has the C kernel. Otherwise torch's batched products run.
+    kernel: bool = False
 
 
 def choose_method(dtype: str, device: torch.device, backend: str) -> Method:
@@ -69,55 +62,47 @@ def choose_method(dtype: str, device: torch.device, backend: str) -> Method:
         wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
         native = wide and torch.cpu._is_avx512_bf16_supported()
     chosen = DTYPES.get(dtype, torch.bfloat16 if native else torch.float32)
+    ours = chosen == torch.bfloat16 and backend == "cpu-avx512" and cpu_polar.is_available()
     # With AMX, torch's products use instructions many times wider than our kernel's.
-    ours = backend == "cpu-avx512" and products.is_available()
-    if chosen == torch.bfloat16 and ours and not torch.cpu._is_amx_tile_supported():
-        return Method(chosen, products.product, gram_above=1.2)
-    return Method(chosen)
+    return Method(chosen, ours and not torch.cpu._is_amx_tile_supported())
 
 
-def orthogonalize(x: Tensor, rounds: Sequence[Round], method: Method) -> Tensor:
+def orthogonalize(x: Tensor, rounds: Sequence[Round], *, kernel: bool = False) -> Tensor:
     """Approximate the polar factors of a contiguous stack of matrices, which is overwritten."""
+    # From here on the Gram form takes fewer operations.
+    gram_form = max(x.shape[1:]) > 1.5 * min(x.shape[1:])
+    if gram_form:
+        rounds = (*rounds[:3], _with_margin(rounds[3], _GRAM_MARGIN), rounds[4])
+    if kernel:
+        return cpu_polar.orthogonalize(x, rounds, LEAST_NORM, gram_form=gram_form)
     # The largest value goes first, since the squares of finite values may overflow.
     peak = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
     x.div_(peak.clamp(min=LEAST_NORM))
-    norm = _row_squares(x, 2).sum(1, keepdim=True).sqrt()
-    x.div_(norm.clamp(min=1).to(x.dtype))
+    x.div_(_row_squares(x, 2).sum(1, keepdim=True).sqrt().clamp(min=1).to(x.dtype))
 
-    product, tall = method.product, x.shape[1] > x.shape[2]
-
-    def gram(x: Tensor) -> Tensor:
-        return product(x.mT, x, symmetric=True) if tall else product(x, x.mT, symmetric=True)
-
-    if max(x.shape[1:]) > method.gram_above * min(x.shape[1:]):
-        for segment in (rounds[:2], rounds[2:]):
-            q = _gram_rounds(gram(x), segment, product)
-            x = product(x, q) if tall else product(q, x)
-            del q
-        return x
-    for a, b, c in rounds:
-        z = gram(x)
-        z = product(z, z.mT, z, alpha=c, beta=b, symmetric=True)
-        x = product(x, z, x, beta=a) if tall else product(z, x, x, beta=a)
+    tall = x.shape[1] > x.shape[2]
+    for a, b, c in rounds[:1] if gram_form else rounds:
+        z = x.mT @ x if tall else x @ x.mT
+        z = torch.baddbmm(z, z, z, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, z, beta=a) if tall else torch.baddbmm(x, z, x, beta=a)
+    for pair in (rounds[1:3], rounds[3:]) if gram_form else ():
+        z = _two_rounds(x.mT @ x if tall else x @ x.mT, *pair)
+        x = x @ z if tall else z @ x
     return x
 
 
-def _gram_rounds(r: Tensor, rounds: Sequence[Round], product: Callable[..., Tensor]) -> Tensor:
-    """The Q for which Q X is X after these rounds, from R = X X^T. All are polynomials in R."""
-    q = None
-    for number, (a, b, c) in enumerate(rounds, 1):
-        z = product(r, r.mT, r, alpha=c, beta=b, symmetric=True)
-        # Added to Z before it is rounded, a I would take Z's digits. So each product adds it.
-        if q is None:
-            q = z.clone()
-            q.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            q = product(q, z, q, beta=a, symmetric=True)
-        if number < len(rounds):
-            r = product(r, z, r, beta=a, symmetric=True)
-            r = product(z, r, r, beta=a, symmetric=True)
-    assert q is not None
-    return q
+def _two_rounds(r: Tensor, first: Round, second: Round) -> Tensor:
+    """The Q for which Q X is X after two rounds, from R = X X^T. All are polynomials in R."""
+    a, b, c = first
+    z = torch.baddbmm(r, r, r, beta=b, alpha=c)
+    # Added to Z before it is rounded, a I would take Z's digits. So these products add it.
+    r = torch.baddbmm(r, r, z, beta=a)
+    r = torch.baddbmm(r, z, r, beta=a)
+    q = z
+    q.diagonal(dim1=1, dim2=2).add_(a)
+    a, b, c = second
+    z = torch.baddbmm(r, r, r, beta=b, alpha=c)
+    return torch.baddbmm(q, q, z, beta=a)
 
 
 def _row_squares(x: Tensor, dim: int) -> Tensor:
