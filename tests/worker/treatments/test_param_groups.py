@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from support.ranked import run_ranked
+from support.toys import toy
 from support.trials import GPT, cell, host, trial
 
 from optlab.config.suite import load_suite
@@ -173,3 +175,24 @@ def test_tuning_finds_the_best_lr_scale(options):
 def test_tuning_a_misnamed_group_option_is_refused(name):
     with pytest.raises(InputError, match=r"(Did you mean '|Choose from: )embeddings\.lr_scale"):
         load_suite({"workload": GPT, "tune": {"options": [name]}})
+
+
+@pytest.mark.slow
+def test_groups_act_under_fsdp2_and_deepspeed_as_in_one_process():
+    pytest.importorskip("deepspeed")
+    optimizer = grouped("sgd", {"bias": {"lr_scale": 4}, "0.weight": {"momentum": 0}}, lr=0.02)
+    ways = {"fsdp2": "fsdp2"} | {f"zero{x}": {"name": "deepspeed", "stage": x} for x in (2, 3)}
+    ways["scheduled"] = {"name": "deepspeed", "scheduler": {"type": "WarmupLR"}}
+    model, train = toy("regression"), SHORT | {"batch_size": 4}
+    ran = run_ranked(
+        {k: cell(model, train, parallel=x, optimizer=optimizer) for k, x in ways.items()}
+    )
+    assert "scheduler would overwrite" in ran.pop("scheduled").reason
+    alone, plain = (
+        trial(model, train | {"batch_size": 8}, optimizer=optimizer | more)
+        for more in ({}, {"param_groups": None})
+    )
+    assert alone.losses != pytest.approx(plain.losses, rel=1e-4)
+    for result in ran.values():
+        assert (result.status, result.lr) == ("ok", 0.02), result.reason
+        assert result.losses == pytest.approx(alone.losses, rel=1e-5)
