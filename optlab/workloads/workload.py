@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 class Workload:
     """A model, its loss and its data. Build it on the CPU in fp32; the harness casts and moves it.
 
-    A batch is what a DataLoader would collate, on the device, with floating tensors in the
-    weights' dtype.
+    A batch is what a DataLoader would collate, on the device. Its tensors keep their dtypes,
+    except those that the loss cannot run without having in the weights' dtype. Each module keeps
+    its train or eval mode.
     """
 
     model: nn.Module

@@ -1,0 +1,77 @@
+"""What chunked cross-entropy and the watch on a trial's files add to a training step.
+
+Run `pytest bench/test_workload_costs.py` on a quiet machine. Each test prints its ratio.
+"""
+
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import optlab.nn
+from optlab.worker.process.input_watch import InputWatch
+from optlab.workloads.gpt import GPT
+from optlab.workloads.text import cross_entropy
+
+
+def plain_loss(model, batch):
+    return cross_entropy(model(batch[0]), batch[1])
+
+
+def stepper(device="cpu", *, chunked=False, batch, context, vocab, **shape):
+    """A function that takes one AdamW step of a GPT and returns its seconds."""
+    torch.manual_seed(0)
+    model = GPT(vocab=vocab, context=context, **shape).to(device)
+    loss = optlab.nn.chunk_loss(model, plain_loss) if chunked else plain_loss
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(vocab, (2, batch, context), device=device)
+
+    def step():
+        start = time.perf_counter()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            value = loss(model, tokens)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return step
+
+
+SIZES = [
+    pytest.param("cpu", {"batch": 4, "context": 128, "depth": 6, "width": 768}, id="distilgpt2"),
+    pytest.param("cpu", {"batch": 8, "context": 128, "depth": 2, "width": 128}, id="mostly-head"),
+    pytest.param(
+        "cuda",
+        {"batch": 8, "context": 1024, "depth": 12, "width": 768},
+        marks=pytest.mark.gpu,
+        id="gpt2-cuda",
+    ),
+]
+
+
+@pytest.mark.parametrize(("device", "size"), SIZES)
+def test_chunked_cross_entropy(benchmark, device, size, capsys):
+    full, chunked = (stepper(device, chunked=x, vocab=50_304, heads=4, **size) for x in (0, 1))
+    ratios = []
+    benchmark.pedantic(lambda: ratios.append(chunked() / full()), rounds=6)
+    ratio = benchmark.extra_info["ratio"] = statistics.median(ratios[1:])
+    with capsys.disabled():
+        print(f"\n{device}, {size}: a chunked step takes {ratio:.2f} times as long as a full one")
+    assert ratio < 1.15
+
+
+def test_watching_files(benchmark, capsys):
+    """An audit hook stays for good, so this must be the first test of its process to watch."""
+    step = stepper(batch=4, context=32, vocab=256, depth=2, width=64, heads=4)
+    before = min(step() for _ in range(500))
+    with InputWatch().watching(str(Path.cwd())):
+        watched = benchmark.pedantic(lambda: min(step() for _ in range(500)), rounds=1)
+    ratio = benchmark.extra_info["ratio"] = watched / before
+    with capsys.disabled():
+        print(f"\na tiny GPT's step takes {ratio:.3f} times as long while files are watched")
+    assert ratio < 1.02
