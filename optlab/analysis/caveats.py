@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from optlab.analysis import bottlenecks
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import BUDGET_TOLERANCE, Group
 from optlab.analysis.intervals import MOST_SEEDS
@@ -31,6 +32,7 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"{listing(group.changed_inputs)} changed between these trials, so the earlier ones "
             f"are not compared or ranked{older and f': {older}'}. Run their suites again."
         )
+    yield from bottlenecks.warnings_on(group.ok)
     yield from _unequal_data(group)
     yield from _missed_budget(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]

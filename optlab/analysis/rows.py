@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from optlab.analysis import bottlenecks
 from optlab.analysis.entry import Entry, Row
+from optlab.analysis.fitting import needed_bytes
 from optlab.analysis.intervals import variance_of
-from optlab.analysis.sample import MEMORY_KEYS, Sample
+from optlab.analysis.sample import MEMORY_KEYS, UTILIZATION_KEYS, Sample
 from optlab.catalog import AXES, SETTING_AXES
 
 PHASES = ("data", "forward", "backward", "optimizer")
@@ -26,9 +28,10 @@ KEYS = (
     *("speed_vs_baseline", "speedup", "speedup_low", "speedup_high"),
     *("speed_call", "speed_seeds_needed"),
     *(f"{phase}_share" for phase in PHASES),
+    *bottlenecks.KEYS,
     *TARGET_KEYS,
     *("compile_payoff_steps", "scaling_efficiency"),
-    *MEMORY_KEYS,
+    *(*MEMORY_KEYS, "needed_bytes"),
     *("measure", "device", "hardware", "group", "cell", "notes"),
 )
 TRIAL_KEYS = ("seed", "losses")
@@ -96,6 +99,7 @@ def _naming(entry: Entry) -> Row:
 def _outcome(entry: Entry, samples: Sequence[Sample]) -> Row:
     # The intervals are of log times. Another mean could show a longer step as the faster one.
     seconds = _mean((s.step_seconds for s in samples), geometric_mean)
+    stored = {key: _mean(s.utilization.get(key) for s in samples) for key in UTILIZATION_KEYS}
 
     def per_second(counts: Iterable[float | None]) -> float | None:
         count = _mean(counts)
@@ -105,6 +109,7 @@ def _outcome(entry: Entry, samples: Sequence[Sample]) -> Row:
         "val_loss": _mean(s.val_loss for s in samples),
         **_best(replace(entry, samples=list(samples))),
         "step_seconds": seconds,
+        **bottlenecks.utilization(stored, seconds, _mean(s.shares.get("data") for s in samples)),
         "train_seconds": seconds * entry.cell.train.steps if seconds and entry.cell else None,
         "samples_per_second": per_second(s.samples_per_step for s in samples),
         "tokens_per_second": per_second(s.tokens_per_step for s in samples),
@@ -125,10 +130,11 @@ def _best(entry: Entry) -> Row:
 
 def _memory(samples: Sequence[Sample]) -> Row:
     """The most that any seed needed."""
-    return {
+    memory = {
         key: max((n for s in samples if (n := s.memory.get(key)) is not None), default=None)
         for key in MEMORY_KEYS
     }
+    return memory | {"needed_bytes": needed_bytes(memory)}
 
 
 def _figures(samples: Sequence[Sample]) -> Row:

@@ -13,6 +13,10 @@ from optlab.catalog.host import Host
 from optlab.schema.result import Memory, Provenance, Result, Timing
 
 TRAIN_POINTS = 120
+UTILIZATION_KEYS = (
+    *("enqueue_seconds", "host_data_seconds", "host_bound_share"),
+    *("flops_per_step", "matmul_flops_per_second"),
+)
 MEMORY_KEYS = tuple(key for key in Memory.model_fields if key != "state_bytes_by_dtype")
 
 
@@ -84,6 +88,7 @@ class Sample:
     tokens_per_step: float | None = None
     scatter: Scatter | None = None
     shares: dict[str, float] = field(default_factory=dict)
+    utilization: dict[str, float | None] = field(default_factory=dict)
     memory: dict[str, int | None] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     """The figures and metrics that only some cells have."""
@@ -131,6 +136,7 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         tokens_per_step=timing.tokens_per_step,
         scatter=Scatter.of(timing.blocks),
         shares=timing.shares,
+        utilization={key: getattr(timing, key) for key in UTILIZATION_KEYS},
         memory={key: getattr(memory, key) for key in MEMORY_KEYS},
         extras=metrics | result.figures,
         curves=curves,

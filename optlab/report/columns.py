@@ -65,6 +65,11 @@ def _to_target(row: Row) -> str:
     return "never" if missed and row["val_loss"] is not None else ""
 
 
+def _needed(row: Row) -> str:
+    needed = row["needed_bytes"]
+    return as_bytes(needed) if needed and needed > row["peak_bytes"] else ""
+
+
 def _payoff(row: Row) -> str:
     steps = row["compile_payoff_steps"]
     return "" if steps is None else f"step {steps:,}"
@@ -111,6 +116,7 @@ COLUMNS = (
         verdict_key="speed_call",
     ),
     _figure("peak_bytes", "peak", as_bytes, "The most tensor memory on one device"),
+    Column("needed_bytes", "needs", _needed, "What the device must have, where that is more"),
     _figure("state_bytes", "state", as_bytes, "Optimizer state, with master copies"),
     Column(
         "seconds_to_target",
@@ -122,6 +128,9 @@ COLUMNS = (
         "best_val_loss", "best loss", _best, "Where the loss rose again: its lowest, and the step"
     ),
     _figure("samples_per_second", "samples/s", digits, "Over all ranks"),
+    _figure("tflops_per_second", "TFLOP/s", digits, "The model's forward and backward arithmetic"),
+    _figure("matmul_peak_share", "of peak", _percent, "TFLOP/s over a large matmul's in its dtype"),
+    _figure("enqueue_seconds", "enqueue", as_seconds, "The host's time to issue one step"),
     _figure("lr", "lr", lambda lr: f"{lr:.3g}", "The peak learning rate"),
     _figure("compile_cold_seconds", "compile", as_seconds, "Compile time with an empty cache"),
     _figure("compile_warm_seconds", "cached", as_seconds, "Compile time with a filled cache"),

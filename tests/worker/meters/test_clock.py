@@ -2,6 +2,8 @@ import pytest
 import torch
 from support.queued import CUDA, QueuedDevice
 
+from optlab.analysis.bottlenecks import utilization
+from optlab.analysis.sample import UTILIZATION_KEYS
 from optlab.worker.meters.clock import Clock, seconds_of
 
 
@@ -87,3 +89,41 @@ def test_cuda_time_agrees_with_events():
         clock.mark("forward")
     clock.stop(20)
     assert clock.step_seconds() == pytest.approx(clock.phases["forward"] / 20, rel=0.2)
+
+
+def host_figures(gpu, host_seconds, device_seconds, kernels=30, data=0, waits=False):
+    """Of a block of 20 steps, in each phase of which the same kernels are launched."""
+    clock = Clock(CUDA, gpu.now)
+    clock.start()
+    for _ in range(20):
+        gpu.host_time += data
+        clock.mark("data")
+        for phase in ("forward", "backward", "optimizer"):
+            for _ in range(kernels):
+                gpu.launch(device_seconds, host_seconds)
+            if waits and phase == "optimizer":
+                gpu.synchronize()
+            clock.mark(phase)
+    clock.stop(20)
+    stored = dict.fromkeys(UTILIZATION_KEYS) | clock.host_figures()
+    return utilization(stored, clock.step_seconds(), clock.shares()["data"])
+
+
+def test_enqueue_time_is_the_hosts_own_even_when_the_queue_fills(gpu):
+    row = host_figures(gpu, host_seconds=1, device_seconds=10)
+    assert (row["enqueue_seconds"], row["host_bound_share"], row["bound_by"]) == (90, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ({"host_seconds": 10, "device_seconds": 1}, "launches"),
+        ({"host_seconds": 10, "device_seconds": 1, "waits": True}, "launches"),
+        ({"host_seconds": 1, "device_seconds": 10, "waits": True}, None),
+        ({"host_seconds": 1, "device_seconds": 10, "kernels": 3000}, None),
+        ({"host_seconds": 1, "device_seconds": 10, "data": 2000}, "data"),
+        ({"host_seconds": 1, "device_seconds": 10, "data": 500}, None),
+    ],
+)
+def test_a_step_is_bound_by_what_the_device_waits_for(gpu, step, cause):
+    assert host_figures(gpu, **step)["bound_by"] == cause
