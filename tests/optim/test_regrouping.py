@@ -5,9 +5,11 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from support.resumable import sitting
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from optlab import optim
+from optlab import Workload, optim
 from optlab.optim.muon import MuonWithAdamW
 
 
@@ -76,3 +78,24 @@ def test_muon_warns_where_it_cannot_tell_the_output_layer():
         optim.create("muon", model)
     with pytest.warns(UserWarning, match="muon cannot tell .* without the model"):
         optim.create("muon", model.parameters())
+
+
+def workload():
+    data = TensorDataset(torch.randn(32, 4))
+    model = build(False, torch.float32)
+    return Workload(model, lambda model, batch: model(batch[0]).square().mean(), data, data)
+
+
+@pytest.mark.filterwarnings("ignore:This state comes from")
+@pytest.mark.parametrize("precision", ["fp32", "bf16-master"])
+def test_a_trial_resumes_a_checkpoint_of_the_earlier_groups(precision, tmp_path, monkeypatch):
+    cell = {"workload": {"target": f"{__file__}:workload"}, "precision": precision}
+    cell["optimizer"] = {"name": "muon", "adamw_lr": 0.01}
+    with monkeypatch.context() as patch:
+        patch.setattr("optlab.optim.muon.muon_groups", lambda model, **_: earlier_groups(model))
+        unbroken = sitting(None, **cell)
+        sitting(tmp_path, 4, **cell)
+    resumed = sitting(tmp_path, **cell)
+    assert (resumed.status, resumed.details["resumed_at"]) == ("ok", [4])
+    assert resumed.losses == unbroken.losses != sitting(None, **cell).losses
+    assert any("chose other layers for Muon" in note for note in resumed.notes)
