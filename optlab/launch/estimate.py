@@ -21,6 +21,8 @@ from optlab.schema.trial import Cell, digest
 
 _CAPABILITY = (8, 9)
 """Of a card that is known only by its memory."""
+_JOB = "optlab.worker.estimate.peaks:estimates"
+_MOST_PROCESSES = 4
 _MANY_DEVICES = 2**20
 _COMPILES = {Trait.COMPILED, Trait.COMPILES_ITSELF}
 _CUDA_KERNELS = ("fp8-te", "flash-adamw")
@@ -75,9 +77,7 @@ def estimate_cells(
         key: Estimate(memory_reason=why) for key, x in distinct.items() if (why := _no_trace(x))
     }
     wanted = {key: cell for key, cell in distinct.items() if key not in found}
-    found.update(
-        zip(wanted, _ask(workers, list(wanted.values()), host, largest_batch), strict=True)
-    )
+    found |= _ask(workers, wanted, host, largest_batch)
     for key, (cell, row) in zip(keys, valid, strict=True):
         row |= found[key].model_dump()
         if row["basis"] == "traced" and any(_COMPILES & x.traits for x in cell.choices.values()):
@@ -111,29 +111,37 @@ def _no_trace(cell: Cell) -> str | None:
     return None
 
 
-def _ask(workers: Workers, cells: list[Cell], host: Host, largest_batch: bool) -> list[Estimate]:
-    """A cell whose code kills or hangs the worker loses only its own estimate."""
-    found: list[Estimate] = []
+def _ask(
+    workers: Workers, cells: dict[str, Cell], host: Host, largest_batch: bool
+) -> dict[str, Estimate]:
+    """A cell whose code kills or hangs its process loses only its own estimate."""
+    found: dict[str, Estimate] = {}
+    started: dict[int, str] = {}
 
     def collect(progress: dict[str, Any]) -> None:
-        found.append(Estimate.model_validate(progress["estimate"]))
+        started[progress["rank"]] = progress["key"]
+        if "estimate" in progress:
+            found[progress["key"]] = Estimate.model_validate(progress["estimate"])
 
-    while rest := cells[len(found) :]:
-        timeout = rest[0].train.timeout
-        batch = rest[:1] if timeout else rest  # the timeout is for one cell
+    while rest := [key for key in cells if key not in found]:
+        timeout = cells[rest[0]].train.timeout
+        rest = rest[:1] if timeout else rest  # which is for one cell
+        ranks = max(1, min(len(rest) // 2, host.cores, _MOST_PROCESSES))
+        started.update(enumerate(rest[:ranks]))
         payload = {
-            "cells": [cell.model_dump(mode="json") for cell in batch],
+            "cells": {key: cells[key].model_dump(mode="json") for key in rest},
             "host": asdict(host),
             "largest_batch": largest_batch,
         }
-        expected = len(found) + len(batch)
-        target = "optlab.worker.estimate.peaks:estimates"
-        ended = workers.run(target, payload, timeout=timeout, progress=collect)
-        if ended["stopped"] not in (None, "timeout"):
+        ended = workers.run(_JOB, payload, timeout=timeout, ranks=ranks, progress=collect)
+        if ended["stopped"] == "timeout":
+            found.setdefault(rest[0], Estimate(memory_reason="Its trace outlasted train.timeout."))
+        elif ended["stopped"]:
             raise KeyboardInterrupt
-        if len(found) < expected:
-            [answer] = ended["ranks"]
-            cause = answer.get("error") or f"it {describe_exit(answer.get('exit_code', 0))}"
-            cause = "it took longer than train.timeout" if ended["stopped"] else cause
-            found.append(Estimate(memory_reason=f"Its trace failed: {cause}"))
+        for answer in ended["ranks"]:
+            if cause := "exit_code" in answer and f"it {describe_exit(answer['exit_code'])}":
+                failure = Estimate(memory_reason=f"Its trace failed: {cause}")
+                found.setdefault(started[answer["rank"]], failure)
+            elif answer.get("failed"):
+                raise InputError(f"A worker failed: {answer.get('error') or answer['input_error']}")
     return found

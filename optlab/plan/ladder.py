@@ -16,7 +16,7 @@ from optlab.plan.rules import conflicts_of
 from optlab.schema.trial import Cell
 
 _CONTEXT = 2048
-_TOKENS = 2**22
+_TOKENS = 10**6
 _LEAN = {"checkpointing": "recompute", "cross_entropy": "chunked"}
 _COMPACT = {"optimizer": "compact-adamw", "precision": "bf16-true", **_LEAN}
 _LORA = {"precision": "bf16-true", "adapter": "lora"}

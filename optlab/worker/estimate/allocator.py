@@ -80,15 +80,15 @@ class CachingAllocator:
             pool.give(start, size)
 
 
-def reserved_bytes(step: Span, evaluation: Span) -> int:
-    """After a first step that creates the state, an evaluation, and two more steps."""
+def reserved_bytes(step: Span) -> int:
+    """After a first step that creates the state, and two more."""
     allocator = CachingAllocator()
     waiting = [block for block in step.resident if block.role == "state"]
     for block in step.resident:
         if block.role != "state":
             allocator.allocate(block)
-    for span in (step, step, evaluation, step):
-        for block, sign, phase in span.events:
+    for _ in range(3):
+        for block, sign, phase in step.events:
             while phase == "update" and waiting:
                 allocator.allocate(waiting.pop(0))
             if sign > 0:

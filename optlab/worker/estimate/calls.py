@@ -16,8 +16,6 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
-    input: int | None = None
-    """For an output that is one of the call's tensors, which of them."""
 
     @property
     def size(self) -> int:
@@ -26,6 +24,13 @@ class Layout(NamedTuple):
             (length - 1) * step for length, step in zip(self.shape, self.stride, strict=True)
         )
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+
+class Output(NamedTuple):
+    layout: Layout
+    size: int
+    input: int | None
+    """If it is one of the call's tensors, which of them."""
 
 
 class Call(NamedTuple):
@@ -51,11 +56,13 @@ class Call(NamedTuple):
 
 
 def call_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
-    named = tuple((name, _key(value)) for name, value in kwargs.items())
+    named = tuple(zip(kwargs, map(_key, kwargs.values()), strict=True)) if kwargs else ()
     return Call(func, _key(args), named, tuple(map(type, args)))
 
 
 def _key(value: Any) -> Any:
+    if type(value) in (int, float, bool):  # first, since asking whether it is a tensor is slow
+        return value
     if isinstance(value, Tensor):
         strided = value.layout == torch.strided
         return Layout(value.shape, value.stride(), value.dtype) if strided else None
@@ -66,7 +73,7 @@ def _key(value: Any) -> Any:
 
 @lru_cache(maxsize=2**14)
 def outputs_of(call: Call) -> Any:
-    """What the call returns, with a Layout in the place of each tensor."""
+    """What the call returns, with an Output in the place of each tensor."""
     inputs: list[Tensor] = []
 
     def make(layout: Layout) -> Tensor:
@@ -79,7 +86,8 @@ def outputs_of(call: Call) -> Any:
             if value.layout != torch.strided:
                 raise NeedsValuesError("it uses sparse tensors")
             same = next((i for i, each in enumerate(inputs) if each is value), None)
-            return Layout(value.shape, value.stride(), value.dtype, same)
+            layout = Layout(value.shape, value.stride(), value.dtype)
+            return Output(layout, layout.size, same)
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(describe, value))
         return value

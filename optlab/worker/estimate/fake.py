@@ -21,7 +21,7 @@ from torch._C import DispatchKey
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optlab.worker.estimate.calls import Call, Layout, NeedsValuesError, call_of, outputs_of
+from optlab.worker.estimate.calls import Call, NeedsValuesError, Output, call_of, outputs_of
 from optlab.worker.estimate.timeline import Block, Timeline
 
 aten = torch.ops.aten
@@ -85,7 +85,7 @@ class FakeTensors(TorchDispatchMode):
         self._loading = False
         self.guessed = False
         """A forward pass read a number that has no value."""
-        self._space, self._made = mmap.mmap(-1, 1), 0
+        self._space, self._start = mmap.mmap(-1, 1), 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -123,9 +123,7 @@ class FakeTensors(TorchDispatchMode):
         return vars(storage).get("block") or self.timeline.attach(storage, has_values=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(
-            each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types
-        ):
+        if types and any(map(_is_wrapper, types)):
             return NotImplemented  # a subclass first unwraps its plain tensors
         kwargs, operator, timeline = kwargs or {}, _describe(func), self.timeline
         if operator.composite:  # which reaches a mode only under inference_mode
@@ -142,14 +140,18 @@ class FakeTensors(TorchDispatchMode):
         blocks = [self.block(each) for each in inputs]
         timeline.reused = None
 
-        moves = func is aten._to_copy.default and device == DEVICE
-        if moves and blocks[0].phase and kwargs.get("dtype") in (None, args[0].dtype):
-            return aten.alias(args[0])
-        stepping = timeline.phase in _STEP_PHASES
-        on_device = stepping or device == DEVICE or any(block.phase for block in blocks)
-        if on_device and not moves and func is not aten.copy_.default:
-            for block in blocks:  # whatever meets a tensor on the device must have moved there
-                timeline.allocate(block)
+        on_device = timeline.phase in _STEP_PHASES or device == DEVICE
+        on_device = on_device or any(block.phase for block in blocks)
+        if func is aten._to_copy.default and device and not self.on_cpu:
+            if kwargs.get("dtype") in (None, args[0].dtype):
+                if device == DEVICE and blocks[0].phase:
+                    return aten.alias(args[0])
+                on_device = device == DEVICE
+            copies = device == DEVICE or not on_device
+        else:
+            copies = func is aten.copy_.default
+        for block in blocks if on_device and not copies else ():
+            timeline.allocate(block)  # whatever meets a tensor on the device must have moved there
 
         call = call_of(func, args, kwargs)
         result, has_values = self._result(call, args, kwargs, inputs, blocks, on_device)
@@ -208,34 +210,27 @@ class FakeTensors(TorchDispatchMode):
             raise
         if computable and _is_small(outputs) and not func.namespace.startswith("_c10d"):
             return func(*args, **kwargs), known
-        return self._make(outputs, inputs, func.overloadpacket.__name__), False
+        return self._make(outputs, inputs, func), False
 
-    def _make(self, output: Any, inputs: list[Tensor], operator: str) -> Any:
-        if not isinstance(output, Layout):
+    def _make(self, output: Any, inputs: list[Tensor], func: Any) -> Any:
+        if type(output) is not Output:
             many = isinstance(output, list | tuple)
-            return type(output)(self._make(x, inputs, operator) for x in output) if many else output
-        if output.input is not None:  # an `out` argument, or a view
+            return type(output)(self._make(x, inputs, func) for x in output) if many else output
+        shape, stride, dtype = output.layout
+        if output.input is not None:  # an `out` argument, which may have to grow
             tensor = inputs[output.input]
-            if tensor.shape == output.shape:
-                return tensor
-            if output.size <= tensor.untyped_storage().nbytes():
-                return tensor.as_strided_(output.shape, output.stride)
-            tensor.data = self._make(output._replace(input=None), inputs, operator)
+            if tensor.shape != shape:
+                tensor.data = self._make(output._replace(input=None), inputs, func)
             return tensor
-        if output.size <= output.dtype.itemsize:
-            return torch.full(output.shape, _guess(operator, inputs), dtype=output.dtype)
-        return self.empty(output)
-
-    def empty(self, layout: Layout) -> Tensor:
-        """Storages overlap, and differ in their first address, by which code tells them apart."""
-        self._made += 1
-        start = 64 * self._made
-        if start + layout.size > len(self._space):
-            flags = mmap.MAP_PRIVATE | _NO_RESERVE
-            self._space = mmap.mmap(-1, 2 * (start + layout.size), flags)
-        memory = torch.frombuffer(self._space, dtype=torch.uint8, count=layout.size, offset=start)
-        tensor = torch.empty(0, dtype=layout.dtype)
-        return tensor.set_(memory.untyped_storage(), 0, layout.shape, layout.stride)
+        if output.size <= dtype.itemsize:
+            return torch.full(shape, _guess(func.overloadpacket.__name__, inputs), dtype=dtype)
+        # Storages overlap. They differ in their first address, by which code tells them apart.
+        self._start += 64
+        if (end := self._start + output.size) > len(self._space):
+            self._space = mmap.mmap(-1, 2 * end, mmap.MAP_PRIVATE | _NO_RESERVE)
+        count = output.size // dtype.itemsize
+        flat = torch.frombuffer(self._space, dtype=dtype, count=count, offset=self._start)
+        return flat.as_strided_(shape, stride)
 
     def _positions(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
         """A mask with values, such as one of the labels, gives the shape of what it selects."""
@@ -285,6 +280,10 @@ class FakeTensors(TorchDispatchMode):
             self.timeline.allocate(self.block(param))
 
 
+def _is_wrapper(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _guess(operator: str, inputs: list[Tensor]) -> bool:
     """A single value from tensors that have none: they are finite, and not all zero."""
     if operator == "any":
@@ -307,9 +306,10 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _is_small(output: Any) -> bool:
-    if isinstance(output, Layout):
-        most = _MOST_REAL_INDICES if output.dtype in _INDEX_TYPES else _MOST_REAL_FLOATS
-        return output.size <= most * output.dtype.itemsize
+    if isinstance(output, Output):
+        dtype = output.layout.dtype
+        most = _MOST_REAL_INDICES if dtype in _INDEX_TYPES else _MOST_REAL_FLOATS
+        return output.size <= most * dtype.itemsize
     return not isinstance(output, list | tuple) or all(map(_is_small, output))
 
 

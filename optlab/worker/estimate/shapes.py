@@ -39,9 +39,9 @@ def shapes(job: Job) -> dict[str, Any]:
 
 def shapes_of(cells: list[Cell]) -> list[Shapes | str]:
     """For each cell of one workload its shapes, or why they cannot be had."""
-    choice, fake = cells[0].workload, FakeTensors()
+    choice, fake = cells[0].workload, FakeTensors(on_cpu=True)
     sys.path[:0] = choice.search_path
-    with fake.running(), without_kernels(fake):
+    with fake.running(), without_kernels():
         try:
             with fake.loading_workload():
                 workload = make_workload(without_weights(choice), seed=0)

@@ -2,21 +2,25 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from optlab.catalog.traits import Trait
 from optlab.nn import checkpointing
 from optlab.optim.fused import backends
 from optlab.optim.fused.batch import Backend
 from optlab.schema.trial import Cell, Choice, default_choice
-from optlab.worker.estimate.fake import FakeTensors
 from optlab.worker.process.ranks import Ranks
+from optlab.worker.train import build
+from optlab.worker.train.dry_run import dry_run, first_batch, preserving_state
+from optlab.worker.train.run import Run
+from optlab.worker.treatments import checkpointing as recompute
 
 _PERIODS = ("update_proj_gap", "precondition_frequency")
 """Optimizers' options that say how often a costly step recurs."""
@@ -67,19 +71,42 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
 
 
 @contextmanager
-def without_kernels(fake: FakeTensors) -> Iterator[None]:
+def without_kernels() -> Iterator[None]:
     """Our fused kernels allocate nothing, and would read memory that is not there."""
 
     def backend(*_: Any) -> Backend:
         return Backend("fake", lambda *_: lambda *_: (1.0, 1.0))
 
-    def to_host(tensor: Tensor) -> Tensor:
-        copy = tensor.detach().clone()
-        fake.timeline.move_to_host(fake.block(copy))
-        return copy
+    with patch.object(backends, "_cpu", backend), patch.object(backends, "_triton", backend):
+        yield
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(backends, "_cpu", backend))
-        stack.enter_context(patch.object(backends, "_triton", backend))
-        stack.enter_context(patch.object(checkpointing, "to_host", to_host))
+
+@contextmanager
+def with_host_memory() -> Iterator[None]:
+    """Every fake tensor says that it is on the CPU, so a move there must ask for a copy."""
+
+    def to_host(tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", copy=True)
+
+    with (
+        patch.object(Tensor, "cpu", to_host),
+        patch.object(checkpointing, "to_host", lambda tensor: to_host(tensor.detach())),
+    ):
+        yield
+
+
+@contextmanager
+def without_dry_runs() -> Iterator[None]:
+    """They only gather evidence, need less memory than a step, and take a third of a trace."""
+
+    def prepare(run: Run) -> None:
+        if any(map(is_lazy, run.model.parameters())):
+            dry_run(run)  # which gives lazy layers their shapes
+        with preserving_state(run):
+            first_batch(run)  # which settles the dtypes of a batch
+
+    with (
+        patch.object(build, "dry_run", prepare),
+        patch.object(recompute, "forward_pass", lambda run, batch: None),
+    ):
         yield

@@ -1,9 +1,10 @@
 """The allocations and frees of a trace, in order, and the peaks that they add up to."""
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import Any
 
 from torch import UntypedStorage
@@ -55,11 +56,6 @@ class Timeline:
             place = len(self.events) - (block is self.reused)
             self.events.insert(place, (block, -1, self.phase))
 
-    def move_to_host(self, block: Block) -> None:
-        """Its next use brings it back."""
-        self.free(block)
-        block.phase = None
-
     def borrow(self, block: Block) -> None:
         self.events += [(block, 1, self.phase), (block, -1, self.phase)]
 
@@ -89,33 +85,35 @@ class Span:
 
     def levels(self, unit: int = 1) -> list[int]:
         """The bytes in use after each event, with each block rounded up to the unit."""
-        level = total(self.resident, unit)
-        return [
-            level := level - sign * (-block.size // unit) * unit for block, sign, _ in self.events
-        ]
+        changes = [-sign * (-block.size // unit) * unit for block, sign, _ in self.events]
+        return list(accumulate(changes, initial=total(self.resident, unit)))[1:]
 
-    def peak(self, unit: int = 1, phase: str | None = None) -> "Peak":
-        """The highest level, in the whole span or in one of its phases."""
-        levels = self.levels(unit)
-        places = [i for i, event in enumerate(self.events) if phase in (None, event[2])]
-        if not places:
-            return Peak(0, "build", Counter())
-        highest = max(places, key=levels.__getitem__)
+    def peaks(self, unit: int = 1) -> "defaultdict[str, Peak]":
+        """The highest level in each phase."""
+        highest: dict[str, tuple[int, int]] = {}
+        for place, level in enumerate(self.levels(unit)):
+            if level > highest.get(phase := self.events[place][2], (-1, 0))[0]:
+                highest[phase] = level, place
+        peaks: defaultdict[str, Peak] = defaultdict(lambda: Peak("build", Counter()))
         roles: Counter[str] = Counter()
-        for block, sign, _ in [
-            *((each, 1, "") for each in self.resident),
-            *self.events[: highest + 1],
-        ]:
-            roles[block.role] -= sign * (-block.size // unit) * unit
-        return Peak(levels[highest], self.events[highest][2], roles)
+        counted = -len(self.resident)
+        changes = iter([*((block, 1, "") for block in self.resident), *self.events])
+        for phase, (_, place) in sorted(highest.items(), key=lambda item: item[1][1]):
+            for block, sign, _ in islice(changes, place + 1 - counted):
+                roles[block.role] -= sign * (-block.size // unit) * unit
+            counted, peaks[phase] = place + 1, Peak(phase, roles.copy())
+        return peaks
 
 
 @dataclass(frozen=True)
 class Peak:
-    size: int
     phase: str
     roles: Counter[str]
     """Its bytes, by what they hold."""
+
+    @property
+    def size(self) -> int:
+        return self.roles.total()
 
 
 def total(blocks: Iterable[Block], unit: int = 1) -> int:

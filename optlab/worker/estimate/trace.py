@@ -17,12 +17,17 @@ from optlab.schema.trial import Cell, Trial
 from optlab.worker.estimate import cpu, cuda
 from optlab.worker.estimate.batches import Batches
 from optlab.worker.estimate.fake import DEVICE, FakeTensors
-from optlab.worker.estimate.stand_ins import fake_ranks, without_kernels
+from optlab.worker.estimate.stand_ins import (
+    fake_ranks,
+    with_host_memory,
+    without_dry_runs,
+    without_kernels,
+)
 from optlab.worker.estimate.timeline import Block, Span, total
 from optlab.worker.meters.storage import plain_tensors, weights_of
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train import build
-from optlab.worker.train.dry_run import dry_run, forward_pass
+from optlab.worker.train.dry_run import forward_pass
 from optlab.worker.train.run import Run
 from optlab.worker.train.step import take_step
 
@@ -41,15 +46,17 @@ class Trace:
         self.grad_bytes = self.activation_bytes = 0
 
     @contextmanager
-    def built(self, batch_size: int) -> Iterator[None]:
-        """The build's dry runs get a batch of that size."""
+    def built(self) -> Iterator[None]:
         cell, host = self.cell, self.host
         fake = FakeTensors(_SCRATCH.get(host.device), real=self.real, on_cpu=host.device == "cpu")
         self.fake, self.timeline = fake, fake.timeline
         with ExitStack() as stack:
             ranks = stack.enter_context(fake_ranks(cell))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(without_kernels(fake))
+            stack.enter_context(without_kernels())
+            stack.enter_context(without_dry_runs())
+            if host.device != "cpu":
+                stack.enter_context(with_host_memory())
             make_workload = fake.loading_workload()(build.make_workload)
             stack.enter_context(patch.object(build, "make_workload", make_workload))
             if host.device == "cuda":
@@ -58,7 +65,8 @@ class Trace:
                 for _ in range(1 + (Trait.TRAINS in cell.measure.traits)):
                     self.timeline.allocate(Block(cuda.workspace_bytes(host.capability)))
             device = torch.device("cpu") if host.device == "cpu" else DEVICE
-            trial = Trial(cell=cell.with_train(batch_size=batch_size), seed=0)
+            # Passes in the build, such as DDP's, must not set a floor for smaller batches.
+            trial = Trial(cell=cell.with_train(batch_size=min(2, cell.train.batch_size)), seed=0)
             with self._span("build") as self.building:
                 self.run = self._build(TrialContext(trial, host, device, ranks=ranks))
                 self._assign_roles()
@@ -128,8 +136,7 @@ class Trace:
         run = build.start(context)
         run.objective.function = run.workload.predict or run.workload.loss
         build.apply(run, *build_order(last=Stage.FORWARD))
-        dry_run(run)
-        del run.eager_output
+        build.dry_run(run)
         return run
 
     @contextmanager
