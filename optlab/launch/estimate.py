@@ -111,6 +111,11 @@ def _no_trace(cell: Cell) -> str | None:
     return None
 
 
+def _runs_alone(cell: Cell) -> bool:
+    """A timeout is for one cell, and distributed libraries keep their groups for good."""
+    return bool(cell.train.timeout) or Trait.DISTRIBUTED in cell.choices["parallel"].traits
+
+
 def _ask(
     workers: Workers, cells: dict[str, Cell], host: Host, largest_batch: bool
 ) -> dict[str, Estimate]:
@@ -124,8 +129,8 @@ def _ask(
             found[progress["key"]] = Estimate.model_validate(progress["estimate"])
 
     while rest := [key for key in cells if key not in found]:
+        rest = [key for key in rest if not _runs_alone(cells[key])] or rest[:1]
         timeout = cells[rest[0]].train.timeout
-        rest = rest[:1] if timeout else rest  # which is for one cell
         ranks = max(1, min(len(rest) // 2, host.cores, _MOST_PROCESSES))
         started.update(enumerate(rest[:ranks]))
         payload = {

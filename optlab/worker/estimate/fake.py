@@ -30,9 +30,10 @@ DEVICE = torch.device("cpu", 0)
 """Stands for the accelerator. A move to it is dispatched, though every tensor then says "cpu"."""
 
 _MOST_REAL_FLOATS = 2**16
-_MOST_REAL_INDICES = 2**24
+_MOST_REAL_INDICES = 2**21
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # mmap has this flag from Python 3.13
+_TORCH_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _STEP_PHASES = ("forward", "backward", "update")
 _MOVES_NO_DATA = ("set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
@@ -123,6 +124,8 @@ class FakeTensors(TorchDispatchMode):
         return vars(storage).get("block") or self.timeline.attach(storage, has_values=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(_TORCH_FAKE):  # as DTensor works its shapes out
+            return func(*args, **(kwargs or {}))
         if types and any(map(_is_wrapper, types)):
             return NotImplemented  # a subclass first unwraps its plain tensors
         kwargs, operator, timeline = kwargs or {}, _describe(func), self.timeline
@@ -208,7 +211,7 @@ class FakeTensors(TorchDispatchMode):
             if known or func is aten._local_scalar_dense.default:
                 return func(*args, **kwargs), known
             raise
-        if computable and _is_small(outputs) and not func.namespace.startswith("_c10d"):
+        if computable and _is_small(outputs, inputs) and not func.namespace.startswith("_c10d"):
             return func(*args, **kwargs), known
         return self._make(outputs, inputs, func), False
 
@@ -305,12 +308,14 @@ def _tensors(values: Any) -> list[Tensor]:
     return found
 
 
-def _is_small(output: Any) -> bool:
-    if isinstance(output, Output):
-        dtype = output.layout.dtype
-        most = _MOST_REAL_INDICES if dtype in _INDEX_TYPES else _MOST_REAL_FLOATS
-        return output.size <= most * dtype.itemsize
-    return not isinstance(output, list | tuple) or all(map(_is_small, output))
+def _is_small(output: Any, inputs: list[Tensor]) -> bool:
+    """Indices and masks also stay real for as long as they do not grow."""
+    if not isinstance(output, Output):
+        return not isinstance(output, list | tuple) or all(_is_small(x, inputs) for x in output)
+    values = output.size // output.layout.dtype.itemsize
+    if output.layout.dtype in _INDEX_TYPES:
+        return values <= max(_MOST_REAL_INDICES, *(2 * each.numel() for each in inputs), 0)
+    return values <= _MOST_REAL_FLOATS
 
 
 def _accumulates(caller: Any, first: Tensor, result: Tensor) -> bool:

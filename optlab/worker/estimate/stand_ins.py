@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from optlab.catalog.traits import Trait
@@ -61,8 +62,19 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
     if Trait.DISTRIBUTED not in cell.choices["parallel"].traits:
         yield Ranks()
         return
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers "fake"
-    with patch.dict("os.environ", RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)):
+    wrap = DistributedDataParallel.__init__
+
+    def wrap_alone(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        wrap(self, *args, **kwargs)
+        self.register_comm_hook(None, noop_hook)  # the fake group's all-reduce returns nothing
+
+    with (
+        patch.dict("os.environ", RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)),
+        patch.object(DistributedDataParallel, "__init__", wrap_alone),
+    ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=cell.ranks)
         try:
             yield _AlikeRanks(0, cell.ranks, torch.device("cpu"))
