@@ -1,8 +1,11 @@
 """The launcher interface: run the trials that have no stored result, and report progress."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from optlab.catalog.host import Host
 from optlab.data.inputs import changed
@@ -12,12 +15,17 @@ from optlab.schema.result import Provenance, Result
 from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 
+_MOST_CAUSES_SHOWN = 3
+
 
 class Listener:
     """Receives progress callbacks from a launcher. This base class only shows warnings."""
 
     def planned(self, missing: list[Trial], stored: int) -> None:
         """A round of trials begins; `stored` more of its trials already have results."""
+
+    def outdated(self, cause: str, results: int) -> None:
+        """So many stored results are not reused, because `cause` has changed."""
 
     def stage(self, name: str, leader: str | None, seconds_left: float) -> None:
         """A search enters its next stage."""
@@ -65,9 +73,13 @@ class Launcher(ABC):
         """
         results: dict[str, Result] = {}
         missing: dict[str, Trial] = {}
+        causes: Counter[str] = Counter()
+        checked: dict[Any, bool] = {}
         for trial in filter(self.owns, trials):
             stored = self.folder.read_result(trial, self.listener.warn)
-            if stored and self.is_cached(stored, trial):
+            if stored and (cause := self.changed_since(stored, trial, checked)):
+                causes[cause] += 1
+            if stored and not cause and self.is_cached(stored, trial):
                 results[trial.id] = stored
             elif (verdict := judge(trial.cell, self.host)).status == "runnable":
                 missing[trial.id] = trial
@@ -75,6 +87,8 @@ class Launcher(ABC):
             else:
                 refusal = Result(trial=trial, status=verdict.status, reason=verdict.reason)
                 results[trial.id] = self.refuse(refusal)
+        for cause, count in causes.most_common(_MOST_CAUSES_SHOWN):
+            self.listener.outdated(cause, count)
         self.listener.planned(list(missing.values()), len(results))
         results |= {result.trial.id: result for result in self.launch(list(missing.values()))}
         return [results[trial.id] for trial in trials if trial.id in results]
@@ -86,13 +100,30 @@ class Launcher(ABC):
         """
         return self.shard is None or trial.is_preliminary or place_of(trial) in self.shard
 
-    def is_cached(self, result: Result, trial: Trial) -> bool:
-        """Whether a stored result is still valid, so that its trial need not run again."""
-        if changed(result.inputs, trial.cell.search_path):
-            return False
+    def changed_since(self, result: Result, trial: Trial, checked: dict[Any, bool]) -> str | None:
+        """What decided a stored result without being in its id, and has changed."""
+        if not (origin := result.provenance) or not _is_final(result):
+            return None
+        if self.provenance.source and not origin.source:
+            self.warn_once(
+                f"{self.folder.path}: reusing results from an optlab that did not record its "
+                "source. To measure them with this one, choose another folder with --out.",
+                about="source",
+            )
+        elif origin.source != self.provenance.source:
+            return "optlab's source"
         allowed, now = result.trial.cell.train.timeout, trial.cell.train.timeout
-        if result.status == "timeout" and trial.purpose == "calibrate" and allowed != now:
-            return False  # a search that is given more time waits longer for a compiler
+        if result.status == "timeout" and allowed and (now or math.inf) > allowed:
+            return "train.timeout"
+        threads = origin.threads or (result.host and result.host.threads)
+        chosen_by_torch = trial.cell.device == "cpu" and not trial.cell.train.threads
+        shared = self.shard is not None and trial.is_preliminary  # by machines that may differ
+        if chosen_by_torch and not shared and threads not in (None, self.host.threads):
+            return f"the thread count (from {threads} to {self.host.threads})"
+        return changed(result.inputs, trial.cell.search_path, checked)
+
+    def is_cached(self, result: Result, trial: Trial) -> bool:
+        """Whether a stored result is one to keep, so that its trial need not run again."""
         return _is_final(result) and (result.status == "ok" or not self.retry)
 
     def stored_by_another_run(self, trial: Trial) -> Result | None:
@@ -102,7 +133,8 @@ class Launcher(ABC):
         return stored if stored and is_new and _is_final(stored) else None
 
     def store(self, result: Result) -> Result:
-        result = result.model_copy(update={"provenance": self.provenance})
+        origin = self.provenance.model_copy(update={"threads": self.host.threads})
+        result = result.model_copy(update={"provenance": origin})
         self.folder.write_result(result)
         return result
 

@@ -9,6 +9,7 @@ from optlab.catalog.host import Host
 from optlab.config.user_code import find_user_code
 from optlab.data.cache import cached_digest
 from optlab.data.hub import Snapshot
+from optlab.data.inputs import source_digest
 from optlab.errors import InputError
 from optlab.schema.result import Provenance
 from optlab.schema.trial import Cell, Choice
@@ -19,7 +20,8 @@ def provenance_of(folder: Path) -> Provenance:
     commit = _git(folder, "rev-parse", "HEAD")
     changes = _git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
     dirty = None if changes is None else bool(changes)
-    return Provenance(optlab=__version__, git_commit=commit, git_dirty=dirty)
+    source = source_digest()
+    return Provenance(optlab=__version__, git_commit=commit, git_dirty=dirty, source=source)
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

@@ -71,6 +71,9 @@ class ProgressDisplay(Listener):
         leads = f"; {self.leader} leads" if self.leader else ""
         self.say(f"{name.capitalize()}{leads}{self._time_left()}", "bold")
 
+    def outdated(self, cause: str, results: int) -> None:
+        self.say(f"{counted(results, 'stored result')} out of date: {cause} changed")
+
     def planned(self, missing: list[Trial], stored: int) -> None:
         self._total, self._finished, self._since = len(missing), 0, time.monotonic()
         if (missing or stored) and self._deadline is None:

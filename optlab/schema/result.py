@@ -106,6 +106,10 @@ class Provenance(Stored):
     git_commit: str | None = None
     """Of the repository that holds the suite, or the working folder."""
     git_dirty: bool | None = None
+    source: str | None = None
+    """A digest of the parts of optlab's code that can decide a result."""
+    threads: int | None = None
+    """torch's thread count before the suite or the workload set one."""
 
 
 class Result(Stored):

@@ -35,7 +35,8 @@ _LOCK_OPTIONS: dict[str, Any] = (
 def slug(text: str) -> str:
     """A string made safe for use in a file name."""
     words = re.sub(r"\W+", "-", unicodedata.normalize("NFC", text).lower()).strip("-")
-    return words[:60].encode()[:180].decode(errors="ignore") or "suite"  # a name has 255 bytes
+    short = words[:60].encode()[:180].decode(errors="ignore")  # a name has 255 bytes
+    return os.fsdecode(short.encode()) or "suite"  # the same bytes under any locale
 
 
 @dataclass(frozen=True)

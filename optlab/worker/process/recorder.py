@@ -74,6 +74,3 @@ class TrialContext:
         own = (choice for choice in (cell.workload, *cell.choices.values()) if choice.target)
         options = [value for choice in own for value in choice.options.values()]
         return self.inputs.watching(cell.search_path[0], options)
-
-    def watching_workload(self) -> AbstractContextManager[None]:
-        return nullcontext()

@@ -3,6 +3,7 @@
 from torch.utils.data import IterableDataset
 
 from optlab.errors import InvalidError
+from optlab.worker.meters.flops import count_values
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.build import build, start
 from optlab.worker.train.loop import Training
@@ -33,6 +34,9 @@ class _Calibration(Training):
 def time_steps(context: TrialContext) -> None:
     """Records the cell's timing, and the compile time of a cell that has one."""
     training = _Calibration(build(context))
+    run = training.run
+    flops = run.flops_per_value * count_values(run.feed.first().data)
+    context.recorder.figures["flops_per_sample"] = flops / run.cell.train.batch_size
     context.recorder.lr = training.scheduler.peaks[0] or None
     try:
         training.train()

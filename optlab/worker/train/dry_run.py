@@ -121,8 +121,7 @@ def dry_run(run: Run) -> None:
         run.flops_per_value = count.flops / values if values else 0.0
         return output
 
-    with run.context.watching_workload():
-        output = without_backward(run, watched_pass)
+    output = without_backward(run, watched_pass)
     if run.trains:
         if not isinstance(output, Tensor) or output.numel() != 1:
             found = (
