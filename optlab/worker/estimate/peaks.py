@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -17,6 +18,7 @@ from optlab.worker.estimate.timeline import total
 from optlab.worker.estimate.trace import Trace
 from optlab.worker.process.child import Job
 from optlab.worker.process.outcome import classify
+from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.footprint import count_parameters
 
 _REAL_BYTES_PER_PARAMETER = 24
@@ -31,6 +33,14 @@ def estimates(job: Job) -> dict[str, Any]:
         found = estimate(Cell.model_validate(cell), host, job.payload["largest_batch"])
         job.progress({"rank": job.rank, "key": key, "estimate": found.model_dump()})
     return {}
+
+
+def record_estimate(context: TrialContext) -> None:
+    """For a search: the estimate as the figures of a stored trial."""
+    host = replace(context.host, memory_bytes=context.trial.memory_bytes)
+    found = estimate(context.trial.cell, host)
+    context.recorder.figures |= found.model_dump(include={"needed_bytes", "max_batch_size"})
+    context.recorder.notes += filter(None, [found.memory_reason])
 
 
 def estimate(cell: Cell, host: Host, largest_batch: bool = True) -> Estimate:
