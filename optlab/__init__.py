@@ -10,13 +10,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from optlab import nn, optim, testing
     from optlab.analysis import load
-    from optlab.api import estimate, run
+    from optlab.api import estimate, run, search
     from optlab.errors import InputError
     from optlab.injection import inject
     from optlab.workloads.workload import Workload
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Workload", "estimate", "inject", "load", "nn", "optim", "run", "testing"]
+__all__ = [
+    "InputError",
+    "Workload",
+    "estimate",
+    "inject",
+    "load",
+    "nn",
+    "optim",
+    "run",
+    "search",
+    "testing",
+]
 
 _HOMES = {
     "InputError": "optlab.errors",
@@ -25,6 +36,7 @@ _HOMES = {
     "inject": "optlab.injection",
     "load": "optlab.analysis",
     "run": "optlab.api",
+    "search": "optlab.api",
 }
 
 

@@ -12,11 +12,12 @@ from optlab.analysis.units import read_bytes
 from optlab.config.suite import SuiteSource
 from optlab.errors import InputError
 from optlab.launch.estimate import estimate_source
-from optlab.launch.flags import with_flags
+from optlab.launch.flags import SEARCH_FLAGS, with_flags
 from optlab.launch.launcher import Listener
 from optlab.launch.options import LaunchOptions
 from optlab.launch.suite_run import run_suite
 from optlab.launch.torchrun import follow, is_follower
+from optlab.plan.search.stages import Question
 from optlab.report.progress import ProgressDisplay
 from optlab.store import ResultFolder
 from optlab.targets import end_import
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from optlab.analysis.comparison import Comparison
+    from optlab.report.search import Answer
 
 
 @with_flags(lambda flag: Any)
@@ -69,6 +71,70 @@ def run(
         return pd.DataFrame()
     write_report(finished.folder, listener)
     return load(finished.folder)
+
+
+@with_flags(lambda flag: Any, SEARCH_FLAGS)
+def search(
+    suite: SuiteSource = "search",
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Iterable[str] = (),
+    memory: str | int | None = None,
+    time: str | float | None = None,
+    objective: str = "time",
+    device: str = "auto",
+    progress: bool = True,
+    **launch: Any,
+) -> dict[str, Any]:
+    """Find the best set-up for a workload, and answer as `optlab search --format json` does.
+
+    `memory` is a size such as "24GB", or bytes. `time` is such as "30m", or a number of minutes.
+    """
+    end_import()
+    _refuse_live_code(suite, "suite")
+    if is_follower():
+        follow()
+        return {}
+    display = ProgressDisplay(quiet=not progress)
+    return run_search(
+        suite, out, overrides, memory, time, objective, device, display, launch
+    ).as_data()
+
+
+def run_search(
+    suite: SuiteSource,
+    out: str | os.PathLike[str] | None,
+    overrides: Iterable[str],
+    memory: str | int | None,
+    time: str | float | None,
+    objective: str,
+    device: str,
+    display: ProgressDisplay,
+    launch: dict[str, Any],
+) -> Answer:
+    from optlab.report.search import Answer
+
+    if time is None:
+        time = "4m" if suite == "search" else "30m"  # the built-in suite is a quick example
+    question = Question.read(time, memory, objective)
+    if "shard" in launch:
+        raise TypeError("a search cannot be sharded, as each round needs all of the last")
+    others = {name: value for name, value in launch.items() if name != "job_memory"}
+    options = LaunchOptions.parse(**others, memory=launch.get("job_memory"))
+    with display:
+        finished = run_suite(
+            suite,
+            overrides,
+            out=out,
+            device=device,
+            retry=False,
+            listener=display,
+            options=options,
+            say=display.say,
+            report=write_report,
+            question=question,
+        )
+    return Answer.of(finished.folder, write_report(finished.folder, display))
 
 
 def estimate(

@@ -11,7 +11,7 @@ from optlab.analysis.rows import KEYS, TRIAL_KEYS
 from optlab.cli import app
 
 EXPORTS = {
-    "optlab": "InputError Workload inject load nn optim run testing",
+    "optlab": "InputError Workload estimate inject load nn optim run search testing",
     "optlab.optim": """
         Builder CompactAdamW CompactLion CompactMuon CompactSGD DynamicLossScaler
         FusedDAdaptAdam FusedProdigy FusedScheduleFreeAdamW GaLoreAdafactor GaLoreAdamW
@@ -53,6 +53,9 @@ FLAGS = {
     "run": """
         --out --retry --device --devices --shard --launcher --partition --gpus --time-limit --cpus
         --memory --job-memory --account --sbatch""",
+    "search": """
+        --memory --time --objective --out --device --format --devices --launcher --partition --gpus
+        --time-limit --cpus --job-memory --account --sbatch""",
     "plan": "--format --device --memory",
     "report": "--format --trials -o --output --target-loss",
     "recommend": "--memory --target-loss --objective --workload --format",

@@ -12,7 +12,7 @@ from optlab.analysis.next_run import as_argument
 from optlab.analysis.standings import Standing
 from optlab.analysis.units import as_bytes, as_loss, as_seconds, counted, digits
 from optlab.catalog.param_groups import flat_options
-from optlab.schema.search import Interval, SearchRecord
+from optlab.schema.search import FINAL_SUITE, Interval, SearchRecord
 
 if TYPE_CHECKING:
     from optlab.analysis.recommend import Recommendation
@@ -126,5 +126,8 @@ def _more_time(winner: Entry, search: SearchRecord) -> str | None:
 def _more_seeds(winner: Entry) -> str:
     """The search has had all its looks, so an ordinary run takes the finalists further."""
     seeds = ",".join(map(str, range(100, 100 + 3 * len(winner.samples))))
-    suite, out = as_argument(f"{winner.source}/final.yaml"), as_argument(f"{winner.source}-final")
+    suite, out = (
+        as_argument(f"{winner.source}/{FINAL_SUITE}"),
+        as_argument(f"{winner.source}-final"),
+    )
     return shlex.join(["optlab", "run", suite, f"seeds=[{seeds}]", "--out", out])

@@ -48,7 +48,7 @@ def recommend(
     from optlab.analysis.comparison import read_comparison
     from optlab.analysis.objectives import OBJECTIVES, metric_name, metrics_of
     from optlab.analysis.units import read_amount, read_bytes
-    from optlab.report.advice import advice_as_data, code_for, print_advice
+    from optlab.report.advice import NO_ADVICE, advice_as_data, code_for, print_advice
     from optlab.report.grid import warn
 
     budget = None if memory is None else read_bytes(memory, "--memory")
@@ -72,8 +72,7 @@ def recommend(
     answers = [ranking.recommend(group, objective, budget, target) for group in groups]
 
     if format is AdviceFormat.JSON:
-        nothing = {"winner": None, "ties": [], "decided": False, "open": [], "next": None}
-        first, *others = [*map(advice_as_data, answers)] or [nothing]
+        first, *others = [*map(advice_as_data, answers)] or [NO_ADVICE]
         typer.echo(json.dumps(first | {"other_groups": others}, indent=2))
     elif format is AdviceFormat.PYTHON:
         if len(answers) > 1:

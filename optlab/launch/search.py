@@ -11,8 +11,7 @@ from optlab.plan.search.final_suite import final_suite
 from optlab.plan.search.ledger import Ledger
 from optlab.plan.search.stages import Question, Search
 from optlab.schema.result import Result, RunRecord
-
-FINAL_SUITE = "final.yaml"
+from optlab.schema.search import FINAL_SUITE
 
 
 def complete_search(question: Question, suite: Suite, launcher: Launcher) -> list[Result]:

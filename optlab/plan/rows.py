@@ -23,14 +23,17 @@ def plan_rows(
 
 def plan_row(cell: Cell, host: Host) -> dict[str, Any]:
     verdict = judge(cell, host)
+    unknown = {"steps": None} if cell.train.budget in ("epochs", "seconds") else {}
+    status = {"status": verdict.status, "reason": verdict.reason}
+    return cell_keys(cell) | unknown | status | vars(Prediction())
+
+
+def cell_keys(cell: Cell) -> dict[str, Any]:
+    """The row keys that say what a cell is."""
     return {
         "label": cell.label,
         "workload": cell.workload.label,
         **{axis: choice.name for axis, choice in cell.choices.items()},
         **cell.train.axis_values(),
-        **({"steps": None} if cell.train.budget in ("epochs", "seconds") else {}),
-        "status": verdict.status,
-        "reason": verdict.reason,
         "lr": cell.choices["optimizer"].options.get("lr"),
-        **vars(Prediction()),
     }

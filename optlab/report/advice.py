@@ -13,12 +13,15 @@ from optlab.analysis.recommend import Recommendation, recommend
 from optlab.analysis.rows import figure_key
 from optlab.analysis.snippet import snippet
 from optlab.analysis.units import listing
+from optlab.plan.rows import cell_keys
 from optlab.report import summary
 from optlab.report.columns import columns_for, metric_column
 from optlab.report.grid import print_grid, say
 from optlab.report.text import visible
+from optlab.schema.search import FINAL_SUITE, Interval, SearchRecord
 
 _KEYS = ("val_loss", "step_seconds", "peak_bytes", "lr")
+NO_ADVICE: dict[str, Any] = {"winner": None, "ties": [], "decided": False, "open": [], "next": None}
 
 
 def code_for(advice: Recommendation) -> str | None:
@@ -47,7 +50,29 @@ def advice_as_data(advice: Recommendation) -> dict[str, Any]:
         "warnings": advice.group.warnings,
         "notes": advice.notes + advice.group.notes,
         "snippet": code_for(advice),
+    } | (search_as_data(advice.search, advice) if advice.search else {})
+
+
+def search_as_data(search: SearchRecord, advice: Recommendation | None) -> dict[str, Any]:
+    keeps_baseline = advice is not None and advice.winner is advice.group.baseline
+    speedup = Interval(value=1.0) if keeps_baseline else search.speedup
+    return {
+        "speedup": speedup and speedup.value,
+        "speedup_low": speedup and speedup.low,
+        "speedup_high": speedup and speedup.high,
+        "dropped": [cell_keys(each.cell) | {"why": each.why} for each in search.dropped],
+        "trials": search.trials,
+        "steps_trained": search.steps_trained,
+        "suite": advice and _final_suite(advice),
     }
+
+
+def _final_suite(advice: Recommendation) -> str | None:
+    return f"{advice.winner.source}/{FINAL_SUITE}" if advice.search and advice.winner else None
+
+
+def dropped_labels(search: SearchRecord) -> dict[str, str]:
+    return {each.cell.label: each.why for each in search.dropped}
 
 
 def _memory_figure(advice: Recommendation) -> str | None:
@@ -82,11 +107,11 @@ def print_verdict(advice: Recommendation, console: Console) -> None:
         console.print(Text(f"  {visible(advice.next)}"), soft_wrap=True)
 
 
-def _print_reasons(console: Console, title: str, reasons: dict[Entry, str]) -> None:
+def print_reasons(console: Console, title: str, reasons: dict[str, str]) -> None:
     """Cells with the same reason share a line."""
     labels = defaultdict(list)
-    for entry, why in reasons.items():
-        labels[why].append(entry.label)
+    for label, why in reasons.items():
+        labels[why].append(label)
     if labels:
         say(console, title, "bold")
         for why, names in labels.items():
@@ -107,8 +132,12 @@ def print_advice(advice: Recommendation, console: Console) -> None:
             shown.insert(0, metric_column(figure_key(advice.metric.name)))
         columns = [(visible(c.title), [Text(c.write(row)) for row in rows]) for c in shown]
         print_grid(console, [entry.label for entry in advice.contenders], columns, len(columns))
-    _print_reasons(console, "Still open", advice.open)
-    _print_reasons(console, "Why the others lost" if advice.winner else "Why not", advice.lost)
+    print_reasons(console, "Still open", {entry.label: why for entry, why in advice.open.items()})
+    lost = {entry.label: why for entry, why in advice.lost.items()}
+    lost |= dropped_labels(advice.search) if advice.search else {}
+    print_reasons(console, "Why the others lost" if advice.winner else "Why not", lost)
+    if suite := _final_suite(advice):
+        say(console, f"{suite} repeats the final comparison.", "dim", lead="note: ")
     for warning in group.warnings:
         say(console, warning, "yellow", lead="warning: ")
     target = summary.describe_target(advice.target)

@@ -5,6 +5,9 @@ from pydantic import Field
 from optlab.schema.settings import Record
 from optlab.schema.trial import Cell
 
+FINAL_SUITE = "final.yaml"
+"""In the search's folder: the suite that repeats its final comparison."""
+
 
 class RacePoint(Record):
     """An update rule's best loss at one budget."""

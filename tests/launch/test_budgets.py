@@ -1,67 +1,16 @@
 """Training settings as axes, and budgets of samples, epochs and seconds."""
 
-from dataclasses import dataclass, field
-
 import pytest
-import torch
 from support import timed
+from support.planted_speeds import WORKLOAD, InProcess
 from support.results import read
-from support.trials import host
 from torch import nn
 
 from optlab.config.suite import load_suite
 from optlab.errors import InputError
-from optlab.launch.launcher import Launcher, Listener
 from optlab.launch.suite_run import complete_suite
 from optlab.plan.budget import on_grid
-from optlab.schema.result import Provenance
-from optlab.store import ResultFolder
-from optlab.worker.process.outcome import run_trial
-from optlab.worker.process.recorder import TrialContext
 from optlab.workloads.reference import build
-
-WORKLOAD = """
-import torch
-from support.timed import spend
-import optlab
-
-def make(samples=100, per_sample=0.0, stream=False):
-    x = torch.randn(samples, 4, generator=torch.Generator().manual_seed(0))
-    data = list(torch.cat([x, x.sum(1, keepdim=True)], 1))
-
-    def loss(model, batch):
-        spend(per_sample * len(batch))
-        return (model(batch[:, :4]) - batch[:, 4:]).square().mean()
-
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(data)
-
-    train = Stream() if stream else data
-    return optlab.Workload(model=torch.nn.Linear(4, 1), loss=loss, train=train, val=data[:8])
-
-class Planted(torch.optim.SGD):
-    def __init__(self, params, lr=0.01, seconds=0.0):
-        super().__init__(params, lr)
-        self.seconds = seconds
-
-    def step(self, closure=None):
-        spend(self.seconds * SLOWDOWN[0])
-        return super().step(closure)
-
-SLOWDOWN = [1]
-"""
-
-
-@dataclass
-class InProcess(Launcher):
-    ran: list = field(default_factory=list)
-
-    def launch(self, trials):
-        self.ran += trials
-        with timed.fake_clock():
-            contexts = (TrialContext(one, self.host, torch.device("cpu")) for one in trials)
-            return [self.store(run_trial(context)) for context in contexts]
 
 
 @pytest.fixture
@@ -70,10 +19,9 @@ def run(tmp_path):
 
     def run(*overrides, workload=None, **suite):
         workload = {"target": f"{tmp_path}/line.py:make", **(workload or {})}
-        folder = ResultFolder(tmp_path / "out")
-        launcher = InProcess(folder, host(), Provenance(optlab="0"), Listener(), False)
+        launcher = InProcess.at(tmp_path / "out")
         complete_suite(load_suite({"workload": workload, **suite}, overrides), launcher)
-        return launcher.ran, read(folder.path).groups
+        return launcher.ran, read(tmp_path / "out").groups
 
     run.planted = lambda **options: {"target": f"{tmp_path}/line.py:Planted", **options}
     return run
