@@ -72,7 +72,7 @@ def _options(cell: Cell, axis: str) -> dict[str, Any]:
                 read = technique.options[name].read(value)
                 value = value if value == read else read
             elif axis != "optimizer" and not technique.open_options:
-                raise ValueError("is no option of it")
+                raise ValueError("is not one of its options")
         except ValueError as error:
             raise InputError(f"{choice.name}: {name}: {error}") from None
         options[name] = value

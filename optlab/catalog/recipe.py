@@ -49,7 +49,7 @@ class Recipe:
     cell: dict[str, Options]
     """Each axis's options, for a technique that depends on another."""
     traits: frozenset[Trait]
-    """Of the whole cell."""
+    """The traits of the whole cell."""
     trains: bool
     accumulation: int
     warmup_steps: int
@@ -62,7 +62,7 @@ class Recipe:
     """Entered around the forward pass. Here and in `before_step`, the model is `self.model`."""
     before_step: list[str] = field(default_factory=list)
     dtype: str = "float32"
-    """Of the floating tensors in a batch."""
+    """The dtype of a batch's floating tensors."""
     autocast: str | None = None
     grad_scaler: str | None = None
     wrappers: list[Callable[[Code, Code], str]] = field(default_factory=list)

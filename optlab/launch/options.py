@@ -42,7 +42,7 @@ class LaunchOptions:
         return cls(devices, None if shard is None else Shard.parse(shard), slurm)
 
     def device(self, given: str) -> str:
-        """What `--device` comes to beside `--devices`."""
+        """The device to use, given both `--device` and `--devices`."""
         if self.devices is None:
             return given
         kind, _ = parse_devices(self.devices)

@@ -32,7 +32,7 @@ from optlab.store.folder import ResultFolder, slug
 class Finished:
     folder: Path
     results: list[Result]
-    """Of the suite's cells and seeds."""
+    """One for each cell and seed, without tuning and control trials."""
     empty_shard: bool = False
 
     @property

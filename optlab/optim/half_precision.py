@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from optlab.optim.dtensors import gathered, is_sharded
 from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.state import run_closure
 from optlab.optim.wrapper import StateDict, Wrapper
 
 HALF = (torch.float16, torch.bfloat16)
@@ -132,10 +133,7 @@ class HalfPrecision(Wrapper):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, or skip on overflow. Gradients that are scaled or not finite are freed."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self._check_still_frozen()
         pending = self._current()
         self.step_skipped = self.check_finite and not self._gradients_are_finite(pending)

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
+from optlab.optim.state import run_closure
 from optlab.optim.wrapper import LinkedGroup, MakeOptimizer
 
 # The hook on each parameter. An InBackward that is built for the same model, as on resuming, takes
@@ -102,10 +103,7 @@ class InBackward(PerParameter):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """End an update. Gradients that were assigned by hand are applied here."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self._check_still_frozen()
         self._refuse_late_gradients()
         for param in self._optimizers:

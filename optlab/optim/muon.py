@@ -10,6 +10,7 @@ from torch.optim import AdamW, Muon, Optimizer
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.matrices import Layout, find_layouts, group_by_layout
 from optlab.optim.regrouping import accept_earlier_groups, record_earlier_groups
+from optlab.optim.state import run_closure
 
 
 def muon_groups(model: nn.Module, **_options: Any) -> list[ParamGroup]:
@@ -74,10 +75,7 @@ class MuonWithAdamW(Optimizer):
         return super().__getstate__() | {"_muon": self._muon, "_adamw": self._adamw}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self._adamw.param_groups = [each for each in self.param_groups if not each["use_muon"]]
         self._adamw.state = self.state
         self._adamw.step()

@@ -1,4 +1,4 @@
-"""Loading optimizer state without changing its dtypes."""
+"""What our optimizers share: loading state without changing its dtypes, and running closures."""
 
 import copy
 from collections.abc import Callable
@@ -36,6 +36,11 @@ def load_state_exactly(
         optimizer.register_load_state_dict_post_hook(lambda o: _place(o, held), prepend=True),
     ):
         Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def run_closure(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
 
 
 def _place(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -154,7 +154,7 @@ class LineSearch:
 
 
 def best_of(points: Sequence[Point]) -> Point | None:
-    """Of equal losses the earliest, so that a plateau is not taken for a slope."""
+    """The point with the lowest loss. The earliest wins ties, so a plateau is no slope."""
     finite = [point for point in points if point.loss is not None]
     return min(finite, key=lambda point: point.loss or 0.0, default=None)
 

@@ -25,7 +25,7 @@ _UNKNOWN_SCALE = 0.01
 
 @dataclass(eq=False)
 class Study:
-    """The search for one optimizer's options, on behalf of cells with the same arithmetic."""
+    """The search for one optimizer's options, shared by cells with the same numerics."""
 
     tune: Tune
     seed: int

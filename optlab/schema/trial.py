@@ -108,7 +108,7 @@ class Cell(Record):
     device: str
     """The type of device: cpu, cuda and so on."""
     versions: dict[str, str] = {}  # noqa: RUF012
-    """Of torch, optlab and the libraries that its techniques need."""
+    """The versions of torch, optlab and the libraries that its techniques need."""
 
     @field_validator("choices")
     @classmethod

@@ -13,10 +13,10 @@ from optlab.optim.fused.backends import choose_backend
 from optlab.optim.fused.batch import Call, Number
 from optlab.optim.fused.format import CORRECTION, DTYPES, VERSION, Field
 from optlab.optim.fused.options import check_options
-from optlab.optim.fused.plan import Plan, Tensors
+from optlab.optim.fused.plan import GroupTensors, Plan
 from optlab.optim.fused.scalars import Scalars, minimum
 from optlab.optim.groups import ParamGroup, Params
-from optlab.optim.state import load_state_exactly
+from optlab.optim.state import load_state_exactly, run_closure
 
 _PACKAGE = __name__.rpartition(".")[0]
 
@@ -25,7 +25,7 @@ class Work(NamedTuple):
     """One group at one step."""
 
     group: ParamGroup
-    tensors: Tensors
+    tensors: GroupTensors
     plan: Plan
 
 
@@ -116,10 +116,7 @@ class FusedOptimizer(Optimizer):
         """
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above zero, or None; got {max_grad_norm!r}")
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         with torch.no_grad():
             work = self._gather()
             scalars = Scalars(self._scalar_device(work))
@@ -173,7 +170,7 @@ class FusedOptimizer(Optimizer):
             self._plans.clear()
         work, offset, planned = [], 0, False
         for number, group in enumerate(self.param_groups):
-            tensors = Tensors(group["params"])
+            tensors = GroupTensors(group["params"])
             fields = self._fields(group)
             options = {
                 "seed": group["seed"],

@@ -25,7 +25,7 @@ from optlab.optim.fused.rules import Rule
 _DTYPE, _GRAD = attrgetter("dtype"), attrgetter("grad")
 
 
-class Tensors:
+class GroupTensors:
     """The parameters of a group that have a gradient at this step, and their local tensors."""
 
     def __init__(self, params: list[Tensor]) -> None:
@@ -40,7 +40,7 @@ class Tensors:
             self.weights = list(map(local, self.params))
             self.grads = list(map(shards.local_grad, self.params))
 
-    def select(self, members: list[int]) -> "Tensors":
+    def select(self, members: list[int]) -> "GroupTensors":
         """Some of these tensors, by their indices in `params`."""
         chosen = copy.copy(self)
         for name in ("positions", "params", "weights", "grads"):
@@ -56,7 +56,7 @@ class Tensors:
 
 
 class _Part:
-    """The tensors of one launch, by their positions in `Tensors`."""
+    """The tensors of one launch, by their positions in `GroupTensors`."""
 
     def __init__(self, backend: str, batch: Batch, split: shards.Split, staged: bool) -> None:
         self.backend = choose_backend(backend, batch.kind.device)
@@ -64,7 +64,7 @@ class _Part:
         self.members: list[int] = []
         self._launchers: dict[Rule, KernelCall] = {}
 
-    def run(self, rule: Rule, tensors: Tensors, call: Call) -> Sums:
+    def run(self, rule: Rule, tensors: GroupTensors, call: Call) -> Sums:
         if rule not in self._launchers:
             self._launchers[rule] = self.backend.prepare(rule, self.batch)
         launch, weights, grads = self._launchers[rule], tensors.weights, tensors.grads
@@ -84,7 +84,7 @@ class Plan:
 
     def __init__(
         self,
-        tensors: Tensors,
+        tensors: GroupTensors,
         states: list[dict[str, Tensor]],
         backend: str,
         *,
@@ -128,7 +128,7 @@ class Plan:
         values: Iterator[Tensor] = chain.from_iterable(map(dict.values, self._states))
         return list(map(Tensor.data_ptr, values if self._plain else map(local, values)))
 
-    def fits(self, tensors: Tensors) -> bool:
+    def fits(self, tensors: GroupTensors) -> bool:
         """Whether the sizes and addresses that the kernels were given are still valid."""
         try:
             return (

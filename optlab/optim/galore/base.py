@@ -17,7 +17,7 @@ from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Validator, c
 from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
 from optlab.optim.galore.svd import exact_svd, randomized_svd
 from optlab.optim.groups import ParamGroup, Params
-from optlab.optim.state import load_state_exactly
+from optlab.optim.state import load_state_exactly, run_closure
 
 FORMAT = 1
 ParamState = dict[str, Any]
@@ -142,10 +142,7 @@ class GaLoreOptimizer(Optimizer):
 
         A step that would refresh a basis is skipped whole if any gradient is NaN or infinite.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         work = [
             (index, param, param.grad, group)
             for index, param, group in self._indexed()

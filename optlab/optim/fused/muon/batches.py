@@ -12,7 +12,7 @@ from optlab.optim.fused.batch import Call
 from optlab.optim.fused.cpu.polar import padded
 from optlab.optim.fused.muon import polar
 from optlab.optim.fused.muon.ranks import Exchange, Sharing
-from optlab.optim.fused.plan import Plan, Tensors
+from optlab.optim.fused.plan import GroupTensors, Plan
 from optlab.optim.matrices import Layout
 
 ROW_AVERAGES = "row_avg_sq"
@@ -21,8 +21,8 @@ _COPIES = 8
 # An update has this RMS, which is typical of AdamW's (Liu and others, arXiv 2502.16982).
 _UPDATE_RMS = 0.2
 
-MakePlan = Callable[[Work, Tensors, str], Plan]
-Run = Callable[[Work, rules.Rule, Call], None]
+MakePlan = Callable[[Work, GroupTensors, str], Plan]
+RunRule = Callable[[Work, rules.Rule, Call], None]
 State = Mapping[Tensor, dict[str, Any]]
 
 
@@ -117,7 +117,7 @@ class MuonBatch:
             self._members.setdefault(item.number, []).append(item.index)
         self._plans: dict[tuple[int, rules.Rule], Plan] = {}
 
-    def step(self, step: Step, state: State, make_plan: MakePlan, run: Run) -> None:
+    def step(self, step: Step, state: State, make_plan: MakePlan, run: RunRule) -> None:
         exchange = Exchange(self._sharing, self._owned, self._method.dtype)
 
         def launch(rule: rules.Rule) -> None:

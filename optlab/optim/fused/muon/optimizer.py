@@ -16,7 +16,7 @@ from optlab.optim.fused.compact import CompactAdamW
 from optlab.optim.fused.muon import polar
 from optlab.optim.fused.muon.batches import ROW_AVERAGES, Item, MuonBatch, make_batches
 from optlab.optim.fused.muon.ranks import sharing_of
-from optlab.optim.fused.plan import Plan, Tensors
+from optlab.optim.fused.plan import GroupTensors, Plan
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.matrices import Layout, compact_muon_groups, describe_groups, warn_of_unknown_head
 
@@ -166,7 +166,7 @@ class CompactMuon(CompactAdamW):
                 batches.append(MuonBatch(owned, sharing, method, elements))
         return batches
 
-    def _plan_part(self, work: Work, tensors: Tensors, rounding: str) -> Plan:
+    def _plan_part(self, work: Work, tensors: GroupTensors, rounding: str) -> Plan:
         states = [self.state[param] for param in tensors.params]
         options = work.plan.options | {"rounding": rounding}
         return Plan(tensors, states, self._requested, **options)
