@@ -13,6 +13,7 @@ from optlab.catalog.param_groups import (
     GroupError,
     flat_options,
     group_option,
+    is_rules,
     read_rules,
     scales_lr,
 )
@@ -35,7 +36,8 @@ def option_of(choice: Choice, name: str) -> Option | None:
     """
     entry, own = choice.technique, _own_name(choice, name)
     assert isinstance(entry, OptimizerTechnique)
-    if own != name and group_option(entry, own) is None:
+    has_groups = is_rules(choice.options.get(PARAM_GROUPS, {}))  # It may be a user's argument.
+    if own != name and not (has_groups and group_option(entry, own)):
         return None
     if own == "lr_scale" and own != name:
         return LR_SCALE if scales_lr(entry) else None

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from optlab import catalog
 from optlab.catalog import OptimizerTechnique
-from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, read_rules
+from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, is_rules, read_rules
 from optlab.errors import suggest
 from optlab.nn.roles import written_name
 from optlab.optim.fused import CompactMuon
@@ -113,7 +113,7 @@ def _warn_of_unknown_head(entry: OptimizerTechnique, model: nn.Module | None) ->
 
 def group_rules(entry: OptimizerTechnique, options: Mapping[str, Any]) -> Rules:
     """The checked `param_groups`; none if the optimizer has an argument of that name itself."""
-    if options.get(PARAM_GROUPS) is None or _has_own_param_groups(entry):
+    if options.get(PARAM_GROUPS) is None or _has_own_param_groups(entry, options):
         return {}
     return read_rules(entry, options[PARAM_GROUPS], options)
 
@@ -150,7 +150,7 @@ def construct(
     model: nn.Module | None = None,
 ) -> Optimizer:
     withheld = {*entry.grouping_options, PARAM_GROUPS}
-    if PARAM_GROUPS in options and _has_own_param_groups(entry):
+    if PARAM_GROUPS in options and _has_own_param_groups(entry, options):
         withheld.remove(PARAM_GROUPS)
     arguments = {key: as_argument(value) for key, value in options.items() if key not in withheld}
     rules, factory = group_rules(entry, options), load_target(entry.factory)
@@ -196,10 +196,14 @@ def _signature(entry: OptimizerTechnique) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(load_target(entry.factory)).parameters
 
 
-def _has_own_param_groups(entry: OptimizerTechnique) -> bool:
-    if PARAM_GROUPS in entry.options:
-        return True
-    return entry.open_options and PARAM_GROUPS in list(_signature(entry))[1:]
+def _has_own_param_groups(entry: OptimizerTechnique, options: Mapping[str, Any]) -> bool:
+    if not entry.open_options:
+        return PARAM_GROUPS in entry.options
+    arguments = _signature(entry)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments.values())
+    return PARAM_GROUPS in list(arguments)[1:] or (
+        takes_any and not is_rules(options[PARAM_GROUPS])
+    )
 
 
 def _asks_for_model(entry: OptimizerTechnique) -> bool:

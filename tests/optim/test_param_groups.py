@@ -193,6 +193,10 @@ def with_a_named_mode(params, model: str | None = None):
     return Seeing(params, model=model)
 
 
+def with_any_keyword(params, **options):
+    return Seeing(params, **options)
+
+
 def of_the_model(model):
     return torch.optim.SGD(model.head.parameters())
 
@@ -217,6 +221,7 @@ def test_a_users_optimizer_gets_the_model_if_it_asks_and_keeps_its_own_arguments
     assert own("Seeing", model).seen["model"] is model
     given = {"model": "small", "param_groups": {"mine": {"x": 1}}}
     assert own("Seeing", model, **given).seen == given
+    assert own("with_any_keyword", model, param_groups=3).seen["param_groups"] == 3
     assert own("with_a_mode", model).seen["model"] == "fast"
     assert own("with_a_named_mode", model).seen["model"] is None
     assert len(own("of_the_model", model).param_groups[0]["params"]) == 2
