@@ -40,7 +40,7 @@ def attempt(
             "optlab.worker.process.jobs:trial",
             payload,
             timeout=trial.cell.train.timeout,
-            ranks=trial.cell.ranks,
+            ranks=trial.processes,
             progress=note_progress,
         )
     except UnavailableError as error:
@@ -58,7 +58,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     ranks = ended["ranks"]
     # The first rank to fail has the cause. The others fail only because it is gone.
     failures = [rank for rank in ranks if rank.get("failed") or "exit_code" in rank]
-    if not failures and len(ranks) == trial.cell.ranks:
+    if not failures and len(ranks) == trial.processes:
         return merge_ranks([rank["result"] for rank in sorted(ranks, key=lambda x: x["rank"])])
     if not ended["stopped"]:
         # A dead rank's peers may report closed connections before its exit is noticed.
@@ -78,7 +78,7 @@ def _outcome(ended: dict[str, Any], trial: Trial, step: int) -> dict[str, Any]:
     if "exit_code" not in answer:
         return {"status": "crashed", "reason": answer.get("error") or answer["input_error"]}
     code = answer["exit_code"]
-    process = f"the process of rank {answer['rank']}" if trial.cell.ranks > 1 else "its process"
+    process = f"the process of rank {answer['rank']}" if trial.processes > 1 else "its process"
     if -code == signal.SIGKILL and ended["oom_killed"]:
         return {"status": "oom", "reason": f"the kernel killed it for lack of memory {when}"}
     return {

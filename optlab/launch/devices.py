@@ -94,9 +94,9 @@ class DevicesLauncher(LocalLauncher):
 
     def launch(self, trials: list[Trial]) -> list[Result]:
         """Trials that have several ranks come last, and each has all the devices to itself."""
-        waiting = deque(trial for trial in trials if trial.cell.ranks == 1)
+        waiting = deque(trial for trial in trials if trial.processes == 1)
         shares = run_on_lanes(
             self.lanes, lambda lane: self.drain(waiting, lane.workers, lane.device)
         )
-        alone = super().launch([trial for trial in trials if trial.cell.ranks > 1])
+        alone = super().launch([trial for trial in trials if trial.processes > 1])
         return [result for share in (*shares, alone) for result in share]

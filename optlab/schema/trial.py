@@ -190,6 +190,11 @@ class Trial(Record):
         return digest([self.cell.id, self.seed, self.purpose, *asked.get(self.purpose, ())])
 
     @property
+    def processes(self) -> int:
+        """An estimate traces one rank, with stand-ins for the others."""
+        return 1 if self.purpose == "estimate" else self.cell.ranks
+
+    @property
     def is_preliminary(self) -> bool:
         """Whether its result decides what the suite's own trials will be."""
         return self.purpose not in ("measure", "control")

@@ -141,11 +141,12 @@ class Prober:
         return splits
 
     def _estimates(self, cells: list[Cell]) -> list[dict[str, float | None]]:
-        trials = [
-            Trial(cell=cell, seed=0, purpose="estimate", memory_bytes=self.memory_bytes)
-            for cell in cells
-        ]
-        return [result.figures for result in self.ledger.run(trials)]
+        """A compiled cell has none, as a trace gives only an upper bound. Its probe decides."""
+        traced = [cell for cell in cells if not _compiles(cell)]
+        limit = self.memory_bytes
+        trials = [Trial(cell=c, seed=0, purpose="estimate", memory_bytes=limit) for c in traced]
+        results = iter(self.ledger.run(trials))
+        return [{} if _compiles(cell) else next(results).figures for cell in cells]
 
     def _over(self, figures: dict[str, float | None]) -> bool:
         return (figures.get("needed_bytes") or 0) > (self.memory_bytes or math.inf)

@@ -38,7 +38,10 @@ def backends(job: Job) -> dict[str, Any]:
 def trial(job: Job) -> dict[str, Any]:
     planned = Trial.model_validate(job.payload["trial"])
     device, ranks = choose_device(job.payload["device"]), Ranks()
-    if Trait.DISTRIBUTED in planned.cell.choices["parallel"].traits:
+    if (
+        Trait.DISTRIBUTED in planned.cell.choices["parallel"].traits
+        and planned.purpose != "estimate"
+    ):
         device, ranks = take_rank(job, device)
     elif device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
