@@ -1,9 +1,10 @@
-"""Reading, hashing and writing files, the same way everywhere."""
+"""Finding, reading, hashing and writing files."""
 
 import errno
 import hashlib
 import json
 import os
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,3 +80,33 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def path_from(folder: Path, value: str) -> Path:
+    """An absolute path. Links stay unresolved, since a link's name tells the format.
+
+    Suites move between systems. If the name does not exist as written, this tries it with
+    backslashes as slashes, and in both Unicode normal forms (macOS uses NFD).
+    """
+    slashed = value.replace("\\", "/")
+    spellings = (value, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")))
+    paths = [Path(folder, os.path.expanduser(each)).absolute() for each in spellings]
+    for path in paths:
+        try:
+            path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"{path}: cannot be read: {cause}") from None
+        return path
+    return paths[0]
+
+
+def existing(folder: Path, value: str) -> Path | None:
+    """Like `path_from`, but None unless the file exists. `value` need not be a path."""
+    try:
+        path = path_from(folder, value)
+    except InputError:
+        return None
+    return path if path.exists() else None

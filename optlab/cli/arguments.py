@@ -14,7 +14,9 @@ SuiteAndOverrides = Annotated[
         help="A file or a built-in name (quickstart by default), then overrides: train.steps=50.",
     ),
 ]
-Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")]
+DeviceOption = Annotated[
+    str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps or xpu.")
+]
 
 
 class Format(StrEnum):

@@ -2,10 +2,10 @@
 
 import typer
 
-from optlab.cli.arguments import Device
+from optlab.cli.arguments import DeviceOption
 
 
-def doctor(device: Device = "auto") -> None:
+def doctor(device: DeviceOption = "auto") -> None:
     """Describe this machine, and say which techniques cannot run on it and why."""
     from optlab import catalog
     from optlab.analysis.units import as_bytes

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from optlab.cli.arguments import Device, Format, SuiteAndOverrides, split_suite
+from optlab.cli.arguments import DeviceOption, Format, SuiteAndOverrides, split_suite
 from optlab.errors import InputError
 
 
 def plan(
     words: SuiteAndOverrides = None,
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.TABLE,
-    device: Device = "auto",
+    device: DeviceOption = "auto",
     memory: Annotated[bool, typer.Option(help="Predict weight, gradient and state bytes.")] = True,
 ) -> None:
     """List a suite's cells, the memory they need, and why any cannot run. Nothing trains."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from optlab.cli.arguments import Device, SuiteAndOverrides, launch_option, split_suite
+from optlab.cli.arguments import DeviceOption, SuiteAndOverrides, launch_option, split_suite
 from optlab.launch.flags import with_flags
 
 
@@ -17,7 +17,7 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="By default results/<suite>.")
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run failed trials again.")] = False,
-    device: Device = "auto",
+    device: DeviceOption = "auto",
     **launch: Any,
 ) -> None:
     """Train every cell of a suite that has no result yet, and compare them."""

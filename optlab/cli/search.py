@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from optlab.cli.arguments import Device, Format, launch_option, split_suite
+from optlab.cli.arguments import DeviceOption, Format, launch_option, split_suite
 from optlab.launch.flags import SEARCH_FLAGS, with_flags
 
 
@@ -33,7 +33,7 @@ def search(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default results/<suite>-search.")
     ] = None,
-    device: Device = "auto",
+    device: DeviceOption = "auto",
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.TABLE,
     **launch: Any,
 ) -> None:

@@ -19,9 +19,8 @@ from optlab.catalog.param_groups import (
 )
 from optlab.config.document import Document, Key, read_loose
 from optlab.config.user_code import UserCode, find_user_code
-from optlab.data.paths import existing, path_from
 from optlab.errors import InputError, suggest
-from optlab.files import file_digest
+from optlab.files import existing, file_digest, path_from
 from optlab.schema.trial import Choice
 from optlab.targets import load_target
 

@@ -24,8 +24,8 @@ from optlab.config.recorded import read_recorded_suite
 from optlab.config.records import Settings, read_record
 from optlab.config.training import SettingValues, check_measure, read_training
 from optlab.config.tunables import checked_tune
-from optlab.data.paths import existing
 from optlab.errors import InputError, suggest
+from optlab.files import existing
 from optlab.schema.settings import MinEffect, Train, Tune
 from optlab.schema.trial import Choice
 

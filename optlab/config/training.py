@@ -9,8 +9,7 @@ from optlab.catalog.traits import Trait
 from optlab.config.choices import listed
 from optlab.config.document import Document, Key
 from optlab.config.records import read_record
-from optlab.data.paths import existing
-from optlab.files import file_digest
+from optlab.files import existing, file_digest
 from optlab.schema.settings import BUDGETS, Schedule, Train
 from optlab.schema.trial import Choice
 

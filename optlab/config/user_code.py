@@ -13,8 +13,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from optlab.catalog.option import OptionKind
-from optlab.data.paths import path_from
 from optlab.errors import InputError, suggest
+from optlab.files import path_from
 
 _INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
 _KINDS: dict[str, OptionKind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}

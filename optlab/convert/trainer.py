@@ -11,7 +11,7 @@ from optlab.convert import deepspeed
 from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
 from optlab.convert.draft import STAND_IN_MODULES, Draft
 from optlab.convert.trainer_optimizer import convert_optimizer, step_per_parameter
-from optlab.data.paths import existing
+from optlab.files import existing
 
 KEYS = re.compile(
     r"(optim|optim_\w+|learning_rate|adam_beta\d|adam_epsilon|lr_scheduler_\w+|warmup_(steps|ratio)"

@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from optlab.data.cache import cached_digest, key_of
-from optlab.data.paths import path_from
 from optlab.errors import InputError
+from optlab.files import path_from
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 _SMALL_FILES = (

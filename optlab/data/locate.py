@@ -15,11 +15,10 @@ from optlab.catalog.option import Options
 from optlab.data import corpus, documents, hub, token_files
 from optlab.data import images as image_sets
 from optlab.data.cache import prepared
-from optlab.data.paths import path_from
 from optlab.data.source import IMAGE_NAMES, TEXT_NAMES, Source, find
 from optlab.data.tokenizers import BUILT_IN
 from optlab.errors import InputError, suggest
-from optlab.files import read_text
+from optlab.files import path_from, read_text
 
 Located = tuple[dict[str, Any], dict[str, str]]
 

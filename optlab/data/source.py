@@ -10,8 +10,8 @@ from typing import Any
 from optlab.catalog.option import canonical
 from optlab.data import known
 from optlab.data.cache import cached_digest, key_of
-from optlab.data.paths import path_from
 from optlab.errors import InputError, suggest
+from optlab.files import path_from
 
 TEXT_NAMES = {
     "python-manual": "python-manual",

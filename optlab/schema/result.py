@@ -58,13 +58,13 @@ class Timing(Stored):
     untimed_steps: int = 0
     untimed_seconds: float = 0.0
     shares: dict[str, float] = Field(default_factory=dict)
-    """Of a step's time: data, forward, backward and optimizer."""
+    """Each phase's fraction of the step time: data, forward, backward and optimizer."""
     enqueue_seconds: Measured = None
     """The host's time to issue one step to an idle accelerator."""
     host_data_seconds: Measured = None
     """The part of that in which it fetched and sent batches."""
     host_bound_share: Measured = None
-    """Of a step's time, in phases that ended with the accelerator's queue empty."""
+    """Each phase's fraction of the step time: data, forward, backward and optimizer."""
     flops_per_step: Measured = None
     """Of the model's forward and backward passes, on one device."""
     matmul_flops_per_second: Measured = None
@@ -104,7 +104,7 @@ class Series(Stored):
 class Provenance(Stored):
     optlab: str
     git_commit: str | None = None
-    """Of the repository that holds the suite, or the working folder."""
+    """The commit of the repository that holds the suite, or the working folder."""
     git_dirty: bool | None = None
     source: str | None = None
     """A digest of the parts of optlab's code that can decide a result."""
