@@ -70,7 +70,7 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
 
 
 def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
-    axes = {axis: cell.choices[axis].name for axis in AXES}
+    axes: dict[str, str | None] = {axis: cell.choices[axis].name for axis in AXES}
     entry = Entry(
         label=cell.label,
         id=cell.id,

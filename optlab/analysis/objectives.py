@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
 from optlab.analysis.intervals import BySeed
@@ -12,6 +14,7 @@ from optlab.analysis.rows import figure_key
 from optlab.analysis.target import Target, log_seconds_by_seed
 from optlab.analysis.units import as_bytes, as_gap, as_loss, as_ratio, as_seconds, counted
 from optlab.errors import InputError, suggest
+from optlab.schema.settings import MinEffect
 
 OBJECTIVES = ("time", "loss", "throughput", "memory")
 SAME_MEMORY = 0.01
@@ -89,6 +92,24 @@ def _directions_in_training(name: str, group: Group) -> set[bool]:
         for loss, metric in bands
         if loss and metric and loss.mean[-1] < loss.mean[0] and metric.mean[-1] != metric.mean[0]
     }
+
+
+def past_best(entry: Entry, metric: Metric | None, min_effect: MinEffect) -> tuple[int, str] | None:
+    """The best step, and a sentence, for a cell that ends over `min_effect` worse than that."""
+    name, sign = (metric.name, metric.sign) if metric else ("loss", 1)
+    band = entry.band(f"val_{name}")
+    if band is None or not np.isfinite(band.mean[-1:]).any():
+        return None
+    index = int(np.nanargmin(sign * band.mean))
+    best, last, step = float(band.mean[index]), float(band.mean[-1]), int(band.steps[index])
+    if abs(last - best) <= (min_effect.for_metric if metric else min_effect.for_loss)(best):
+        return None
+    start, end = (f"{value:.4g}" if metric else as_loss(value) for value in (best, last))
+    advice = f"stop at step {step:,}" if step else "training does it harm"
+    return step, (
+        f"It is past its best by the end: its {name} goes from {start} at step {step:,} to {end}, "
+        f"so {advice}."
+    )
 
 
 def _log(value: float) -> float:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from optlab.analysis import objectives
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.fitting import needed_bytes, over_budget
@@ -217,11 +215,11 @@ def _rank(
     missed = [view for view in whole if target and view.row["steps_to_target"] is None]
     missed.sort(key=lambda view: (view.row["val_loss"] is None, view.row["val_loss"]))
     found = {view: Standing(never_reached(view)) for view in missed}
-    best, *others = sorted(
+    ranked = sorted(
         (view for view in whole if view not in found),
         key=lambda view: (ranking.score(view.row), view.row["val_loss"] or 0.0),
-    ) or [None]
-    ranked = [view for view in others if view]
+    )
+    best = ranked.pop(0) if ranked else None
     if best and _by_time(advice) and not by_steps:
         found = standings_by_time(group, ranking, best, ranked, missed)
     elif best:
@@ -234,23 +232,10 @@ def _rank(
 
 
 def _check_past_best(advice: Recommendation, winner: Entry) -> None:
-    """Say if the winner ends clearly worse than it was earlier, and choose where to stop."""
-    metric, min_effect = advice.metric, advice.group.min_effect
-    name, sign = (metric.name, metric.sign) if metric else ("loss", 1)
-    band = winner.band(f"val_{name}")
-    if band is None or not np.isfinite(band.mean[-1:]).any():
-        return
-    index = int(np.nanargmin(sign * band.mean))
-    best, last, step = float(band.mean[index]), float(band.mean[-1]), int(band.steps[index])
-    effect = min_effect.for_metric if metric else min_effect.for_loss
-    write = (lambda value: f"{value:.4g}") if metric else as_loss
-    if abs(last - best) > effect(best):
+    if found := objectives.past_best(winner, advice.metric, advice.group.min_effect):
+        step, sentence = found
         advice.stop_step = step or None
-        advice.verdict += (
-            f" It is past its best by the end: its {name} goes from {write(best)} at step "
-            f"{step:,} to {write(last)}"
-            + (f", so stop at step {step:,}." if step else ", so training does it harm.")
-        )
+        advice.verdict += f" {sentence}"
 
 
 def _understated(advice: Recommendation, winner: Entry) -> Iterator[str]:

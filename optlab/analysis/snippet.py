@@ -24,10 +24,11 @@ Batches belong on the device, with the model's floating inputs in `dtype`.
 '''
 
 
-def snippet(cell: Cell, blocks: Sequence[str] = ()) -> str:
+def snippet(cell: Cell, blocks: Sequence[str] = (), stop_step: int | None = None) -> str:
     """A class `Trainer`. A technique that has no recipe is named at the top, as left to do.
 
-    `blocks` names the modules that the cell's trials checkpointed.
+    `blocks` names the modules that the cell's trials checkpointed. With `stop_step`, training
+    ends there, partway through the cell's schedule.
     """
     try:
         recipe, left_out = _recipe(cell, blocks)
@@ -35,7 +36,7 @@ def snippet(cell: Cell, blocks: Sequence[str] = ()) -> str:
         return _comment(f"There is no code for {cell.label!r}: {str(error)!r}") + "\n"
     train = cell.train
     head = [_comment(f"Sets up {cell.label!r}."), *left_out, "import contextlib"]
-    methods = [_init(cell, recipe), _loss(recipe)]
+    methods = [_init(cell, recipe, stop_step is not None), _loss(recipe)]
     if recipe.trains:
         methods.append(_step(cell, recipe))
     methods.append(_evaluating(cell, recipe))
@@ -45,7 +46,10 @@ def snippet(cell: Cell, blocks: Sequence[str] = ()) -> str:
     head += ["from optlab.optim import lr_factor"] * ("lr_factor(" in body)
     head += ["", f"BATCH_SIZE = {train.batch_size}"]
     if recipe.trains:
-        head += [f"STEPS = {train.steps}", f"ACCUMULATION = {train.accumulation}"]
+        why = "  # Validation is best here, and gets worse afterwards." if stop_step else ""
+        head += [f"STEPS = {stop_step or train.steps}{why}"]
+        head += [f"SCHEDULE_LENGTH = {train.steps}"] * ("SCHEDULE_LENGTH," in body)
+        head += [f"ACCUMULATION = {train.accumulation}"]
     trainer = _block("class Trainer:", [_DOCSTRING, f"dtype = torch.{recipe.dtype}\n", body])
     return "\n".join(head) + f"\n\n\n{trainer}\n"
 
@@ -186,7 +190,7 @@ def _optimizer(choice: Choice, recipe: Recipe) -> Iterator[str]:
     yield f"self.optimizer = {outermost(Code('groups'), Code(maker))}"
 
 
-def _init(cell: Cell, recipe: Recipe) -> Iterator[str]:
+def _init(cell: Cell, recipe: Recipe, stops_early: bool) -> Iterator[str]:
     seeded = isinstance(recipe.optimizer_options.get("seed"), Code)
     counts = recipe.trains and recipe.accumulation > 1
     more = ", seed=0" * seeded + ", count=lambda batch: 1" * counts
@@ -217,7 +221,8 @@ def _init(cell: Cell, recipe: Recipe) -> Iterator[str]:
         schedule = cell.train.schedule
         shape = {"warmup": recipe.warmup_steps, "min_ratio": schedule.min_ratio}
         shape |= {"decay": schedule.decay} if schedule.name == "wsd" else {}
-        factor = call("lr_factor", Code("update"), schedule.name, Code("STEPS"), options=shape)
+        length = Code("SCHEDULE_LENGTH" if stops_early else "STEPS")
+        factor = call("lr_factor", Code("update"), schedule.name, length, options=shape)
         factor = f"1 if self.averages else {factor}" if _may_average(cell) else factor
         arguments = Code("self.optimizer"), Code(f"lambda update: {factor}")
         yield "self.scheduler = " + call("torch.optim.lr_scheduler.LambdaLR", *arguments)

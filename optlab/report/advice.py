@@ -29,7 +29,7 @@ def code_for(advice: Recommendation) -> str | None:
     if not (winner and winner.cell):
         return None
     blocks = next((sample.checkpointed for sample in winner.samples if sample.checkpointed), ())
-    return snippet(winner.cell, blocks)
+    return snippet(winner.cell, blocks, advice.stop_step)
 
 
 def advice_as_data(advice: Recommendation) -> dict[str, Any]:

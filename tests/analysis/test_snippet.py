@@ -244,3 +244,15 @@ def test_no_stored_option_can_add_code(axis):
             choice = Choice(axis=axis, name=name, label=name, options={key: code})
             tree = ast.parse(snippet(results.cell(**{axis: choice})))
             assert "ran" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def test_the_code_of_an_overfitting_winner_stops_at_its_best_step(tmp_path):
+    cell = cell_of({"eval_every": 2, "schedule": "linear"})
+    measured = run_trial(TrialContext(Trial(cell=cell, seed=SEED), host(), CPU, scratch=tmp_path))
+    curve = measured.curves["val_loss"]
+    overfits = curve.model_copy(update={"values": [*curve.values[:4], 9.0, 9.0]})
+    stored = measured.model_copy(update={"curves": {"val_loss": overfits}, "val_loss": 9.0})
+    [group] = results.read(results.write(tmp_path / "out", [stored])).groups
+    losses, val_loss = train_by_hand(code_for(recommend(group, "loss")))
+    assert losses == pytest.approx(measured.losses[:6], abs=1e-6)
+    assert val_loss == pytest.approx(curve.values[3], abs=1e-6)
