@@ -1,6 +1,7 @@
 """Seeing which files the user's code reads, lists and writes, through Python's audit events."""
 
 import json
+import mmap
 import os
 import re
 import sys
@@ -85,10 +86,12 @@ class InputWatch:
     def digests(self) -> dict[str, str]:
         if self._journal is None:
             return self._found
-        self._journal.seek(0)
         accesses = Accesses(self._started_ns)
-        for line in self._journal.read().split(b"\n")[:-1]:
-            accesses.add(*json.loads(line))
+        if size := os.fstat(self._journal.fileno()).st_size:
+            # Mapped, because a loader's process that appends would move the shared file position.
+            with mmap.mmap(self._journal.fileno(), size, access=mmap.ACCESS_READ) as lines:
+                for line in lines[:].split(b"\n")[:-1]:
+                    accesses.add(*json.loads(line))
         return self._earlier | accesses.digests(self._home)
 
     def note(self, event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:

@@ -5,7 +5,7 @@ with them. Only running the workload shows which tensor is which.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import combinations, islice
 from typing import Any
 
@@ -53,7 +53,7 @@ def choose_casts(run: Run, batch: Any) -> None:
         return tensor
 
     map_tensors(collect, batch)
-    uncast, run.uncast = run.uncast, {}
+    uncast = run.uncast
     originals = {name: tensor.data for name, tensor in uncast.items()}
     if not (candidates := new + [_MODEL] * bool(uncast)):
         return
@@ -64,12 +64,18 @@ def choose_casts(run: Run, batch: Any) -> None:
             uncast[name].data = data.to(run.weight_dtype) if _MODEL in chosen else data
 
     subsets = (each for size in range(len(candidates)) for each in combinations(candidates, size))
-    for chosen in islice(subsets, _MOST_ATTEMPTS):
-        choose(chosen)
-        if _runs(run, batch):
-            break
-    else:  # If it fails with everything cast too, the caller's own pass will say why.
-        choose(chosen := tuple(candidates))
+    try:
+        for chosen in islice(subsets, _MOST_ATTEMPTS):
+            choose(chosen)
+            if _runs(run, batch):
+                break
+        else:  # If it fails with everything cast too, the caller's own pass will say why.
+            choose(chosen := tuple(candidates))
+    except Exception:  # out of memory, after which the caller may try a smaller batch
+        choose(())
+        run.casts = {key: cast for key, cast in run.casts.items() if key not in new}
+        raise
+    run.uncast = {}
     rounded = [f"batch{key[0]}" for key in new if key in chosen and key[1] == torch.float64]
     rounded += [name for name, data in originals.items() if data.dtype != uncast[name].dtype]
     if rounded:
@@ -83,16 +89,14 @@ def _note(run: Run, cause: str, dtype: torch.dtype) -> None:
         run.recorder.notes.append(note)
 
 
-def _runs(run: Run, batch: Any) -> bool:
+def _runs(run: Run, batch: Any, *, sparing: bool = True) -> bool:
+    zeros = torch.autograd.graph.saved_tensors_hooks(_zeros_like, lambda zeros: zeros)
     try:
         data = map_tensors(lambda path, tensor: tensor.clone(), run.place(batch))
         with run.eagerly(), _watching_layers(run) as last_output:
             # Some losses, such as Huber's, only fail in backward, so go back as far as the model.
             # Zeros stand in for the activations, which may not fit without checkpointing.
-            with (
-                torch.autograd.graph.saved_tensors_hooks(_zeros_like, lambda zeros: zeros),
-                run.entering("forward_context"),
-            ):
+            with zeros if sparing else nullcontext(), run.entering("forward_context"):
                 loss = run.objective(data)
             if run.trains and last_output and loss.requires_grad:
                 torch.autograd.grad(loss, last_output, allow_unused=True)
@@ -102,11 +106,14 @@ def _runs(run: Run, batch: Any) -> bool:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return False
+        refuses_hooks = sparing and "saved tensor hooks" in str(error)  # as torch.func does
+        return refuses_hooks and _runs(run, batch, sparing=False)
     return True
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return tensor.detach()
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 

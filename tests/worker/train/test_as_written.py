@@ -59,6 +59,15 @@ def test_half_weights_round_the_inputs_and_not_the_targets(run):
     assert result.val_loss == pytest.approx(exact, rel=1e-6)
 
 
+def test_a_loss_that_takes_gradients_itself_keeps_its_float64_targets(run):
+    def loss(model, batch):
+        slopes = torch.func.grad(lambda x: model(x).sum())(batch[0])
+        return (slopes - (batch[1] - EPOCH)).square().mean()
+
+    data = regression(targets=torch.float64, offset=EPOCH)
+    assert not any("cast" in x for x in run(optlab.Workload(nn.Linear(4, 1), loss, data, data)).notes)
+
+
 def test_half_precision_data_and_buffers_stay_so_under_fp32(run):
     model, data, seen = nn.Linear(4, 1), regression(targets=torch.float16), set()
     model.register_buffer("table", torch.ones(3, dtype=torch.bfloat16))
