@@ -32,6 +32,9 @@ def warnings_on(group: Group) -> Iterator[str]:
             f"{listing(group.changed_inputs)} changed between these trials, so the earlier ones "
             f"are not compared or ranked{older and f': {older}'}. Run their suites again."
         )
+    origins = [sample.provenance for entry in group.ok for sample in entry.samples]
+    if len({origin.source for origin in origins if origin and origin.source}) > 1:
+        yield "optlab's own source changed between these trials. Run their suites again."
     yield from bottlenecks.warnings_on(group.ok)
     yield from _unequal_data(group)
     yield from _missed_budget(group)

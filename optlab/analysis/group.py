@@ -12,6 +12,7 @@ from optlab.analysis.noise import Noise, measure_noise
 from optlab.analysis.rows import cell_row
 from optlab.analysis.sample import Sample
 from optlab.analysis.target import Target, compile_seconds, default_target, reach
+from optlab.data.inputs import ignored_names
 from optlab.schema.settings import MinEffect
 
 BUDGET_TOLERANCE = 0.15
@@ -106,14 +107,14 @@ def _exclude_stale_trials(cells: list[Entry]) -> list[str]:
     A cell with some current trials keeps only those. One with none keeps its figures, unranked.
     """
 
-    def inputs(entry: Entry, sample: Sample) -> dict[tuple[str | None, str], str]:
+    def inputs(entry: Entry, sample: Sample) -> dict[tuple[str | None, str, str], str]:
         # Two optimizers in different folders may each have a file of the same name.
         own = entry.cell.own_code if entry.cell else None
         code = own.digests.get("target") if own else None
-        return {(code, name): digest for name, digest in sample.inputs.items()}
+        return {(code, name, ignored_names(x)): x for name, x in sample.inputs.items()}
 
     trials = [(e, s) for e in cells for s in e.samples if s.inputs and s.finished_at]
-    latest: dict[tuple[str | None, str], str] = {}
+    latest: dict[tuple[str | None, str, str], str] = {}
     for entry, sample in sorted(trials, key=lambda trial: trial[1].finished_at or 0):
         latest |= inputs(entry, sample)
     changed: dict[str, None] = {}

@@ -107,9 +107,14 @@ def changed(
     return None
 
 
+def ignored_names(digest: str) -> str:
+    """Two digests of one listing can be compared only if this is equal."""
+    return digest.split(" ", 2)[-1] if digest.startswith("listing ") else ""
+
+
 def _differs(home: str, name: str, recorded: str) -> bool:
     path = Path(os.path.normpath(os.path.join(home, _unescaped(name))))
-    kind, _, rest = recorded.partition(" ")
+    kind = recorded.partition(" ")[0]
     if kind == _ABSENT:
         return os.path.exists(path)
     anchor = _fixed_part(path) if kind == "files" else path
@@ -118,7 +123,7 @@ def _differs(home: str, name: str, recorded: str) -> bool:
         return anchor.is_relative_to(home) or anchor.parent.exists()
     try:
         if kind == "listing":
-            return _listing(path, os.listdir(path), json.loads(rest.partition(" ")[2])) != recorded
+            return _listing(path, os.listdir(path), json.loads(ignored_names(recorded))) != recorded
         return (_pattern_digest if kind == "files" else _digest)(path) != recorded
     except (OSError, InputError, ValueError):
         return True

@@ -1,6 +1,7 @@
 import pytest
 from support.results import cell, read, repeats, write
 
+from optlab.schema.result import Provenance
 from optlab.schema.trial import Choice
 
 
@@ -27,3 +28,18 @@ def test_a_file_has_changed_only_between_trials_of_the_same_code(tmp_path, secon
 
     [group] = read(write(tmp_path, trials("a", "old", "1") + trials("b", second, "2"))).groups
     assert ["optim.py changed" in each for each in group.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("second", "warning"),
+    [
+        ({"inputs": {"data": "listing 2 []"}}, "data changed"),
+        ({"inputs": {"data": 'listing 2 ["*.pt"]'}}, None),  # which leaves out its own output
+        ({"provenance": Provenance(optlab="0.1.0", source="b")}, "own source changed"),
+    ],
+)
+def test_trials_of_other_listings_or_other_source_get_a_warning(tmp_path, second, warning):
+    first = {"inputs": {"data": "listing 1 []"}, "provenance": Provenance(optlab="0", source="a")}
+    trials = repeats(cell("a"), **first) + repeats(cell("b"), **first | second)
+    [group] = read(write(tmp_path, trials)).groups
+    assert [warning in each for each in group.warnings] == [True] * bool(warning)

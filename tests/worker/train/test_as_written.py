@@ -65,7 +65,9 @@ def test_a_loss_that_takes_gradients_itself_keeps_its_float64_targets(run):
         return (slopes - (batch[1] - EPOCH)).square().mean()
 
     data = regression(targets=torch.float64, offset=EPOCH)
-    assert not any("cast" in x for x in run(optlab.Workload(nn.Linear(4, 1), loss, data, data)).notes)
+    assert not any(
+        "cast" in x for x in run(optlab.Workload(nn.Linear(4, 1), loss, data, data)).notes
+    )
 
 
 def test_half_precision_data_and_buffers_stay_so_under_fp32(run):

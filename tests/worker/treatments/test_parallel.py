@@ -31,6 +31,7 @@ def own(name, **options):
 
 
 WAYS = {"ddp": "ddp", "fsdp2": "fsdp2", **{f"zero{stage}": zero(stage) for stage in range(4)}}
+CHUNKED = ("ddp", "fsdp2", "zero2")
 FUSED = ("prodigy-fused", "dadapt-adamw-fused", "compact-adamw")
 FAULTS = {
     "never_averaging": ({"parallel": "ddp"}, "the same weights on all ranks"),
@@ -88,6 +89,8 @@ def ran(folder):
         cases[name] = cell(GPT, SHORT, parallel=way)
         cases[name, "sgd"] = cell(TOY, CLIPPED | {"clip": 0}, parallel=way, optimizer=SGD)
         cases[name, "clip"] = cell(TOY, CLIPPED, parallel=way, optimizer=SGD)
+    for name in CHUNKED:
+        cases[name, "chunked"] = cell(GPT, SHORT, parallel=WAYS[name], cross_entropy="chunked")
     for name in FUSED:
         for way in ("ddp", "fsdp2"):
             cases[way, name] = cell(TOY, SHORT | {"steps": 12}, parallel=way, optimizer=name)
@@ -150,6 +153,11 @@ def test_two_ranks_follow_one_process_at_the_same_global_batch(ran, single, way)
     assert ran[way].figures["ranks"] == 2
     assert ran[way].timing.samples_per_step == single.timing.samples_per_step
     assert ran[way].memory.parameters == single.memory.parameters
+
+
+@pytest.mark.parametrize("way", CHUNKED)
+def test_chunked_cross_entropy_follows_one_process(ran, single, way):
+    assert_follows(ran[way, "chunked"], single)
 
 
 @pytest.mark.parametrize("way", WAYS)
