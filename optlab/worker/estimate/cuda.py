@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch.backends import cuda as sdp
 from optlab.catalog.traits import Trait
 from optlab.schema.trial import Cell
 from optlab.worker.estimate.calls import Call
+from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block
 
 aten = torch.ops.aten
@@ -56,13 +56,13 @@ def like_cuda(cell: Cell, capability: tuple[int, int], real: bool) -> Iterator[N
         # foreach is the optimizers' default there. It holds a temporary for every tensor at once.
         optimizers = importlib.import_module("torch.optim.optimizer")
         devices = "_get_foreach_kernels_supported_devices"
-        stack.enter_context(patch.object(optimizers, devices, lambda: ["cpu"]))
+        stack.enter_context(patched(optimizers, devices, lambda: ["cpu"]))
         if (
             any(Trait.PACKS_WEIGHTS in choice.traits for choice in cell.choices.values())
             and not real
         ):
             matmuls = importlib.import_module("bitsandbytes.autograd._functions")
-            stack.enter_context(patch.object(matmuls, "MatMul8bitFp", matmuls.MatMul8bitLt))
+            stack.enter_context(patched(matmuls, "MatMul8bitFp", matmuls.MatMul8bitLt))
         yield
 
 

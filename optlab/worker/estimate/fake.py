@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -22,6 +21,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optlab.worker.estimate.calls import Call, NeedsValuesError, Output, call_of, outputs_of
+from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block, Timeline
 
 aten = torch.ops.aten
@@ -98,9 +98,9 @@ class FakeTensors(TorchDispatchMode):
             if not self.real:
                 stack.enter_context(register_module_parameter_registration_hook(self._drop_values))
                 for name in ("tolist", "numpy"):  # these read memory without an operator
-                    stack.enter_context(patch.object(Tensor, name, self._reader(name)))
-            stack.enter_context(patch.object(UntypedStorage, "resize_", self._resizer()))
-            stack.enter_context(patch.object(UntypedStorage, "size", _storage_size))
+                    stack.enter_context(patched(Tensor, name, self._reader(name)))
+            stack.enter_context(patched(UntypedStorage, "resize_", self._resizer()))
+            stack.enter_context(patched(UntypedStorage, "size", _storage_size))
             if gc.isenabled():  # when it runs must not decide a peak
                 gc.collect(0)
                 gc.disable()

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from optlab.nn import checkpointing
 from optlab.optim.fused import backends
 from optlab.optim.fused.batch import Backend
 from optlab.schema.trial import Cell, Choice, default_choice
+from optlab.worker.estimate.patching import patched, patched_environment
 from optlab.worker.process.ranks import Ranks
 from optlab.worker.train import build
 from optlab.worker.train.dry_run import dry_run, first_batch, preserving_state
@@ -72,8 +72,8 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
         self.register_comm_hook(None, noop_hook)  # the fake group's all-reduce returns nothing
 
     with (
-        patch.dict("os.environ", RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)),
-        patch.object(DistributedDataParallel, "__init__", wrap_alone),
+        patched_environment(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)),
+        patched(DistributedDataParallel, "__init__", wrap_alone),
     ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=cell.ranks)
         try:
@@ -89,7 +89,7 @@ def without_kernels() -> Iterator[None]:
     def backend(*_: Any) -> Backend:
         return Backend("fake", lambda *_: lambda *_: (1.0, 1.0))
 
-    with patch.object(backends, "_cpu", backend), patch.object(backends, "_triton", backend):
+    with patched(backends, "_cpu", backend), patched(backends, "_triton", backend):
         yield
 
 
@@ -101,8 +101,8 @@ def with_host_memory() -> Iterator[None]:
         return tensor.to("cpu", copy=True)
 
     with (
-        patch.object(Tensor, "cpu", to_host),
-        patch.object(checkpointing, "to_host", lambda tensor: to_host(tensor.detach())),
+        patched(Tensor, "cpu", to_host),
+        patched(checkpointing, "to_host", lambda tensor: to_host(tensor.detach())),
     ):
         yield
 
@@ -118,7 +118,7 @@ def without_dry_runs() -> Iterator[None]:
             first_batch(run)  # which settles the dtypes of a batch
 
     with (
-        patch.object(build, "dry_run", prepare),
-        patch.object(recompute, "forward_pass", lambda run, batch: None),
+        patched(build, "dry_run", prepare),
+        patched(recompute, "forward_pass", lambda run, batch: None),
     ):
         yield

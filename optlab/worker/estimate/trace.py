@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from optlab.schema.trial import Cell, Trial
 from optlab.worker.estimate import cpu, cuda
 from optlab.worker.estimate.batches import Batches
 from optlab.worker.estimate.fake import DEVICE, FakeTensors
+from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.stand_ins import (
     fake_ranks,
     with_host_memory,
@@ -58,7 +58,7 @@ class Trace:
             if host.device != "cpu":
                 stack.enter_context(with_host_memory())
             make_workload = fake.loading_workload()(build.make_workload)
-            stack.enter_context(patch.object(build, "make_workload", make_workload))
+            stack.enter_context(patched(build, "make_workload", make_workload))
             if host.device == "cuda":
                 assert host.capability
                 stack.enter_context(cuda.like_cuda(cell, host.capability, fake.real))
