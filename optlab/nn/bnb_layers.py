@@ -12,6 +12,7 @@ from typing import Any
 
 import bitsandbytes as bnb
 import torch
+from bitsandbytes.autograd._functions import MatMul8bitFp, MatMul8bitLt
 from torch import Tensor, nn
 
 from optlab.nn.surgery import autocast_input, features, linear_weight
@@ -25,7 +26,6 @@ class Int8Linear(bnb.nn.Linear8bitLt):
         state = bnb.MatmulLtState()
         state.threshold = self.state.threshold
         state.has_fp16_weights = self.state.has_fp16_weights
-        # On a CPU the int8 kernel has no backward pass: training multiplies the codes as floats.
         state.is_training = torch.is_grad_enabled()
         weight = self.weight if state.is_training else self.weight.data
         if not state.has_fp16_weights:
@@ -34,9 +34,12 @@ class Int8Linear(bnb.nn.Linear8bitLt):
             state.CB, state.SCB = self.weight.data, self.weight.SCB
         bias = None if self.bias is None else self.bias.to(x.dtype)
         rows = x.reshape(-1, self.in_features)  # The library's backward pass takes matrices only.
+        # Only CUDA has all the kernels of int8 training. The library spares a CPU, but not MPS.
+        decodes = state.is_training and x.device.type != "cuda"
+        multiply = MatMul8bitFp.apply if decodes else MatMul8bitLt.apply
         # Without AVX-512 it sums the codes' products in a float matmul, which overflows in fp16.
         with torch.autocast("cpu", enabled=False):
-            out = bnb.matmul(rows, weight, bias=bias, state=state)
+            out = multiply(rows, weight, None, bias, state)
         if not state.has_fp16_weights and not torch.compiler.is_compiling() and x.numel():
             _release_input(out.grad_fn)
         return out.reshape(*x.shape[:-1], self.out_features)

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from optlab.catalog.optimizers.galore import projected_shapes
 from optlab.errors import InvalidError
+from optlab.optim.groups import ParamGroup
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import paged_bytes, plain_tensors, total_bytes
+from optlab.worker.train.placement import move_model
 from optlab.worker.treatments.optimizer import OptimizerTreatment
 
 _SIDES = ("left", "right")
@@ -53,6 +55,12 @@ class GaLoreTreatment(OptimizerTreatment):
                 f"{self.choice.label}: int8_weights replaces weights that "
                 f"{parallel.label} already holds. Drop either."
             )
+
+    def make_groups(self) -> list[ParamGroup]:
+        groups = super().make_groups()
+        if self.options.get("int8_weights"):  # which the grouping has just quantized
+            move_model(self.run)
+        return groups
 
     def evidence(self) -> list[Evidence]:
         matrices = self._matrices()

@@ -101,8 +101,8 @@ class Int8(LinearSwap):
         if run.has(Trait.ADAPTER) or not run.trains:
             self.options.setdefault("trainable", False)
         super().apply()
-        # In training there, bitsandbytes decodes the weights and multiplies in floating point.
-        self.decodes = run.trains and run.device.type in ("cpu", "xpu")
+        # Without CUDA, training decodes the weights and multiplies in floating point.
+        self.decodes = run.trains and run.device.type != "cuda"
         run.recorder.emulated |= self.decodes
         if run.has(Trait.RECOMPUTES) and not self.freezes():
             note = "Trainable int8 layers hold on to their inputs, which checkpointing cannot free."
