@@ -15,7 +15,7 @@ import inspect
 import multiprocessing
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
@@ -26,7 +26,7 @@ from support.trials import cell
 
 from optlab.schema.result import Result
 
-_RANKS_TIMEOUT_SECONDS = 600
+_TIMEOUT_SECONDS = 900
 _PRIVATE_API = (
     "utils.backend_registration._setup_privateuseone_for_python_backend",
     "_C._acc.create_empty_tensor",
@@ -81,9 +81,18 @@ def _submit(process, function, args, kwargs, cap, mps):
     return process.submit(inside.call, *place, args, kwargs, cap, mps)
 
 
+def _answer(running):
+    try:
+        return running.result(_TIMEOUT_SECONDS)
+    except BrokenExecutor:  # The next test gets new processes.
+        _process.cache_clear()
+        _rendezvous.cache_clear()
+        raise
+
+
 def call(function, *args, cap=None, mps=False, **kwargs):
     """What a function returns in the device's process. `cap` is the device's size in bytes."""
-    return _submit(_process(), function, args, kwargs, cap, mps).result()
+    return _answer(_submit(_process(), function, args, kwargs, cap, mps))
 
 
 def trial(*args, cap=None, mps=False, folder=None, **settings):
@@ -102,7 +111,7 @@ def run(made, *, cap=None, mps=False, folder=None):
         _submit(_process(rank), _trial, (text, folder, (file, rank)), {}, cap, mps)
         for rank in (0, 1)
     ]
-    first, second = (each.result(_RANKS_TIMEOUT_SECONDS) for each in running)
+    first, second = (_answer(each) for each in running)
     return replace(first, highest_bytes=max(first.highest_bytes, second.highest_bytes))
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 import types
 import warnings
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -25,8 +26,14 @@ def _collective(op, *args):
     return (args[0], work) if results else work
 
 
-@cache
 def join_ranks(rendezvous, rank, size):
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0")
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    return replace(_joined(rendezvous, rank, size)[0], _total_threads=[])
+
+
+@cache
+def _joined(rendezvous, rank, size):
     """This process's Ranks, and a library that must be kept."""
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that it replaces torch's own kernels
@@ -37,12 +44,9 @@ def join_ranks(rendezvous, rank, size):
                 library.impl(name, partial(_collective, operator_named(name)), "PrivateUse1")
     dist.Backend.default_device_backend_map[NAME] = "gloo"
     dist.Backend.backend_capability["gloo"].append(NAME)
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0")
-    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     return join(dist.FileStore(rendezvous, size), rank, size, torch.device(NAME, 0)), library
 
 
-@cache
 def import_deepspeed():
     """It takes the device for an Ascend NPU, whose package it asks for at its import."""
     os.environ.update(DS_ACCELERATOR=NAME, ASCEND_HOME_PATH=os.devnull)

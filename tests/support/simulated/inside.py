@@ -1,19 +1,20 @@
 """What runs in the simulated device's process."""
 
 import copyreg
+import faulthandler
 import importlib
 import os
 import runpy
 import tempfile
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import torch._dynamo
+from support.compiling import clean_compiler
 from support.simulated import Observed, kernels, runtime
 from support.simulated.collectives import import_deepspeed, join_ranks
 from support.simulated.memory import NAME, allocator
@@ -31,6 +32,7 @@ from optlab.worker.train.loop import Training
 
 @cache
 def register():
+    faulthandler.enable()
     os.environ["HF_HUB_OFFLINE"] = "1"
     with patch("torch.compile", lambda function, **_: function):  # It compiles as it is imported.
         importlib.import_module("bitsandbytes")
@@ -52,7 +54,7 @@ def call(module, path, name, args, kwargs, cap, mps):
     function = (vars(importlib.import_module(module)) if importable else _test_file(path))[name]
     allocator.restart(cap)
     state.waits, state.timed_step = [], None
-    with kernels.as_mps() if mps else nullcontext():
+    with kernels.as_mps() if mps else nullcontext(), clean_compiler():
         return function(*args, **kwargs)
 
 
@@ -91,7 +93,7 @@ def trial(made, folder=None, rank=None):
     cell = Cell.model_validate_json(made)
     device, ranks = torch.device(NAME, 0), Ranks()
     if rank:
-        ranks = replace(join_ranks(*rank, cell.ranks)[0], _total_threads=[])
+        ranks = join_ranks(*rank, cell.ranks)
     if cell.choices["parallel"].name == "deepspeed":
         import_deepspeed()
     with _marking_timed_steps(), tempfile.TemporaryDirectory() as scratch:

@@ -4,9 +4,11 @@ Work is done as it is issued, so streams and events order nothing. Waits are onl
 """
 
 import contextlib
+import math
 import sys
 import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 from support.simulated.memory import NAME, allocator, caller, resize_storage
@@ -48,6 +50,11 @@ def device_count():
 
 def current_device():
     return 0
+
+
+def get_device_properties(device=None):
+    size = 2**34 if math.isinf(allocator.cap) else int(allocator.cap)
+    return SimpleNamespace(name="Simulated device", total_memory=size)
 
 
 def _nothing(*args, **kwargs):
