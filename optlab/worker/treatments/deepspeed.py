@@ -73,6 +73,7 @@ class DeepSpeed(Distributed):
         import deepspeed
 
         run, offload = self.run, config["zero_optimization"].get("offload_param", {})
+        deepspeed.init_distributed()  # or the config would be checked against one rank
         deepspeed.zero.Init(
             module=run.objective,
             config_dict_or_path=copy.deepcopy(config),
