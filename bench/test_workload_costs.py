@@ -20,10 +20,10 @@ def plain_loss(model, batch):
     return cross_entropy(model(batch[0]), batch[1])
 
 
-def stepper(device="cpu", *, chunked=False, batch, context, vocab, **shape):
+def stepper(device="cpu", *, chunked=False, batch, context, vocab=50_304, **shape):
     """A function that takes one AdamW step of a GPT and returns its seconds."""
     torch.manual_seed(0)
-    model = GPT(vocab=vocab, context=context, **shape).to(device)
+    model = GPT(vocab=vocab, context=context, heads=4, **shape).to(device)
     loss = optlab.nn.chunk_loss(model, plain_loss) if chunked else plain_loss
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.randint(vocab, (2, batch, context), device=device)
@@ -42,9 +42,11 @@ def stepper(device="cpu", *, chunked=False, batch, context, vocab, **shape):
     return step
 
 
+TINY = {"batch": 16, "context": 64, "depth": 2, "width": 64, "vocab": 65}
 SIZES = [
     pytest.param("cpu", {"batch": 4, "context": 128, "depth": 6, "width": 768}, id="distilgpt2"),
     pytest.param("cpu", {"batch": 8, "context": 128, "depth": 2, "width": 128}, id="mostly-head"),
+    pytest.param("cpu", TINY, id="tiny"),
     pytest.param(
         "cuda",
         {"batch": 8, "context": 1024, "depth": 12, "width": 768},
@@ -56,7 +58,7 @@ SIZES = [
 
 @pytest.mark.parametrize(("device", "size"), SIZES)
 def test_chunked_cross_entropy(benchmark, device, size, capsys):
-    full, chunked = (stepper(device, chunked=x, vocab=50_304, heads=4, **size) for x in (0, 1))
+    full, chunked = (stepper(device, chunked=x, **size) for x in (0, 1))
     ratios = []
     benchmark.pedantic(lambda: ratios.append(chunked() / full()), rounds=6)
     ratio = benchmark.extra_info["ratio"] = statistics.median(ratios[1:])
@@ -67,7 +69,7 @@ def test_chunked_cross_entropy(benchmark, device, size, capsys):
 
 def test_watching_files(benchmark, capsys):
     """An audit hook stays for good, so this must be the first test of its process to watch."""
-    step = stepper(batch=4, context=32, vocab=256, depth=2, width=64, heads=4)
+    step = stepper(**TINY | {"batch": 2})
     before = min(step() for _ in range(500))
     with InputWatch().watching(str(Path.cwd())):
         watched = benchmark.pedantic(lambda: min(step() for _ in range(500)), rounds=1)

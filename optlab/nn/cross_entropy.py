@@ -135,35 +135,37 @@ def _loss_and_gradients(
     bias = None if bias is None else bias.detach().to(dtype)
     counted = (targets != ignore_index)[:, None]
     classes = targets[:, None] * counted
-    # Masking a token's row of the small operand spares a pass over its logits.
-    row_factors = counted.to(wide) * scale
-    minus_one = total.new_full((), -1).expand(classes.shape)
+    picked, minus_ones = total.new_empty(classes.shape), total.new_full(classes.shape, -1)
+    by_token = (hidden.detach(), classes, counted, picked, minus_ones)
+    chunks = zip(*(each.split(size) for each in by_token), strict=True)
     with autocast_to(None, hidden):
-        for start in range(0, tokens, size):
-            rows = slice(start, start + size)
-            inputs = hidden.detach()[rows].to(dtype)
+        for number, (inputs, words, mask, log_probabilities, minus_one) in enumerate(chunks):
+            inputs = inputs.to(dtype)
             logits = torch.nn.functional.linear(inputs, weight, bias).to(wide)
             if softcap:
                 logits.mul_(scale / softcap).tanh_().mul_(softcap)
             elif scale != 1:
                 logits.mul_(scale)
             errors = logits.log_softmax(1)
-            total -= errors.gather(1, classes[rows]).where(counted[rows], 0).sum()
+            log_probabilities.copy_(errors.gather(1, words))
             if any(needs):
-                errors.exp_().scatter_add_(1, classes[rows], minus_one[rows])
+                errors.exp_().scatter_add_(1, words, minus_one)
             if any(needs) and softcap:
                 errors.mul_(logits.square_().div_(-(softcap**2)).add_(1))
             del logits
+            # Ignored tokens are masked in the small operands, which spares a pass over the logits.
             if needs[2]:
-                bias_grad.addmv_(errors.T, row_factors[rows, 0])
+                bias_grad.addmv_(errors.T, mask[:, 0].to(wide), alpha=scale)
             if needs[0] or needs[1]:
                 errors = (errors.mul_(gain) if gain != 1 else errors).to(dtype)
             if needs[0]:
-                hidden_grad[rows] = (errors @ weight) * (row_factors[rows] / gain)
+                hidden_grad[number * size : (number + 1) * size] = errors @ weight
             if needs[1]:
-                _add_product(weight_grad, errors.T, inputs * counted[rows], scale / gain)
+                _add_product(weight_grad, errors.T, inputs * mask, scale / gain)
             del errors
-    return total, hidden_grad, weight_grad, bias_grad
+    if needs[0]:
+        hidden_grad *= counted.to(wide) * (scale / gain)
+    return total - picked.where(counted, 0).sum(), hidden_grad, weight_grad, bias_grad
 
 
 def _add_product(total: Tensor, errors: Tensor, inputs: Tensor, factor: float) -> None:
