@@ -23,7 +23,8 @@ EXPORTS = {
     "optlab.nn": """
         BitLinear QATLinear Replacement add_lora cast_trainable checkpoint_blocks convert_embedding
         convert_fp8 convert_linear fake_quantize find_blocks find_head fp8_autocast lora_state_dict
-        prepare_kbit replace_embedding replace_linear set_qat_step find_heads find_roles
+        prepare_kbit replace_embedding replace_linear set_qat_step
+        cast_weights chunk_loss chunked_cross_entropy find_heads find_roles
         keeping_modes load_weights read_weights start_training""",
     "optlab.testing": """
         Capabilities ConformanceError benchmarks check_optimizer checks_for run_check
@@ -44,6 +45,7 @@ VALUES = {
     "layers": "plain int8 nf4 bnb-embedding bitnet qat-int8",
     "adapter": "none lora",
     "checkpointing": "none recompute offload",
+    "cross_entropy": "full chunked",
     "update": "after-backward in-backward",
     "parallel": "single ddp fsdp2 deepspeed",
     "workload": "gpt llama vit resnet mlp hf",
