@@ -44,7 +44,7 @@ def _optlab(
 
 def main() -> None:
     gc.set_threshold(100_000)  # commands build many small objects, and few cycles
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for labels that its encoding lacks
     try:
         app(prog_name="optlab")

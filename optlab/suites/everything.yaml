@@ -43,4 +43,5 @@ vary:
   adapter: [none, lora]
   checkpointing: [none, recompute, offload]
   update: [after-backward, in-backward]
+  cross_entropy: [full, chunked]
   parallel: [single, ddp, fsdp2, deepspeed]

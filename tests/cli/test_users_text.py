@@ -1,6 +1,8 @@
 """What users wrote, in a folder or an argument, stays text in the commands."""
 
 import io
+import os
+import subprocess
 import sys
 
 import pytest
@@ -43,13 +45,21 @@ def test_no_label_reaches_the_terminal_as_an_escape_or_as_markup(tmp_path, monke
     assert "\x1b" not in out + err
 
 
-def test_a_label_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])  # the latter under LC_ALL=C
+def test_a_label_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch, errors):
     results.write(tmp_path, repeats(cell("été")))
     monkeypatch.setattr(sys, "argv", ["optlab", "report", str(tmp_path)])
-    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", errors))
     with pytest.raises(SystemExit, match=r"^0$"):
         main()
     assert rb"\xe9t\xe9" in out.buffer.getvalue()
+
+
+def test_a_suites_folder_has_the_same_name_under_an_ascii_locale():
+    code = "import os, optlab.store.folder as f; print(os.fsencode(f.slug('Zo\\xeb')))"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    out = subprocess.check_output([sys.executable, "-c", code], env=os.environ | ascii_only)
+    assert out.strip() == repr("zoë".encode()).encode()
 
 
 @pytest.mark.parametrize("command", ["report", "recommend", "init", "convert"])
