@@ -179,7 +179,7 @@ def by_metric(group: Group, metric: Metric) -> Ranking:
         by_seed=by_seed,
         min_effect=lambda best: group.min_effect.for_metric(best[key]),
         won=lambda row: f"has the {best_word} {metric.name}{_after(group, row)}: {row[key]:.4g}",
-        behind=lambda row, best: f"its {metric.name} is {row[key]:.4g}, against {best[key]:.4g}",
+        behind=lambda row, best: f"{metric.name} {row[key]:.4g}, against {best[key]:.4g}",
     )
 
 

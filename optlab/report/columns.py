@@ -127,6 +127,7 @@ COLUMNS = (
     Column(
         "best_val_loss", "best loss", _best, "Where the loss rose again: its lowest, and the step"
     ),
+    _figure("steps", "steps", _count, "Updates, where cells differ in their number"),
     _figure("samples_per_second", "samples/s", digits, "Over all ranks"),
     _figure("tflops_per_second", "TFLOP/s", digits, "The model's forward and backward arithmetic"),
     _figure("matmul_peak_share", "of peak", _percent, "TFLOP/s over a large matmul's in its dtype"),
@@ -159,7 +160,9 @@ def metric_column(key: str) -> Column:
 
 def columns_for(rows: Sequence[Row]) -> list[Column]:
     """The columns in which any of these rows has something to show."""
-    return [column for column in COLUMNS if any(map(column.write, rows))]
+    same_steps = len({row["steps"] for row in rows}) == 1
+    wanted = (column for column in COLUMNS if not (column.key == "steps" and same_steps))
+    return [column for column in wanted if any(map(column.write, rows))]
 
 
 def other_figures(row: Row) -> dict[str, str]:

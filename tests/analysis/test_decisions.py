@@ -98,6 +98,7 @@ def test_under_equal_time_the_lowest_loss_wins(tmp_path, counted):
         "c ends at the lowest loss in equal time (1.00 s): 2.000.",
         True,
     )
+    assert "| steps |" in render(read(tmp_path), "markdown")
     said = f"Compile time is {'counted' if counted else 'not counted'}"
     assert all(said in render(read(tmp_path), form) for form in ("table", "markdown"))
 
