@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optlab.analysis.units import as_bytes, listing
+from optlab.analysis.units import as_bytes
 
 _PHASES = {"the build": "build_", "training": "", "evaluation": "eval_"}
 """With the prefix of each one's row keys."""
@@ -25,13 +25,18 @@ def needed_bytes(row: Mapping[str, Any]) -> int | None:
     return max(reserved + (row.get("context_bytes") or 0), *_known(row, "peak_bytes").values())
 
 
+def _joined(phases: Mapping[str, int]) -> str:
+    *first, last = (phase for phase in _PHASES if phase in phases)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def figure_used(row: Mapping[str, Any]) -> str:
     """What a row's `needed_bytes` is made of, in words."""
     reserved, peaks = _known(row, "reserved_bytes"), _known(row, "peak_bytes")
     if not reserved:
-        return f"the peak of tensors in {listing(peaks)}"
+        return f"the peak of tensors in {_joined(peaks)}"
     context = "plus" if row.get("context_bytes") is not None else "without"
-    return f"the most reserved in {listing(peaks | reserved)}, {context} the CUDA context"
+    return f"the most reserved in {_joined(peaks | reserved)}, {context} the CUDA context"
 
 
 def figures_used(rows: Iterable[Mapping[str, Any]]) -> str | None:

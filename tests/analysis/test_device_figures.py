@@ -55,7 +55,7 @@ def test_every_format_says_which_cells_wait_for_the_host(tmp_path):
     ("measured", "needed", "words"),
     [
         ({"peak": 4}, 4, "the peak of tensors in training"),
-        ({"peak": 4, "eval_peak": 6}, 6, "tensors in training, evaluation"),
+        ({"peak": 4, "eval_peak": 6}, 6, "tensors in training and evaluation"),
         ({"peak": 4, "reserved": 5}, 5, "without the CUDA context"),
         ({"peak": 4, "reserved": 5, "context": 1}, 6, "plus the CUDA context"),
         ({"peak": 4, "reserved": 5, "eval_reserved": 7, "context": 1}, 8, "evaluation, plus"),

@@ -42,16 +42,17 @@ class FlopCount(TorchDispatchMode):
         if name.startswith("_scaled_dot_product_"):
             query, key, value = args[:3]
             scores = query.shape[:-1].numel() * key.shape[-2]
-            self._add(scores * query.shape[-1], query.requires_grad, key.requires_grad)
-            weights_need_it = query.requires_grad or key.requires_grad
-            self._add(scores * value.shape[-1], weights_need_it, value.requires_grad)
+            query_too, key_too, value_too = map(_needs_gradient, (query, key, value))
+            self._add(scores * query.shape[-1], query_too, key_too)
+            self._add(scores * value.shape[-1], query_too or key_too, value_too)
         elif product := multiply_adds(name, args, output):
             work, left, right = product
-            self._add(work, left.requires_grad, right.requires_grad)
+            # A custom Function may already compute its gradients here, as the chunked loss does.
+            self._add(work, *(x.requires_grad and torch.is_grad_enabled() for x in (left, right)))
         return output
 
     def _add(self, work: int, *need_gradients: bool) -> None:
-        backward = self._backward and torch.is_grad_enabled()
+        backward = self._backward and (torch.is_grad_enabled() or _in_custom_function())
         self.flops += 2 * work * (1 + backward * sum(need_gradients))
 
     def _enter_layer(self, layer: nn.Module, inputs: Any) -> None:
@@ -70,7 +71,16 @@ class FlopCount(TorchDispatchMode):
                 self._add(rows * weight.numel() * (weight.ndim == 2), True, weight.requires_grad)
         else:
             work = rows * layer.in_features * layer.out_features
-            self._add(work, given[0].requires_grad, layer.weight.requires_grad)
+            self._add(work, _needs_gradient(given[0]), layer.weight.requires_grad)
+
+
+def _in_custom_function() -> bool:
+    """Such as a reentrant checkpoint. Unlike `no_grad`, it also turns forward-mode AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _needs_gradient(activation: Tensor) -> bool:
+    return activation.requires_grad or _in_custom_function()
 
 
 def _is_linear(layer: nn.Module) -> bool:

@@ -23,7 +23,8 @@ def multiply_adds(name: str, args: Any, output: Any) -> tuple[int, Tensor, Tenso
     if (left := _LINEAR.get(name, _BATCHED.get(name))) is not None:
         return output.numel() * args[left].shape[-1], args[left], args[left + 1]
     if name == "convolution":
-        return output.numel() * args[1][0].numel(), args[0], args[1]
+        positions = args[0] if args[6] else output  # a transposed one spreads each input
+        return positions.numel() * args[1][0].numel(), args[0], args[1]
     if name in _RECURRENT:
         weights = args[_RECURRENT[name]]
         weight: Tensor = weights if isinstance(weights, Tensor) else weights[0]

@@ -3,6 +3,7 @@ import torch
 from support.timed import fake_clock, spend
 from support.trials import GPT, trial
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from optlab.worker.meters.flops import FlopCount
@@ -51,9 +52,8 @@ def test_quantizing_a_frozen_model_changes_no_count():
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_count_agrees_with_torchs_over_both_passes(frozen):
-    model = nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3, stride=2), nn.Flatten(), nn.Linear(36, 5)
-    )
+    layers = [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3, stride=2), nn.ConvTranspose2d(4, 2, 2, 2)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(72, 5))
     model[1].requires_grad_(not frozen)
     images, count = torch.randn(2, 3, 9, 9), FlopCount(model, backward=True)
     with count.counting():
@@ -61,6 +61,17 @@ def test_the_count_agrees_with_torchs_over_both_passes(frozen):
     with FlopCounterMode(display=False) as theirs:
         model(images).sum().backward()
     assert count.flops == theirs.get_total_flops()
+
+
+def test_a_reentrant_checkpoint_has_a_backward_pass_and_a_teacher_has_none():
+    model, inputs = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.ones(8).requires_grad_()
+    count, once = FlopCount(model, backward=True), 2 * 2 * 64
+    with count.counting():
+        checkpoint(model, inputs, use_reentrant=True)
+    assert count.flops == 3 * once
+    with count.counting(), torch.no_grad():
+        model(inputs)
+    assert count.flops == 4 * once
 
 
 def test_a_recurrent_layer_counts_both_of_its_matrices():
