@@ -34,7 +34,10 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Layout":
         stacked, transposed, split = (group.get(key) for key in cls._fields)
-        return cls(bool(stacked), bool(transposed), tuple(split or ()))
+        sizes = split or ()
+        if not isinstance(sizes, tuple | list) or any(type(x) is not int or x < 1 for x in sizes):
+            raise ValueError(f"split must be a tuple of whole numbers above zero; got {split!r}")
+        return cls(bool(stacked), bool(transposed), tuple(sizes))
 
     def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """The number of stored matrices, and the outputs and inputs of each."""
@@ -61,19 +64,19 @@ class Layout(NamedTuple):
             needed = "stacked needs 3-D" if self.stacked else "use_muon needs 2-D"
             raise ValueError(f"{needed} parameters or larger; got one of shape {tuple(shape)}")
         outputs = self.sizes(shape)[1]
-        whole = all(isinstance(each, int) and each > 0 for each in self.split)
-        if self.split and (not whole or outputs % sum(self.split)):
+        if self.split and outputs % sum(self.split):
             raise ValueError(
-                f"split must be whole numbers above zero whose sum divides the {outputs} outputs "
+                f"split must be sizes whose sum divides the {outputs} outputs "
                 f"of a parameter of shape {tuple(shape)}; got {self.split}"
             )
 
     def describe(self, shape: Sequence[int]) -> str:
-        count, _, inputs = self.sizes(shape)
-        text = " + ".join(f"{outputs} x {inputs}" for outputs in self.outputs(shape))
+        count, outputs, inputs = self.sizes(shape)
+        text = " + ".join(f"{each} x {inputs}" for each in self.outputs(shape))
         notes = {
             f"for each of {count}": self.stacked,
             "transposed": self.transposed,
+            "interleaved": 0 < sum(self.split) < outputs,
             "flattened": len(shape) > 2 + self.stacked,
         }
         return ", ".join([f"Muon on {text}", *(note for note, holds in notes.items() if holds)])

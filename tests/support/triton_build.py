@@ -20,8 +20,8 @@ def _compile(function, types, constants, capability):
     return triton.compile(source, target=target, options={"num_warps": backend.WARPS})
 
 
-def compile_update(rule, capability, dtype, rounding="stochastic", bits=8, stride=1):
-    kind = Kind(torch.device("cuda"), dtype, dtype, rounding, bits, stride)
+def compile_update(rule, capability, dtype, rounding="stochastic", bits=8, stride=1, grad=None):
+    kind = Kind(torch.device("cuda"), dtype, grad or dtype, rounding, bits, stride)
     types = {"rows": "*i64", "owners": "*i32", "owns": "*fp32", "c": "*fp32"}
     constants = backend.constants(rule, kind)
     if rule.sums:
@@ -34,7 +34,7 @@ def compile_update(rule, capability, dtype, rounding="stochastic", bits=8, strid
 def compile_advance(rule, capability, skip):
     types = {"rows": "*i64", "count": "i32", "owns": "*fp32", "c": "*fp32"}
     types |= {"values": ("fp32",) * COEFFICIENTS, "log_beta1": "fp32", "log_beta2": "fp32"}
-    constants = {"RULE": RULES.index(rule), "MOVES": rule.moves}
+    constants = {"RULE": RULES.index(rule), "MOVES": rule.counts_step}
     if skip:
         types["skip"] = "*fp32"
     else:

@@ -22,6 +22,8 @@ from support.fused import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optlab.optim import CompactMuon
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on wrapping hashes.
 CASES = cases([128, 1024, 2048, 2049, 4100], most=2)
 
@@ -78,6 +80,23 @@ def test_scaling_clipping_and_skipping_never_read_a_tensor_on_the_host(name):
     assert results[0]["step 0"] == 2
     floats = [{k: v for k, v in each.items() if v.is_floating_point()} for each in results]
     torch.testing.assert_close(*floats, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_agrees_with_the_reference_and_never_reads_a_tensor_on_the_host(dtype):
+    results = []
+    for backend in ("triton", "torch"):
+        params = parameters([(48, 47)], dtype)
+        options = {"lr": torch.tensor(0.5), "cautious_decay": True, "ns_dtype": "bfloat16"}
+        optimizer = CompactMuon([{"params": params, "split": (8, 4)}], backend=backend, **options)
+        train(optimizer, params, [0])
+        for overflow in (1.0, 0.0):
+            optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0), torch.tensor([overflow])
+            with NoWaiting() if backend == "triton" else torch.no_grad():
+                optimizer.step()
+        results.append(snapshot(optimizer))
+    assert results[0]["step 0"] == 2
+    assert_identical(*results)
 
 
 @pytest.mark.parametrize("name", ["adamw", "prodigy"])

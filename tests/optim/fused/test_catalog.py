@@ -23,7 +23,10 @@ SHAPES = [(1,), (129,), (33, 7)]
 def closed_form(name, options, params):
     entry = catalog.find("optimizer", name)
     group = entry.with_defaults(options)
-    return sum(entry.state_bytes(TensorShape(p.shape, p.element_size(), group)) for p in params)
+    shapes = [
+        TensorShape(p.shape, p.element_size(), group | {"use_muon": p.ndim > 1}) for p in params
+    ]
+    return sum(map(entry.state_bytes, shapes))
 
 
 def failed_claims(result):

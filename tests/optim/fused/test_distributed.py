@@ -3,10 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
+
+@pytest.mark.parametrize("name", ["two_ranks.py", "two_muon_ranks.py"])
+def test_ddp_and_fsdp2_on_two_ranks(name, tmp_path):
     """Replicas stay equal, d agrees, and sharded state survives torch.distributed.checkpoint."""
-    script = Path(__file__).with_name("two_ranks.py")
+    script = Path(__file__).with_name(name)
     paths = [str(script.parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),

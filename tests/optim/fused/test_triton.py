@@ -52,6 +52,8 @@ def check_machine_code(folder, rule, capability, dtype, read, written, **options
         (rules.LION, 90, FP16, 5, 3),
         (rules.PRODIGY_ESTIMATE, 80, FP32, 16, 4),
         (rules.DADAPT_ADAM, 90, FP32, 20, 16),
+        (rules.MUON_MOMENTUM, 80, BF16, 3, 3),
+        (rules.MUON_APPLY, 90, BF16, 4, 2),
     ],
 )
 def test_compiles_to_16_byte_accesses_without_spills(
@@ -77,6 +79,8 @@ def test_compiles_to_16_byte_accesses_without_spills(
         (rules.PRODIGY_RMS, FP32, 12, 8, {}),
         (rules.PRODIGY_ADAM, BF16, 12, 10, {}),
         (rules.SCHEDULE_FREE, FP32, 16, 12, {}),
+        (rules.MUON_MOMENTUM, BF16, 5, 3, {"grad": FP32}),
+        (rules.MUON_APPLY, FP32, 6, 4, {"grad": BF16}),
     ],
 )
 def test_the_other_kernels_compile_likewise(
