@@ -221,13 +221,10 @@ def _check_group(group: ParamGroup, params: list[Tensor]) -> None:
     if group["momentum"] >= 1:
         raise ValueError(f"momentum must be below 1; got {group['momentum']!r}")
     if group["use_muon"]:
-        if group["state_bits"] != 8 and not ALLOW4:
+        if group["state_bits"] != 8:
             raise ValueError("state_bits must be 8 for Muon, which trains worse with 4")
         for param in params:
             Layout.of(group).check(param.shape)
-
-
-ALLOW4 = True
 
 
 def _rows(param: Tensor, group: ParamGroup) -> int:
