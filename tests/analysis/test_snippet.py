@@ -140,8 +140,10 @@ def switched_options():
     for axis, entry in techniques():
         for name, option in entry.options.items():
             others = [x for x in option.choices if x != option.default]
-            if axis != "optimizer" and (others or option.kind == "bool"):
-                yield catalog_case(axis, entry, **{name: (others or [not option.default])[0]})
+            given = {name: (others or [not option.default])[0]}
+            switches = axis != "optimizer" and (others or option.kind == "bool")
+            if switches and not entry.validate(entry.with_defaults(given)):
+                yield catalog_case(axis, entry, **given)
 
 
 @pytest.mark.parametrize(
