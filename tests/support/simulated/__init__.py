@@ -36,6 +36,7 @@ _PRIVATE_API = (
     "_C._ExcludeDispatchKeyGuard",
     "UntypedStorage._swap_data_ptr_",
     "library._scoped_library",
+    "autograd._engine_run_backward",
 )
 
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import torch
 from support.simulated.memory import CPU_KERNEL, NAME, follow, to_device, to_host
-from support.simulated.runtime import Generator, state, wait
+from support.simulated.runtime import state, wait
 from torch import Tensor
 
 aten = torch.ops.aten
@@ -105,8 +105,6 @@ def _kernel(full_name):
             wait(name)
         elif indexes:
             _wait_for_indices(name, args[1])
-        if (drawn := kwargs.get("generator")) and not isinstance(drawn, Generator.OnDevice):
-            raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
         views = mapped(hosted, args)
         named = {key: "cpu" if key == "device" else mapped(hosted, x) for key, x in kwargs.items()}
         if name in _TF32_FLAGS and _TF32_FLAGS[name].fp32_precision == "tf32":

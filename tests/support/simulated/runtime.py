@@ -8,6 +8,7 @@ import math
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -110,11 +111,8 @@ class _AnyGenerator(type(torch.Generator)):
 class Generator(metaclass=_AnyGenerator):
     """Takes the place of torch.Generator, which a back end in Python cannot supply."""
 
-    class OnDevice(torch.Generator):
-        device = property(lambda self: torch.device(NAME, 0))
-
     def __new__(cls, device="cpu"):
-        return cls.OnDevice() if torch.device(device).type == NAME else torch._C.Generator(device)
+        return torch._C.Generator("cpu" if torch.device(device).type == NAME else device)
 
 
 class Event:
@@ -157,6 +155,29 @@ def _pin_memory(tensor, device=None):
     return pinned
 
 
+def _defer_errors_of_hooks():
+    """Under a back end in Python, an error in a gradient's hook would abort the process."""
+    errors, add_hook = [], torch.Tensor.register_post_accumulate_grad_hook
+    run_backward = torch.autograd._engine_run_backward
+
+    def guarded(hook, param):
+        try:
+            return None if errors else hook(param)
+        except Exception as error:
+            errors.append(error)
+
+    def backward(*args, **kwargs):
+        gradients = run_backward(*args, **kwargs)
+        if errors:
+            raise errors.pop()
+        return gradients
+
+    torch.autograd._engine_run_backward = backward
+    torch.Tensor.register_post_accumulate_grad_hook = lambda tensor, hook: add_hook(
+        tensor, partial(guarded, hook)
+    )
+
+
 def register():
     """Name the back end, and fill in what torch only lets one in C++ provide."""
     module = sys.modules[__name__]
@@ -173,5 +194,6 @@ def register():
     torch.UntypedStorage.resize_ = lambda storage, size: (
         resize_storage if hasattr(storage, "block") else resize
     )(storage, size)
+    _defer_errors_of_hooks()
     # Backward passes stay on the calling thread, whose stack says who waits or allocates.
     torch.autograd.set_multithreading_enabled(False)
