@@ -77,7 +77,7 @@ ARGUMENTS = {
     optim.create: "name model_or_params",
     optim.galore_param_groups: "model rank target_modules",
     optim.DynamicLossScaler: "init_scale scale_window tolerance threshold min_loss_scale",
-    optim.MasterWeights: "params make_optimizer scaler flatten",
+    optim.MasterWeights: "params make_optimizer scaler flatten aggregate_norm check_finite",
     optim.MemoryEfficientFP16: "params make_optimizer scaler",
     optim.InBackward: "params make_optimizer",
     optim.CompactAdamW: "params lr betas eps weight_decay amsgrad",

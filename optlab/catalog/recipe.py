@@ -79,10 +79,13 @@ Writer = Callable[[Recipe, dict[str, Any]], None]
 def precision(recipe: Recipe, options: dict[str, Any], tf32: bool = False) -> None:
     """Takes `weights` and `autocast` out of the options."""
     recipe.dtype, recipe.autocast = options.pop("weights", "float32"), options.pop("autocast", None)
+    # A model that is about to shrink may only fit the device afterwards.
+    shrinks = recipe.traits & {Trait.PACKS_WEIGHTS, Trait.CASTS_FROZEN}
+    move = "" if shrinks and Trait.FP8_LINEARS not in recipe.traits else ".to(device)"
     recipe.setup += [
         call("torch.set_float32_matmul_precision", "high" if tf32 else "highest"),
         f"torch.backends.cudnn.allow_tf32 = {tf32}",
-        f"optlab.nn.cast_weights(model, torch.{recipe.dtype}).to(device)",
+        f"optlab.nn.cast_weights(model, torch.{recipe.dtype}){move}",
     ]
     if recipe.autocast:
         recipe.contexts.append(f"torch.autocast(self.device.type, torch.{recipe.autocast})")
@@ -103,6 +106,8 @@ def wrapped_precision(wrapper: str) -> Writer:
         if Trait.SCALES_LOSS in recipe.traits:
             scaling = options | {"accumulation": recipe.accumulation}
             more["scaler"] = Code(call("optlab.optim.DynamicLossScaler", options=scaling))
+        else:  # On a GPU the check would wait in every step.
+            more["check_finite"] = Code('device.type == "cpu"')
         recipe.wrappers.append(lambda *args: call(f"optlab.optim.{wrapper}", *args, options=more))
         recipe.wrapper_steps = True
 
@@ -129,8 +134,11 @@ def fp8(recipe: Recipe, options: dict[str, Any]) -> None:
 def linears(recipe: Recipe, options: dict[str, Any]) -> None:
     frozen = Trait.FREEZES_WEIGHTS in recipe.traits or options.get("trainable") is False
     spared = recipe.cell["adapter"].get("modules_to_save", ()) if frozen else ()
-    arguments = _selected(recipe, options, spared)
+    packs = Trait.PACKS_WEIGHTS in recipe.traits
+    arguments = _selected(recipe, options, spared) | ({"device": Code("device")} if packs else {})
     recipe.setup.append(call("optlab.nn.replace_linear", MODEL, recipe.name, options=arguments))
+    if packs and Trait.CASTS_FROZEN not in recipe.traits:
+        recipe.setup.append("model.to(device)")
 
 
 def int8(recipe: Recipe, options: dict[str, Any]) -> None:
@@ -157,7 +165,7 @@ def lora(recipe: Recipe, options: dict[str, Any]) -> None:
         recipe.setup.append("optlab.nn.prepare_kbit(model, input_grads=False)")
     recipe.setup.append(call("optlab.nn.add_lora", MODEL, options=options))
     if casts and recipe.autocast:
-        recipe.setup.append(f"optlab.nn.cast_trainable(model, torch.{recipe.autocast})")
+        recipe.setup.append(f"optlab.nn.cast_trainable(model, torch.{recipe.autocast}).to(device)")
         recipe.dtype = recipe.autocast
 
 
