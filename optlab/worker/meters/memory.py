@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, record_function
 from optlab.worker.meters.devices import Device
 
 _MARK = "optlab::"
+_REBASE = "rebase"
 _SCALAR_SIZES = (1, 2, 4, 8)
 _BATCHES_PER_LOG = 64
 
@@ -52,8 +53,8 @@ class MemoryMeter:
     def watching(self, resident: Resident, *, scalars: bool = True) -> Iterator[None]:
         """Count the work inside as training. Enter and leave it with the clock stopped.
 
-        A block of steps keeps each step's loss and the last random state. Without `scalars`, a
-        CPU's peak leaves out tensors of those sizes, and so does not depend on a block's length.
+        A block keeps each step's loss and the last random state. Without `scalars`, a CPU's peak
+        leaves out tensors of those sizes, and so does not depend on the block's length.
         """
         yield
 
@@ -64,6 +65,12 @@ class MemoryMeter:
 
     def next_batch(self) -> None:
         """Called between the batches of an evaluation."""
+
+    def rebase(self) -> None:
+        """Say that all that was allocated since watching began is free again.
+
+        A CPU's log misses what other threads free, such as gloo's buffers, and so would drift.
+        """
 
     def mark(self, phase: str) -> None:
         """Called as each phase of an untimed step ends."""
@@ -99,6 +106,10 @@ class CpuMeter(MemoryMeter):
             with self.paused():  # which empties the log
                 pass
 
+    def rebase(self) -> None:
+        if self._counted_as is not None:
+            self.mark(_REBASE)
+
     def mark(self, phase: str) -> None:
         with record_function(_MARK + phase):
             pass
@@ -116,7 +127,7 @@ class CpuMeter(MemoryMeter):
 
     @contextmanager
     def _logging(self, counted_as: str, level: int, scalars: bool) -> Iterator[None]:
-        self._level = level
+        self._level = self._base = level
         self._ignored_sizes = () if scalars else {*_SCALAR_SIZES, torch.get_rng_state().nbytes}
         self._levels: list[tuple[str, int]] = []
         self._start(counted_as)
@@ -144,6 +155,8 @@ class CpuMeter(MemoryMeter):
             if (size := event.nbytes()) and abs(size) not in self._ignored_sizes:
                 level += size
                 peak = max(peak, level)
+            elif not size and event.name() == _MARK + _REBASE:
+                level = self._base
             elif not size and (name := event.name()).startswith(_MARK):
                 self._levels.append((name.removeprefix(_MARK), level))
         self._level = level

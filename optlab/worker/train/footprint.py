@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from optlab.catalog import plugins
+from optlab.catalog.traits import Trait
 from optlab.schema.result import Evidence, Memory
 from optlab.schema.trial import Cell
 from optlab.worker.meters.memory import Peaks, memory_meter
@@ -59,6 +60,7 @@ class Footprint:
         self.meter = memory_meter(run.device)
         self.grad_bytes: int | None = None
         self._data: list[Tensor] | None = None
+        self._distributed = run.device.type == "cpu" and run.has(Trait.DISTRIBUTED)
         self._steady = run.device.type == "cpu" and has_steady_memory(run.cell)
         self._period = math.lcm(*(each.period for each in run.treatments.values()))
 
@@ -80,6 +82,11 @@ class Footprint:
         if self._steady and not last:
             return nullcontext()
         return self.meter.evaluating(self._resident_bytes, last=last)
+
+    def between_passes(self) -> None:
+        """Before each step of a block, and each batch of an evaluation."""
+        if self._distributed:
+            self.meter.rebase()
 
     def mark(self, phase: str) -> None:
         self.meter.mark(phase)

@@ -164,6 +164,7 @@ class Training:
         first = self.progress.step
         self.clock.start()
         for _ in range(steps):
+            self.footprint.between_passes()
             self.before_step()
             self._step(self.clock.mark, self._paused_meters if self._inspects_next() else None)
             if self.asked_to_stop and self.run.ranks.size == 1:
@@ -248,6 +249,7 @@ class Training:
             self.recorder.val_loss, self.recorder.metrics = loss, means
 
     def _between_validation_batches(self) -> None:
+        self.footprint.between_passes()
         self.footprint.meter.next_batch()
         self._stop_if_asked()
 

@@ -1,12 +1,16 @@
 """A CPU's peak covers every step, all that the workload holds, and evaluation beside it."""
 
+import threading
 from collections import deque
 
 import pytest
 import torch
 from support.hoarding import SIZE
-from support.trials import GPT, context, trial
+from support.ranked import run_ranked
+from support.toys import toy
+from support.trials import GPT, cell, context, trial
 
+from optlab.worker.meters.memory import CpuMeter
 from optlab.worker.meters.reachable import reachable_tensors
 from optlab.worker.process.outcome import run_trial
 from optlab.worker.train.loop import Training
@@ -127,3 +131,25 @@ def test_the_search_runs_no_code_of_the_objects_and_ends_on_cycles():
     touchy.queue = deque([tensor, touchy])
     found = list(reachable_tensors([touchy], [], ""))
     assert list(map(id, found)) == [id(tensor), id(tensor.grad)]
+
+
+@pytest.mark.slow
+def test_buffers_that_gloos_threads_free_do_not_add_up_over_a_block():
+    def sharded(steps):
+        return cell(toy("regression", width=128, depth=2), {"steps": steps}, parallel="fsdp2")
+
+    results = run_ranked({"short": sharded(3), "long": sharded(60)})
+    short, long = (result.memory.peak_bytes for result in results.values())
+    assert long == pytest.approx(short, rel=0.25)
+
+
+def test_a_rebased_log_forgets_what_another_thread_freed():
+    meter, kept = CpuMeter(), []
+    with meter.watching(lambda: 100):
+        for _ in range(5):
+            meter.rebase()
+            kept.append(torch.empty(1000, dtype=torch.uint8))
+            thread = threading.Thread(target=kept.clear)
+            thread.start()
+            thread.join()
+    assert meter.peaks.peak_bytes == 1100
