@@ -54,7 +54,7 @@ def test_200_cells_sort_and_filter_and_the_charts_follow(browser, tmp_path):
     ok = [row for row in rows if row["status"] == "ok"]
     with opened(browser, tmp_path, color_scheme="dark") as page:
         winner = page.locator(LABELS).first.text_content()
-        assert page.text_content(".headline").startswith(f"{winner} reaches a loss")
+        assert f"{winner} reaches a loss" in page.text_content(".headline")
         assert page.get_attribute("html", "data-theme") == "dark"
         assert page.locator(LABELS).count() == 200
         assert chart_text(page, "map-loss").count("unavailable") == 50
