@@ -21,10 +21,14 @@ BATCH, UNTIMED, STEPS, ROUNDS = 12, 5, 25, 25
 MODEL = {"size": "small", "depth": 2}
 
 
+def own_workload():
+    return build("gpt", **MODEL)
+
+
 def plain_step_seconds(device):
     """The loop that a user would write."""
     torch.manual_seed(0)
-    workload = build("gpt", **MODEL)
+    workload = own_workload()
     model = workload.model.to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     loader = torch.utils.data.DataLoader(
@@ -42,11 +46,17 @@ def plain_step_seconds(device):
     return (time.perf_counter() - started) / (STEPS - UNTIMED)
 
 
-def test_the_reported_step_time_is_a_plain_loops(capsys):
+@pytest.mark.parametrize(
+    "workload",
+    [{"name": "gpt", **MODEL}, {"target": f"{__file__}:own_workload"}],
+    ids=["reference", "own-code"],
+)
+def test_the_reported_step_time_is_a_plain_loops(workload, capsys):
+    """On a CPU, each allocation in the steps of a user's own workload is logged."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     train = {"steps": STEPS, "batch_size": BATCH, "eval_samples": 1, "eval_every": 0}
     host = describe_host(device)
-    [cell] = expand(load_suite({"workload": {"name": "gpt", **MODEL}, "train": train}), host)
+    [cell] = expand(load_suite({"workload": workload, "train": train}), host)
     ratios = []
     for _ in range(ROUNDS):  # in turns, so that both see the same machine
         result = run_trial(TrialContext(Trial(cell=cell, seed=0), host, device))

@@ -72,7 +72,9 @@ ROW_KEYS = """
     reason lr val_loss loss_vs_baseline step_seconds samples_per_second emulated parameters
     weight_bytes grad_bytes state_bytes peak_bytes seed losses batch_size accumulation clip schedule
     steps train_seconds loss_call speed_call loss_seeds_needed speed_seeds_needed best_val_loss
-    best_step time_to_target_ratio"""
+    best_step time_to_target_ratio
+    needed_bytes eval_peak_bytes context_bytes tflops_per_second matmul_peak_share enqueue_seconds
+    host_bound_share bound_by"""
 ARGUMENTS = {
     optim.create: "name model_or_params",
     optim.galore_param_groups: "model rank target_modules",

@@ -123,7 +123,8 @@ def test_a_cuda_graphs_pool_is_reserved_and_no_step_refills_the_cache(monkeypatc
 def test_another_process_is_not_taken_for_the_context(outside, context, monkeypatch):
     QueuedDevice(monkeypatch, context_bytes=outside)
     notes = []
-    run = SimpleNamespace(device=CUDA, treatments={}, recorder=SimpleNamespace(notes=notes))
+    recorder = SimpleNamespace(notes=notes)
+    run = SimpleNamespace(device=CUDA, treatments={}, build_peaks={}, recorder=recorder)
     footprint = Footprint(run)
     with footprint.watching():
         pass
