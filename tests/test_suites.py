@@ -90,7 +90,7 @@ def test_gpu_smoke_touches_every_family_without_extras():
     wanted = {"compact-adamw", "galore-adamw", "paged-adamw-8bit", "cudagraphs", "inductor"}
     assert wanted | {"tf32", "fp16-mixed", "offload", "in-backward"} <= touched
     assert set().union(*map(values_of, cells)) - touched == {"fp8-te", "fp8-ao", "lora"}
-    assert (len(cells), suite.seeds) == (28, [0])  # what its estimate of time rests on
+    assert (len(cells), suite.seeds) == (29, [0])  # what its estimate of time rests on
 
 
 def run_cells(name, device, overrides, folder, wanted):

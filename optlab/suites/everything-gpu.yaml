@@ -31,6 +31,7 @@ vary:
     - {name: galore-adamw-8bit, update_proj_gap: 100}
     - {name: q-galore, update_proj_gap: 100}
     - compact-adamw
+    - compact-muon
     - compact-lion
     - compact-sgd
     - prodigy-fused

@@ -31,6 +31,7 @@ vary:
     - {name: galore-adamw-8bit, update_proj_gap: 50}
     - {name: q-galore, update_proj_gap: 50}
     - compact-adamw
+    - compact-muon
     - compact-lion
     - compact-sgd
     - prodigy-fused

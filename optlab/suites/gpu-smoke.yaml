@@ -16,6 +16,7 @@ vary:
     - {name: galore-adamw, update_proj_gap: 20}
     - {name: q-galore, update_proj_gap: 20, int8_weights: true}
     - compact-adamw
+    - compact-muon
     - prodigy-fused
     - dadapt-adamw-fused
     - schedulefree-adamw-fused

@@ -21,6 +21,7 @@ vary:
     - galore-adamw-8bit
     - q-galore
     - compact-adamw
+    - compact-muon
     - compact-lion
     - prodigy-fused
     - dadapt-adamw-fused

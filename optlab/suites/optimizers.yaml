@@ -15,4 +15,5 @@ vary:
     - schedulefree-adamw
     - {name: galore-adamw, update_proj_gap: 50}
     - compact-adamw
+    - compact-muon
     - prodigy-fused

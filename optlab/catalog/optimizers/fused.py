@@ -56,7 +56,7 @@ _MUON = {
         "str", "auto", "of the Newton-Schulz rounds", choices=("auto", "bfloat16", "float32")
     ),
     "workspace_bytes": Option("int", 128 << 20, "the most memory for temporaries", minimum=1),
-    "state_bits": Option("int", 8, "bits for each value of a moment", choices=(8, 4)),
+    "state_bits": Option("int", 8, "Muon trains worse with 4", choices=(8,)),
 }
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from optlab.catalog.traits import Trait
 from optlab.errors import UnavailableError
@@ -74,10 +74,11 @@ class FusedTreatment(OptimizerTreatment):
 class CompactMuonTreatment(FusedTreatment):
     def ready(self) -> None:
         super().ready()
-        # FSDP2's parameters name their own ranks. DDP's are plain tensors.
-        if isinstance(self.run.forward, DistributedDataParallel):
-            for optimizer in self.optimizers:
-                optimizer.process_group = self.run.forward.process_group  # type: ignore[attr-defined]
+        self._muons: list[Any] = self.optimizers
+        # FSDP2's parameters name their own ranks. Replicas are plain tensors.
+        if self.run.has(Trait.DISTRIBUTED) and not self.run.has(Trait.DTENSORS):
+            for optimizer in self._muons:
+                optimizer.process_group = dist.group.WORLD
 
     def evidence(self) -> list[Evidence]:
         names = {param: written_name(name) for name, param in self.run.model.named_parameters()}
@@ -89,7 +90,12 @@ class CompactMuonTreatment(FusedTreatment):
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
         count = sum("rms_codes" not in state and int(state["step"]) > 0 for state in states)
         observed = f"{count} of {len(states)} tensors under Muon, and the rest under AdamW"
-        return [*super().evidence(), self.saw("orthogonalised updates", observed, count > 0)]
+        found = [*super().evidence(), self.saw("orthogonalised updates", observed, count > 0)]
+        used, ranks = max(each.ranks_used for each in self._muons), self.run.ranks.size
+        if used and ranks > 1:
+            shared = f"orthogonalisation shared by {ranks} ranks"
+            found.append(self.saw(shared, str(used), used == ranks))
+        return found
 
 
 def _shard_padding(param: Tensor, codes: Tensor) -> int:

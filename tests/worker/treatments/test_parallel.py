@@ -94,6 +94,8 @@ def ran(folder):
     for name in FUSED:
         for way in ("ddp", "fsdp2"):
             cases[way, name] = cell(TOY, SHORT | {"steps": 12}, parallel=way, optimizer=name)
+    for way in ("ddp", "fsdp2"):
+        cases[way, "muon"] = cell(GPT, SHORT, parallel=way, optimizer="compact-muon")
     for name, (axes, _) in FAULTS.items():
         made = cell(**{"workload": TOY, "train": SHORT | {"steps": 12}} | axes)
         cases[name] = {"cell": made, "patch": name}
@@ -165,6 +167,12 @@ def test_accumulation_and_clipping_follow_one_process(ran, way):
     assert_follows(ran[way, "sgd"], alone(TOY, CLIPPED | {"clip": 0}, optimizer=SGD))
     assert_follows(ran[way, "clip"], alone(TOY, CLIPPED, optimizer=SGD))
     assert ran[way, "sgd"].losses != ran[way, "clip"].losses
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp2"])
+def test_compact_muon_follows_one_process_and_shares_its_work(ran, way):
+    assert_follows(ran[way, "muon"], alone(GPT, SHORT, optimizer="compact-muon"), 5e-3)
+    assert "orthogonalisation shared by 2 ranks" in [x.claim for x in ran[way, "muon"].evidence]
 
 
 def test_offloading_changes_no_loss(ran):

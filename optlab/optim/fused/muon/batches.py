@@ -108,7 +108,7 @@ class MuonBatch:
     def __init__(
         self, owned: list[list[Item]], sharing: Sharing, method: polar.Method, elements: int
     ) -> None:
-        self._sharing, self._method = sharing, method
+        self.sharing, self._method = sharing, method
         self._owned = [[item.param for item in each] for each in owned]
         self._items = items = [item for each in owned for item in each]
         self._stacks = _stacks(owned[sharing.rank], elements)
@@ -118,7 +118,7 @@ class MuonBatch:
         self._plans: dict[tuple[int, rules.Rule], Plan] = {}
 
     def step(self, step: Step, state: State, make_plan: MakePlan, run: RunRule) -> None:
-        exchange = Exchange(self._sharing, self._owned, self._method.dtype)
+        exchange = Exchange(self.sharing, self._owned, self._method.dtype)
 
         def launch(rule: rules.Rule) -> None:
             for number, members in self._members.items():

@@ -109,6 +109,11 @@ class CompactMuon(CompactAdamW):
         names = self._names if model is None else {p: name for name, p in model.named_parameters()}
         return describe_groups(self.param_groups, names)
 
+    @property
+    def ranks_used(self) -> int:
+        """How many ranks shared Muon's work at the last step, or 0 before the first."""
+        return max((batch.sharing.size for batch in self._batches), default=0)
+
     def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group({"betas": self._betas} | param_group)
         group = self.param_groups.pop()
