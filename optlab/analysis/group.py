@@ -203,7 +203,7 @@ def _siblings(cells: list[Entry], axis: str) -> list[tuple[Entry, Entry]]:
     def rest(entry: Entry) -> tuple[str, ...]:
         assert entry.cell
         # By label, since tuning may have given the two different learning rates.
-        return tuple(c.label for name, c in entry.cell.choices.items() if name != axis)
+        return tuple(label for name, label in entry.cell.labels.items() if name != axis)
 
     timed = [entry for entry in cells if entry.cell and entry.row["step_seconds"]]
     plain = {rest(entry): entry for entry in reversed(timed) if entry.names[axis] == default}

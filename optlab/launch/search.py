@@ -18,9 +18,8 @@ def complete_search(question: Question, suite: Suite, launcher: Launcher) -> lis
     """The results of the final comparison. The run's record holds the answer."""
     folder, ledger = launcher.folder, Ledger(launcher.complete, question.seconds)
     folder.prepare()
-    cells, seeds, answer = Search(
-        suite, question, launcher.host, ledger, launcher.listener.stage
-    ).run()
+    search = Search(suite, question, launcher.host, ledger, launcher.listener.stage)
+    cells, seeds, answer = search.run()
     # Without the axes that the suite left to the search, so that a search of it tries them again.
     resolved, listed = suite.resolved(), suite.document.value.get(suite.mode) or {}
     axes = {axis: values for axis, values in resolved[suite.mode].items() if axis in listed}
@@ -30,6 +29,7 @@ def complete_search(question: Question, suite: Suite, launcher: Launcher) -> lis
         seeds=seeds,
         min_effect=suite.min_effect,
         cells=cells,
+        tunings=search.tunings,
         search=answer,
     )
     if answer.winner:

@@ -11,7 +11,7 @@ from optlab.analysis.recommend import Recommendation
 from optlab.analysis.rows import PHASES
 from optlab.analysis.target import compile_seconds
 from optlab.analysis.units import as_bytes, as_loss, as_seconds
-from optlab.catalog import AXES
+from optlab.catalog import AXES, SETTING_AXES
 from optlab.report.text import for_chart
 
 ChartRecord = dict[str, Any]
@@ -93,13 +93,9 @@ def _short(value: float | None) -> float | None:
 
 def _places(group: Group) -> dict[Entry, ChartRecord]:
     """Each cell's place in the matrix: the first axis that varies, against all the others."""
-    values = {
-        entry: {axis: choice.label for axis, choice in entry.cell.choices.items()}
-        if entry.cell
-        else entry.names
-        for entry in group.entries
-    }
-    varied = [axis for axis in AXES if len({own.get(axis) for own in values.values()}) > 1]
+    values = {entry: entry.cell.labels if entry.cell else entry.names for entry in group.entries}
+    axes = (*AXES, *SETTING_AXES)
+    varied = [axis for axis in axes if len({own.get(axis) for own in values.values()}) > 1]
     places = {
         entry: (
             for_chart(str(own.get(varied[0]))),
@@ -138,3 +134,29 @@ def tuning_records(group: Group) -> list[ChartRecord]:
             for lr, loss in sorted(best.items())
         ]
     return records
+
+
+def race_records(group: Group) -> list[ChartRecord]:
+    """For a search, each update rule's gap to the baseline at each budget that it reached."""
+    search = group.baseline.run.search if group.baseline.run else None
+    points = search.race if search else []
+    baseline = {each.share: each.loss for each in points if each.label == group.baseline.label}
+    return [
+        {
+            "label": for_chart(each.label),
+            "share": each.share,
+            "steps": each.steps,
+            "loss": _short(each.loss),
+            "gap": _short(each.loss - baseline[each.share]),
+        }
+        for each in sorted(points, key=lambda each: (-each.share, each.loss))
+        if each.share in baseline
+    ]
+
+
+def chart_records(
+    group: Group, order: list[Entry], cells_in_all: int
+) -> dict[str, list[ChartRecord]]:
+    """The data of a group's charts, by their `source`."""
+    cells = cell_records(group, order, cells_in_all)
+    return {"cells": cells, "tuning": tuning_records(group), "race": race_records(group)}

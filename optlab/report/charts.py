@@ -211,6 +211,20 @@ def _sensitivity() -> Any:
     ).properties(height=260)
 
 
+def _race() -> Any:
+    series = _series()
+    axis = alt.Axis(values=[1 / 8, 1 / 4, 1 / 2, 1], format=".1~%")
+    x = alt.X(
+        "share:Q", title="share of the budget", scale=alt.Scale(type="log", padding=12), axis=axis
+    )
+    hints = ["label:N", "steps:Q", "loss:Q", "gap:Q"]
+    base = _cells().encode(x, _loss("gap", "loss minus the baseline's"), series["color"])
+    return alt.layer(
+        base.mark_line(strokeWidth=2).encode(strokeDash=series["strokeDash"]),
+        base.mark_circle(size=40, opacity=1).encode(tooltip=hints),
+    ).properties(height=260)
+
+
 def _heat(field: str) -> Any:
     order = alt.EncodingSortField("order", op="min")
     columns = alt.Axis(
@@ -246,6 +260,8 @@ _FRONT = "No cell beats a numbered one on both axes."
 _MAP = "Darker is better, by rank. Refused and failed cells show their status."
 # fmt: off
 FIGURES = (
+    Chart("race", "The race", "Each point is a tuned, complete schedule on one seed. A line ends "
+           "where its rule was dropped.", _race, ("gap",), source="race"),
     Chart("loss-steps", "Validation loss against steps", _SEEDS,
            lambda: _curves("val", "validation loss"), ("val_steps",), LINES),
     Chart("loss-time", "Validation loss against time",

@@ -23,8 +23,8 @@ from optlab.analysis.units import as_bytes, as_loss, as_seconds
 from optlab.catalog import AXES
 from optlab.files import cache_folder, write_text
 from optlab.report import charts, summary
-from optlab.report.advice import code_for, contenders_sentence, report_advice, role
-from optlab.report.chart_data import cell_records, ranked, tuning_records
+from optlab.report.advice import code_for, contenders_sentence, dropped_labels, report_advice, role
+from optlab.report.chart_data import chart_records, ranked
 from optlab.report.columns import Column, columns_for, interval, other_figures, seeds_needed
 from optlab.report.text import visible
 
@@ -80,7 +80,7 @@ def _template() -> jinja2.Template:
 def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
     advice = report_advice(group)
     order = ranked(advice)
-    data = {"cells": cell_records(group, order, cells_in_all), "tuning": tuning_records(group)}
+    data = chart_records(group, order, cells_in_all)
     columns = columns_for([entry.row for entry in order])
     choices = {
         key: list(dict.fromkeys(str(entry.row[key]) for entry in group.entries))
@@ -96,6 +96,7 @@ def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
         "legend": summary.legend(group),
         "bests": _bests(group),
         "code": code and Markup.escape(code),
+        "dropped": dropped_labels(advice.search) if advice.search else {},
         "columns": columns,
         "filters": filters,
         "lines": (_line(advice, entry, columns, filters) for entry in order),

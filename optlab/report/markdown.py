@@ -10,7 +10,7 @@ from optlab.analysis.group import Group
 from optlab.files import write_text
 from optlab.report import summary
 from optlab.report.advice import contenders_sentence, report_advice
-from optlab.report.chart_data import cell_records, ranked, tuning_records
+from optlab.report.chart_data import chart_records, ranked
 from optlab.report.columns import columns_for, with_interval
 from optlab.report.text import for_markdown, visible
 
@@ -65,8 +65,7 @@ def write_pictures(comparison: Comparison, page: Path) -> Pictures:
     pictures = {}
     for number, group in enumerate(comparison.groups, 1):
         order = ranked(report_advice(group))
-        records = cell_records(group, order, len(comparison.entries))
-        data = {"cells": records, "tuning": tuning_records(group)}
+        data = chart_records(group, order, len(comparison.entries))
         links = []
         for figure in charts.figures_for(data):
             spec = charts.with_data(figure, figure.choose(data[figure.source]))

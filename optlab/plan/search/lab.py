@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from optlab.plan.line_search import LogRange
+from optlab.plan.line_search import LogRange, Point
 from optlab.schema.settings import MinEffect
 
 EMBEDDINGS = "embeddings.lr_scale"
@@ -29,6 +29,10 @@ class Candidate:
     """Seconds per step, each with the steps that it was measured over."""
     compile_seconds: float = 0.0
     """Zero unless the budget counts it."""
+    rates: list[Point] = field(default_factory=list)
+    """The trials of the last search for its lr."""
+    bracketed: bool = False
+    """The best of those rates has a worse one on each side."""
     slope: float = 0.0
     """How its final loss changes with the logarithm of its steps, as the race last saw."""
 

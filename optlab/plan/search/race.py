@@ -39,7 +39,6 @@ class _Rule:
     variants: list[Candidate]
     best: dict[float, tuple[int, float]] = field(default_factory=dict)
     """By share of the budget, the steps and the loss of its best trial."""
-    bracketed: bool = False
     failure: str | None = None
 
 
@@ -145,7 +144,8 @@ class Race:
             if (best := best_of(tried)) and best.loss is not None:
                 self._improve(rule, steps[rule], best.loss)
                 search = searches[rule]
-                rule.bracketed = not search or _is_bracketed(search, tried, flat)
+                rule.lead.rates = tried
+                rule.lead.bracketed = not search or _is_bracketed(search, tried, flat)
                 rule.lead.tuned = rule.lead.tuned | ({"lr": vertex(tried, "lr")} if search else {})
             elif tried and rule is not self._rules[0]:
                 self._drop(rule, f"no trial of it was ok ({rule.failure})")
@@ -195,7 +195,8 @@ class Race:
                 else:
                     shared = {k: v for k, v in rule.lead.tuned.items() if k in variant.tuned}
                     variant.tuned, variant.slope = variant.tuned | shared, rule.lead.slope
-                    faster.append((rule, _Rule(variant, [], dict(rule.best), rule.bracketed)))
+                    variant.rates, variant.bracketed = rule.lead.rates, rule.lead.bracketed
+                    faster.append((rule, _Rule(variant, [], dict(rule.best))))
             rule.variants = []
         asked = [(rival, rival.lead.tuned) for _, rival in faster]
         if not self._has_time_for(asked):
@@ -260,7 +261,11 @@ class Race:
                 + doublings * max(0.0, gains[rule] - gains[leader])
                 - rule.lead.slope * speed_gain
             )
-            if now[rule] - now[leader] > allowed and rule.bracketed and rule is not self._rules[0]:
+            if (
+                now[rule] - now[leader] > allowed
+                and rule.lead.bracketed
+                and rule is not self._rules[0]
+            ):
                 self._drop(rule, f"{self._standing(rule)}, which is more than rankings moved")
 
     def _standing(self, rule: _Rule) -> str:

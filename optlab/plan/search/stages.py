@@ -19,6 +19,7 @@ from optlab.plan.search.ledger import Ledger
 from optlab.plan.search.race import SEEDS, Race, least_seconds
 from optlab.plan.search.setups import Probe, Prober, Setup, split
 from optlab.plan.search.trials import Announce, TrialLab, candidate_of
+from optlab.schema.result import Tuning
 from optlab.schema.search import Dropped, Interval, SearchRecord
 from optlab.schema.settings import Train
 from optlab.schema.trial import Cell, Choice
@@ -49,6 +50,8 @@ class Search:
     ledger: Ledger
     announce: Announce
     notes: list[str] = field(default_factory=list)
+    tunings: list[Tuning] = field(default_factory=list)
+    """Of the finalists."""
 
     def run(self) -> tuple[list[Cell], list[int], SearchRecord]:
         """The cells and the seeds of the final comparison, and the answer."""
@@ -167,6 +170,18 @@ class Search:
         seconds = lab.budget_seconds if lab.equal_time else None
         cells = final_cells([lab.cell_of(each, steps[each]) for each in steps], seconds)
         ids = {each: cell.id for each, cell in zip(steps, cells, strict=True)}
+        self.tunings = [
+            Tuning(
+                group=cell.group,
+                optimizer=each.label,
+                cells=[cell.id],
+                points=[(options, loss) for options, loss in each.rates],
+                best=each.tuned,
+                at_edge=not each.bracketed,
+            )
+            for each, cell in zip(steps, cells, strict=True)
+            if each.rates
+        ]
         for each, why in lab.dropped.items():
             self.prober.dropped[each.label] = lab.cell_of(each), why
         for each in confirmation.left:
