@@ -176,11 +176,15 @@ def _refuse_live_code(value: object, key: str) -> None:
 
 
 def write_report(folder: Path, listener: Listener) -> Comparison:
-    """Write the folder's `report.html`."""
+    """Write the folder's `report.html`, or say that the chart libraries are missing."""
     # Imported here, so that a bad suite is refused without waiting for them.
     from optlab.analysis.comparison import read_comparison
-    from optlab.report.formats import render
+    from optlab.report.formats import NoChartsError, render
 
     comparison = read_comparison([folder], listener.warn)
-    ResultFolder(folder).write(folder / "report.html", render(comparison, "html"))
+    try:
+        ResultFolder(folder).write(folder / "report.html", render(comparison, "html"))
+    except NoChartsError as error:
+        (folder / "report.html").unlink(missing_ok=True)  # an earlier run's would mislead
+        listener.warn(f"No HTML report was written, and the results are kept. {error}")
     return comparison

@@ -19,11 +19,13 @@ from optlab.cli.recommend import recommend
 from optlab.cli.report import report
 from optlab.cli.run import run
 from optlab.cli.search import search
+from optlab.cli.selftest import selftest
 from optlab.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (run, search, plan, estimate, report, recommend, compare, doctor, init, convert):
     app.command()(command)
+app.command()(selftest)
 app.command("list")(list_techniques)
 
 

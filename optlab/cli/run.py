@@ -57,6 +57,7 @@ def run(
     except KeyboardInterrupt:
         display.say("Interrupted. Finished trials are kept; the same command does the rest.")
         raise typer.Exit(130) from None
-    display.say(f"Report: {finished.folder / 'report.html'}")
+    if (report := finished.folder / "report.html").exists():
+        display.say(f"Report: {report}")
     if not finished.any_cell_ok:
         raise typer.Exit(1)

@@ -63,4 +63,5 @@ def search(
         print_answer(answer, Console())
     if answer.record.winner is None:
         raise typer.Exit(1)
-    display.say(f"Report: {answer.folder / 'report.html'}")
+    if (report := answer.folder / "report.html").exists():
+        display.say(f"Report: {report}")

@@ -139,6 +139,13 @@ class Workers:
             self.stopped = True
             self.interrupt()
 
+    def kill(self) -> None:
+        """As `stop`, but at once, and also while the server is still starting."""
+        with self._sending:
+            self.stopped = True
+            if self._process is not None:
+                self._process.kill()
+
     def close(self) -> None:
         """The server ends when its command pipe closes, as it does if this process is killed."""
         with self._sending:

@@ -1,6 +1,8 @@
 """Choosing a format, and writing it to a file."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -16,6 +18,20 @@ TEXT_FORMATS = ("table", "markdown", "html", "csv", "json")
 _FILE_WIDTH = 160
 
 
+class NoChartsError(InputError):
+    """The libraries that draw charts cannot be imported."""
+
+
+@contextmanager
+def drawing_charts() -> Iterator[None]:
+    """Around code that imports them. Some machines have torch and little else."""
+    try:
+        yield
+    except ImportError as error:
+        remedy = "Run: pip install altair vl-convert-python jinja2"
+        raise NoChartsError(f"Charts need a library that is missing ({error}). {remedy}") from None
+
+
 def render(comparison: Comparison, format: str, trials: bool = False) -> str:
     """The report as text. With `trials`, tables and data have a row for each trial."""
     if format == "table":
@@ -25,9 +41,10 @@ def render(comparison: Comparison, format: str, trials: bool = False) -> str:
     if format == "markdown":
         return render_markdown(comparison, trials)
     if format == "html":
-        from optlab.report.html import render_html
+        with drawing_charts():
+            from optlab.report.html import render_html
 
-        return render_html(comparison)
+            return render_html(comparison)
     rows = comparison.trial_rows if trials else comparison.rows
     if format == "csv":
         return exports.rows_as_csv(comparison.keys(trials), rows)
@@ -51,7 +68,9 @@ def write(comparison: Comparison, format: str, path: Path, trials: bool = False)
             rows = comparison.trial_rows if trials else comparison.rows
             exports.write_parquet(comparison.keys(trials), rows, path)
         elif format == "markdown":
-            write_text(path, render_markdown(comparison, trials, write_pictures(comparison, path)))
+            with drawing_charts():
+                pictures = write_pictures(comparison, path)
+            write_text(path, render_markdown(comparison, trials, pictures))
         else:
             write_text(path, render(comparison, format, trials))
     except OSError as error:

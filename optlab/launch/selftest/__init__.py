@@ -1,0 +1,1 @@
+"""Running `optlab selftest`."""
