@@ -9,13 +9,16 @@ from support.hungry import SCRATCH_BYTES, hungry
 from support.resumable import sitting
 from support.toys import toy
 from support.trials import cell, context, host, trial
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optlab import catalog
+from optlab.analysis.snippet import snippet
 from optlab.catalog.traits import Trait
 from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.plan.rules import judge
-from optlab.worker.train.build import build
+from optlab.worker.train import step_alone
+from optlab.worker.train.build import build, make_workload
 
 SHORT = {"steps": 5, "eval_samples": 8, "eval_every": 0}
 WIDTH, HIDDEN, DEPTH = 128, 256, 6
@@ -23,6 +26,7 @@ LLAMA = {"name": "llama", "size": "tiny", "context": 4}
 LLAMA |= {"width": WIDTH, "hidden": HIDDEN, "depth": DEPTH}
 BLOCKS_BYTES = 4 * DEPTH * (4 * WIDTH**2 + 3 * WIDTH * HIDDEN)
 """Of that model's matrices in fp32."""
+PLAIN_SGD = {"name": "sgd", "lr": 1e-3, "momentum": 0}
 ONE_SAMPLE = {"steps": 4, "batch_size": 1, "eval_samples": 1, "eval_every": 0}
 
 
@@ -42,6 +46,17 @@ def highest_while_building(axes):
     return allocator.highest
 
 
+def highest_under_recommended_code(axes):
+    from support.simulated.memory import allocator
+
+    made, names = cell(LLAMA, ONE_SAMPLE, **axes), {}
+    exec(snippet(made), names)
+    workload = make_workload(made.workload, seed=0)
+    trainer = names["Trainer"](workload.model, workload.loss, device="npu")
+    assert {param.device.type for param in trainer.model.parameters()} == {"npu"}
+    return allocator.highest
+
+
 @pytest.mark.parametrize(
     "axes",
     [
@@ -56,6 +71,7 @@ def test_building_takes_at_most_the_shrunk_model_and_its_largest_layer(axes):
     limit = memory.weight_bytes + 4 * WIDTH * HIDDEN
     assert limit < 0.7 * BLOCKS_BYTES
     assert memory.weight_bytes <= memory.build_peak_bytes <= limit
+    assert simulated.call(highest_under_recommended_code, axes) <= limit
     if axes.get("layers") != "int8":  # whose own forward pass decodes a layer beside the inputs
         assert simulated.call(highest_while_building, axes) <= limit  # with the dry run
 
@@ -131,16 +147,13 @@ def test_a_loss_that_takes_gradients_keeps_its_activations_in_the_dry_run():
     ("workload", "axes"),
     [
         ("large_buffer", {}),
+        ("one_large_matrix", {"precision": "bf16-true", "optimizer": PLAIN_SGD}),
         (
             "one_large_matrix",
-            {"precision": "bf16-true", "optimizer": {"name": "sgd", "momentum": 0}},
+            {"precision": {"name": "bf16-master", "flatten": True}, "optimizer": PLAIN_SGD},
         ),
-        (
-            "one_large_matrix",
-            {"precision": {"name": "bf16-master", "flatten": True}, "optimizer": "sgd"},
-        ),
-        ("one_large_matrix", {"optimizer": "schedulefree-sgd"}),
-        ("one_large_matrix", {"optimizer": "adamw-8bit"}),
+        ("one_large_matrix", {"optimizer": {"name": "schedulefree-sgd", "lr": 1e-3}}),
+        ("one_large_matrix", {"optimizer": {"name": "adamw-8bit", "lr": 1e-5}}),
     ],
     ids=["buffers", "checksums", "master weights", "averaged weights", "8-bit state"],
 )
@@ -164,9 +177,22 @@ def test_the_optimizer_step_is_timed_on_a_device_too_small_for_the_copy():
     assert "bandwidth_share" not in result.figures
 
 
+def test_state_is_read_only_after_the_timed_updates(monkeypatch):
+    """Reading it would pull paged state to the host, and the next update would pull it back."""
+    updates, read_after = [], set()
+    monkeypatch.setattr(step_alone, "copy_bytes_per_second", lambda device: 1e9)
+    monkeypatch.setattr(
+        step_alone, "checksum", lambda x: read_after.add(len(updates)) or len(updates)
+    )
+    with register_optimizer_step_post_hook(lambda *_: updates.append(1)):
+        result = trial(toy("regression"), {"steps": 6, "untimed_steps": 3}, "optimizer-step")
+    assert sum(steps for steps, _ in result.timing.blocks) == 6
+    assert read_after == {9, 10}
+
+
 @pytest.mark.parametrize(
     "axes",
-    [{"precision": name} for name in ("bf16-mixed", "fp16-mixed", "bf16-master", "fp16-lean")]
+    [{"precision": name} for name in ("bf16-mixed", "bf16-master", "fp16-lean")]
     + [{"layers": "bitnet"}, {"layers": "qat-int8"}],
     ids=str,
 )

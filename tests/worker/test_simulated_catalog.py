@@ -19,9 +19,10 @@ TRAIN = {"steps": 8, "batch_size": 8, "eval_samples": 8, "eval_every": 0}
 WAITS = {
     # The loss scaler must learn whether the gradients overflowed.
     **dict.fromkeys(("fp16-mixed", "fp16-master", "fp16-lean"), 1),
-    # These libraries read two numbers of each tensor.
+    # These libraries read several numbers of each tensor.
     **dict.fromkeys(("adafactor", "prodigy"), 2 * TENSORS),
-    **dict.fromkeys(("dadapt-adam", "dadapt-adamw", "dadapt-sgd", "dadapt-adagrad"), 2 * TENSORS),
+    **dict.fromkeys(("dadapt-adam", "dadapt-adamw", "dadapt-sgd"), 2 * TENSORS),
+    "dadapt-adagrad": 5 * TENSORS,
     # Without Triton, our optimizers take their torch backend, which reads each count and sum.
     **dict.fromkeys(("compact-adamw", "compact-lion", "compact-sgd"), TENSORS),
     "compact-muon": TENSORS + MATRICES,

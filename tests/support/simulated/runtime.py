@@ -188,6 +188,7 @@ def register():
     ):
         setattr(torch.accelerator, name, getattr(module, name))
     torch.Generator = Generator
+    torch.Tensor.record_stream = _nothing
     torch.Tensor.pin_memory = _pin_memory
     torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "pinned")
     resize = torch.UntypedStorage.resize_
