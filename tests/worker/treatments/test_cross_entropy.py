@@ -1,4 +1,5 @@
 import pytest
+from support import simulated
 from support.compiling import clean_compiler
 from support.trials import trial, verdict
 
@@ -38,6 +39,12 @@ def test_it_trains_as_the_full_loss_does_beside_other_techniques(axes):
     assert chunked.status == "ok", chunked.reason
     full = trial(small, SHORT, **axes | {"compile": "eager"})
     assert chunked.losses == pytest.approx(full.losses, rel=2e-3)
+
+
+def test_it_never_waits_for_the_device():
+    train = SHORT | {"steps": 8}
+    seen = simulated.trial(LLAMA | {"context": 8}, train, cross_entropy="chunked")
+    assert (seen.result.status, seen.timed_waits) == ("ok", {})
 
 
 def test_one_chunk_or_none_is_inactive(monkeypatch):
