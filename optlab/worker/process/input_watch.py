@@ -98,6 +98,8 @@ class InputWatch:
         named = args[_EVENTS[event]] or ("." if event in _LISTINGS else None)
         if named is None or isinstance(named, int) or getattr(self._noting, "busy", False):
             return
+        if event in _WRITES and args[-1] != -1:  # relative to an open folder, as in rmtree
+            return
         self._noting.busy = True
         try:
             with suppress(OSError, ValueError, TypeError):  # the user's own call must go on
