@@ -124,7 +124,7 @@ class Draft:
         return conflicts_of(expand(loaded, Host(device="cuda"))[0])
 
     def suite(self) -> dict[str, Any]:
-        train = {"eval_samples": "auto"} | self.train
+        train: dict[str, Any] = {"eval_samples": "auto"} | self.train
         if "steps" not in train:
             starts = (
                 train["schedule"].get("warmup", 0),

@@ -105,9 +105,9 @@ class DeferredLogits:
         self.shape = torch.Size([*hidden.shape[:axis], weight.shape[0], *hidden.shape[axis + 1 :]])
 
     def _with(self, **changes: Any) -> "DeferredLogits":
-        fields = {"hidden": self.hidden, "weight": self.weight, "bias": self.bias}
-        layout = {"axis": self.axis, "scale": self.scale, "cap": self.cap}
-        return DeferredLogits(self.switch, autocast=self.autocast, **fields | layout | changes)
+        fields: dict[str, Any] = {"hidden": self.hidden, "weight": self.weight, "bias": self.bias}
+        fields |= {"axis": self.axis, "scale": self.scale, "cap": self.cap}
+        return DeferredLogits(self.switch, autocast=self.autocast, **fields | changes)
 
     def __getattr__(self, name: str) -> Any:
         raise _unsupported(name)

@@ -52,6 +52,8 @@ class ResultFolder:
         probe = trials / f".{uuid.uuid4().hex}.probe"
         self.write(probe, "")
         probe.unlink()
+        with self._writing():  # by which a workload's folder listing knows to leave it out
+            (self.path / "runs").mkdir(exist_ok=True)
         for kept in _unsaved(trials):
             path = trials / kept.name
             with self._writing(), suppress(FileNotFoundError):  # another run has taken it

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import tempfile
 import time
 from pathlib import Path
 
@@ -96,6 +97,9 @@ def test_what_trials_write_or_the_system_makes_up_is_no_input(home):
         torch.load(data / "scratch.pt")
         (home / f"run{seed}").mkdir()
         os.listdir(home / f"run{seed}")
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "x").write_text("1")
+            Path(scratch, "x").read_text()
         for system in (Path("/proc/self/stat"), Path("/proc/uptime")):
             if system.exists():
                 system.read_text()
