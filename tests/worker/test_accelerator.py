@@ -1,5 +1,6 @@
 """What goes wrong only on an accelerator, on the simulated device."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -103,9 +104,15 @@ def test_a_model_that_fits_only_in_fewer_bits_runs(axes):
     ],
     ids=["fsdp2", "fsdp2 recompute", "fsdp2 compiled", "zero 3"],
 )
-def test_a_model_that_fits_only_when_sharded_starts(axes):
+def test_a_model_that_fits_only_when_sharded_starts(axes, tmp_path):
     if axes["parallel"] != "fsdp2":
-        pytest.importorskip("deepspeed")
+        if "deepspeed" not in host().packages:
+            pytest.skip("needs deepspeed")
+        # By default stage 3 would keep all of so small a model gathered.
+        limits = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
+        zero = {f"stage3_{name}": 0 for name in (*limits, "prefetch_bucket_size")}
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+        axes = {"parallel": axes["parallel"] | {"ds_config": str(tmp_path / "ds.json")}}
     deep, lora = LLAMA | {"depth": 2 * DEPTH}, {"name": "lora", "rank": 1, "targets": ["down"]}
     sharded = ok(simulated.trial(deep, ONE_SAMPLE, cap=2 * BLOCKS_BYTES, adapter=lora, **axes))
     whole = trial(deep, ONE_SAMPLE | {"batch_size": 2}, adapter=lora)

@@ -29,6 +29,7 @@ WAITS = {
     "schedulefree-adamw-fused": TENSORS,
     "dadapt-adamw-fused": 3 * TENSORS,
     "prodigy-fused": 4 * TENSORS,
+    "deepspeed": 5,  # The engine's own, for its norm, its overflow check and its timers.
 }
 """How often a timed step may wait for the device. A technique that is not listed may not."""
 
