@@ -1,5 +1,7 @@
 """Switching TensorFloat-32 for the whole process, and observing whether fp32 operators round."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,20 +13,14 @@ _SIDE, _SMALL_SIDE = 256, 32
 
 def allow_tf32(allowed: bool) -> None:
     """cuDNN's flag is on by default, and a workload may have set any of them."""
-    backends = torch.backends
-    # torch refuses to read the old flags unless they agree with the new, and libraries read both.
-    backends.fp32_precision = "none"  # type: ignore[attr-defined]
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
-    backends.cudnn.allow_tf32 = allowed
+    backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    for flags in (
-        backends.cuda.matmul,
-        cudnn.conv,
-        cudnn.rnn,
-        mkldnn.matmul,
-        mkldnn.conv,
-        mkldnn.rnn,
-    ):  # type: ignore[attr-defined]
+    # torch refuses to read the old flags unless they agree with the new, and libraries read both.
+    backends.fp32_precision = "none"
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    cudnn.allow_tf32 = allowed
+    on_gpus = (backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    for flags in (*on_gpus, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
         flags.fp32_precision = "tf32" if allowed else "ieee"
 
 

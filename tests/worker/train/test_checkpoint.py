@@ -143,13 +143,14 @@ def test_out_of_memory_in_a_forward_pass_saves_the_step_before(tmp_path, before_
     "cause", [run_out_of_memory, lambda: os.kill(os.getpid(), signal.SIGTERM)], ids=["oom", "stop"]
 )
 def test_an_evaluation_that_is_cut_short_saves_the_training_point(cause, tmp_path, before_forward):
+    cell = CELLS["schedule-free"]
+    # With its batch size set, an evaluation does not try again in smaller batches.
+    cell = cell | {"train": cell.get("train", {}) | {"eval_batch_size": 4}}
     before_forward.append(fail_in_pass(3, cause, training=False))
-    assert sitting(tmp_path, **CELLS["schedule-free"]).curves["val_loss"].steps == [0]
+    assert sitting(tmp_path, **cell).curves["val_loss"].steps == [0]
     assert files(tmp_path) == ["step-4.rank-0.pt"]
     before_forward.clear()
-    assert_same(
-        sitting(tmp_path, **CELLS["schedule-free"]), sitting(None, **CELLS["schedule-free"])
-    )
+    assert_same(sitting(tmp_path, **cell), sitting(None, **cell))
 
 
 def test_out_of_memory_within_an_update_saves_nothing(tmp_path, monkeypatch):
