@@ -152,7 +152,8 @@ class CpuMeter(MemoryMeter):
         level = peak = self._level
         events = torch.autograd._disable_profiler().events()
         for event in sorted(events, key=methodcaller("start_ns")):
-            if (size := event.nbytes()) and abs(size) not in self._ignored_sizes:
+            size = event.nbytes()  # type: ignore[attr-defined]
+            if size and abs(size) not in self._ignored_sizes:
                 level += size
                 peak = max(peak, level)
             elif not size and event.name() == _MARK + _REBASE:

@@ -72,7 +72,8 @@ def restore(run: Run, state: CheckpointState) -> None:
     run.updater.load_model_state(state["model"])
     run.updater.load_state_dict(state["updater"])
     for axis, treatment in run.treatments.items():
-        treatment.load_state_dict(state["treatments"][axis])
+        if axis in state["treatments"]:  # an older checkpoint lacks the axes added since
+            treatment.load_state_dict(state["treatments"][axis])
     recorder, saved = run.recorder, state["recorder"]
     recorder.losses = array("d", saved["losses"].tolist())
     recorder.curves = saved["curves"]
