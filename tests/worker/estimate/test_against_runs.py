@@ -1,0 +1,153 @@
+"""Estimates beside real runs: on this CPU, and on the simulated device under a cap."""
+
+import math
+
+import pytest
+from support import simulated
+from support.estimates import SHORT, estimated, target
+from support.trials import trial, verdict
+
+import optlab
+from optlab import catalog
+from optlab.catalog.traits import Trait
+
+MODELS = {name: {"name": name, "size": "tiny"} for name in ("gpt", "llama", "vit", "resnet", "mlp")}
+GPT = MODELS["gpt"]
+ROLES = ("weight", "grad", "state", "activation", "temporary")
+
+
+def precision(name):
+    return {"name": name, "init_scale": 1} if name.startswith("fp16") else name
+
+
+def assert_matches_a_run(workload, train=None, within=0.03, **axes):
+    if (found := verdict(workload, SHORT | (train or {}), **axes)).status != "runnable":
+        pytest.skip(found.reason)
+    result = trial(workload, SHORT | (train or {}), **axes)
+    if result.status == "invalid":
+        pytest.skip(result.reason)
+    found, measured = estimated(workload, train, **axes), result.memory
+    assert found.peak_bytes == pytest.approx(measured.peak_bytes, rel=within)
+    for key in ("parameters", "weight_bytes", "grad_bytes", "state_bytes", "eval_peak_bytes"):
+        wanted = getattr(measured, key)
+        assert getattr(found, key) == (wanted and pytest.approx(wanted, rel=within)), key
+    highest = max(found.peak_bytes, found.build_peak_bytes, found.eval_peak_bytes or 0)
+    assert sum(getattr(found, f"peak_{role}_bytes") for role in ROLES) == highest
+
+
+@pytest.mark.parametrize(
+    ("model", "axes"),
+    [
+        ("gpt", {}),
+        ("gpt", {"optimizer": "prodigy", "train": {"batch_size": 1}}),
+        ("gpt", {"optimizer": "adamw-8bit", "train": {"batch_size": 1}}),
+        ("gpt", {"optimizer": "compact-adamw", "precision": "bf16-true", "update": "in-backward"}),
+        ("gpt", {"precision": precision("fp16-mixed"), "train": {"accumulation": 3, "clip": 1}}),
+        ("gpt", {"adapter": "lora", "layers": "nf4", "cross_entropy": "chunked"}),
+        ("gpt", {"measure": "inference"}),
+        ("llama", {"precision": "bf16-mixed", "checkpointing": "recompute"}),
+        ("vit", {"optimizer": "muon", "precision": "bf16-master"}),
+        ("resnet", {"optimizer": "schedulefree-adamw"}),
+        ("mlp", {"optimizer": {"name": "galore-adamw", "update_proj_gap": 2}}),
+    ],
+    ids=str,
+)
+def test_a_sample_is_within_three_percent_of_a_run(model, axes):
+    assert_matches_a_run(MODELS[model], **axes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize("optimizer", catalog.techniques("optimizer"))
+@pytest.mark.parametrize("model", MODELS)
+def test_every_optimizer_is_within_three_percent_of_a_run(model, optimizer, batch_size):
+    train = {"batch_size": batch_size + (model == "resnet")}
+    if Trait.COMPILES_ITSELF not in catalog.find("optimizer", optimizer).traits:
+        assert_matches_a_run(MODELS[model], train, optimizer=optimizer)
+    elif verdict(MODELS[model], optimizer=optimizer).status == "runnable":
+        measured = trial(MODELS[model], SHORT | train, optimizer=optimizer).memory.peak_bytes
+        assert estimated(MODELS[model], train, optimizer=optimizer).peak_bytes >= 0.97 * measured
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", ["none", "recompute"])
+@pytest.mark.parametrize("name", catalog.techniques("precision"))
+@pytest.mark.parametrize("model", MODELS)
+def test_every_precision_is_within_three_percent_of_a_run(model, name, checkpointing):
+    assert_matches_a_run(MODELS[model], precision=precision(name), checkpointing=checkpointing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.parametrize("layers", catalog.techniques("layers"))
+def test_every_kind_of_layer_is_within_three_percent_of_a_run(layers, adapter):
+    assert_matches_a_run(GPT, layers=layers, adapter=adapter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "axes",
+    [
+        {},
+        {"precision": "bf16-mixed", "checkpointing": "recompute", "optimizer": "compact-adamw"},
+        {"adapter": "lora", "layers": "nf4", "cross_entropy": "chunked"},
+    ],
+    ids=str,
+)
+def test_distilgpt2_is_within_five_percent_of_a_run(axes):
+    workload = {"name": "hf", "model": "distilbert/distilgpt2", "context": 64}
+    assert_matches_a_run(workload, {"batch_size": 2, "eval_samples": 2}, 0.05, **axes)
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        "fsdp2",
+        pytest.param("ddp", marks=pytest.mark.slow),
+        *(pytest.param({"name": "zero", "stage": n}, marks=pytest.mark.slow) for n in range(4)),
+    ],
+    ids=str,
+)
+def test_two_ranks_are_within_five_percent_of_a_run(tmp_path, parallel):
+    suite = {"workload": GPT | {"width": 128}, "train": SHORT, "matrix": {"parallel": parallel}}
+    [found] = optlab.estimate(suite, device="cpu", memory=1)
+    measured = optlab.run(suite, out=tmp_path, progress=False).iloc[0]
+    for key in ("weight_bytes", "state_bytes", "peak_bytes"):
+        assert found[key] == pytest.approx(measured[key], rel=0.05), key
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        {},
+        pytest.param({"checkpointing": "recompute", "optimizer": "sgd"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"precision": "bf16-true", "cross_entropy": "chunked"}, marks=pytest.mark.slow
+        ),
+        pytest.param({"adapter": "lora", "layers": "nf4"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_largest_batch_runs_under_a_cap_and_five_percent_more_does_not(axes):
+    cap, train = 20 * 10**6, SHORT | {"eval_samples": 256}
+    largest = estimated(GPT, train, target("npu", cap), **axes).max_batch_size
+    statuses = [
+        simulated.trial(GPT, train | {"batch_size": size}, cap=cap, **axes).result.status
+        for size in (largest, math.ceil(1.05 * largest))
+    ]
+    assert largest > 20
+    assert statuses == ["ok", "oom"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_largest_batch_is_the_same_from_any_start_and_is_the_last_that_fits(device):
+    on = target(device, 50 * 10**6 + 10**9 * (device == "cuda"))
+    largest = estimated(GPT, on=on).max_batch_size
+    at, above = (estimated(GPT, {"batch_size": largest + more}, on) for more in (0, 1))
+    assert (at.fits, above.fits) == (True, False)
+    assert at.max_batch_size == above.max_batch_size == largest
+
+
+def test_batch_norm_that_cannot_fit_has_no_batch():
+    found = estimated(MODELS["resnet"], on=target(memory=10**5))
+    assert (found.fits, found.max_batch_size) == (False, 0)
