@@ -36,9 +36,7 @@ def estimate(folder, *overrides):
 def test_one_cell_takes_fifteen_seconds_and_little_memory(tmp_path, capsys, overrides):
     seconds, resident, _ = estimate(tmp_path, *overrides)
     with capsys.disabled():
-        print(
-            f"\none cell of a 7B model is estimated in {seconds:.1f} s and {resident / 1e6:.0f} MB"
-        )
+        print(f"\none cell of a 7B model takes {seconds:.1f} s and {resident / 1e6:.0f} MB")
     assert resident < 1.5e9
     assert seconds < 15
 

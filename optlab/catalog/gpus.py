@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from optlab.errors import InputError, suggest
+from optlab.errors import InputError
 
 
 class Gpu(NamedTuple):
@@ -65,10 +65,8 @@ def find_gpu(name: str) -> Gpu:
     for gpu in GPUS:
         if _plain(name) in (_plain(gpu.name), _plain(f"{gpu.name}{gpu.gibibytes}")):
             return gpu
-    names = list(dict.fromkeys(gpu.name for gpu in GPUS))
-    raise InputError(
-        f"--gpu: unknown card '{name}'. {suggest(name.upper(), names)} For another, use --memory."
-    )
+    names = ", ".join(dict.fromkeys(gpu.name for gpu in GPUS))
+    raise InputError(f"--gpu: unknown card '{name}'. Give its --memory, or one of {names}.")
 
 
 def _plain(name: str) -> str:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,12 @@ def estimate_source(
 ) -> tuple[str, list[Cell], Host, list[dict[str, Any]]]:
     """The title, cells, device and rows of a suite or a model."""
     with Workers() as workers, tempfile.TemporaryDirectory(prefix="optlab-") as scratch:
-        host = target_host(workers, device.lower(), gpu, memory)
+        host = cache(partial(target_host, workers, device.lower(), gpu, memory))
         title, cells = cells_to_estimate(source, overrides, host, Path(scratch), workers.backends)
-        return title, cells, host, estimate_cells(workers, cells, host)
+        rows = estimate_cells(workers, cells, host())
+    if not any(row["parameters"] for row in rows) and len({x["memory_reason"] for x in rows}) == 1:
+        raise InputError(f"{title}: {rows[0]['memory_reason'] or rows[0]['reason']}")
+    return title, cells, host(), rows
 
 
 def target_host(workers: Workers, device: str, gpu: str | None, memory: int | None) -> Host:

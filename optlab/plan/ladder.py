@@ -1,8 +1,9 @@
 """From a model alone to the set-ups that `optlab estimate` compares."""
 
+import difflib
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.config.document import read_document
 from optlab.config.suite import Suite, built_in_suites, load_suite
+from optlab.data import hub, locate
 from optlab.errors import InputError
 from optlab.plan.cells import expand
 from optlab.plan.rules import conflicts_of
@@ -35,31 +37,31 @@ _WITHOUT_BF16 = {"bf16-mixed": "fp16-mixed", "bf16-true": "fp16-lean"}
 
 
 def cells_to_estimate(
-    source: Any, overrides: Sequence[str], host: Host, scratch: Path, backends: Any
+    source: Any, overrides: Sequence[str], host: Callable[[], Host], scratch: Path, backends: Any
 ) -> tuple[str, list[Cell]]:
-    """A title and the cells, of a suite or a model. A model's need `scratch` for their files."""
+    """A title and the cells, of a suite or a model. A model's need `scratch` for their files.
+
+    `host` starts a worker, so it is called only once the source has been found.
+    """
     workload = None if isinstance(source, Mapping) else _as_workload(os.fspath(source), scratch)
     if workload is None:
         suite = load_suite(source, overrides, backends)
-        return suite.name, expand(suite, host)
-    document: dict[str, Any] = {"workload": workload, "train": {"batch_size": 1}}
+        return suite.name, expand(suite, host())
+    title, document = os.fspath(source), {"workload": workload, "train": {"batch_size": 1}}
     if any(each.lstrip("+ ").startswith(("matrix", "vary")) for each in overrides):
-        suite = _load(document, overrides, backends, source)
-        return os.fspath(source), expand(suite, host)
-    swaps = {} if "bfloat16" in host.native_dtypes or host.device == "cpu" else _WITHOUT_BF16
-    rungs = [
-        {axis: swaps.get(name, name) for axis, name in rung.items() if axis in catalog.AXES}
-        for rung in LADDER
-    ]
+        return title, expand(_load(document, overrides, backends, title), host())
+    has_bf16 = "bfloat16" in host().native_dtypes or host().device == "cpu"
+    swaps = {} if has_bf16 else _WITHOUT_BF16
+    rungs = [{axis: swaps.get(name, name) for axis, name in rung.items()} for rung in LADDER]
     matrix = {axis: [catalog.default(axis).name] for rung in rungs for axis in rung}
     for rung in rungs:
         for axis, name in rung.items():
             matrix[axis] += [name] * (name not in matrix[axis])
-    suite = _load(document | {"matrix": matrix}, overrides, backends, source)
-    cells = [(_changes(cell), cell) for cell in expand(suite, host) if not conflicts_of(cell)]
+    suite = _load(document | {"matrix": matrix}, overrides, backends, title)
+    cells = [(_changes(cell), cell) for cell in expand(suite, host()) if not conflicts_of(cell)]
     if "context" not in suite.workloads[0].options:  # it has no logits for each token to chunk
         rungs = [{k: x for k, x in rung.items() if k != "cross_entropy"} for rung in rungs]
-    return os.fspath(source), [cell for rung in rungs for changes, cell in cells if changes == rung]
+    return title, [cell for rung in rungs for changes, cell in cells if changes == rung]
 
 
 def _changes(cell: Cell) -> dict[str, str]:
@@ -89,16 +91,18 @@ def _as_workload(name: str, scratch: Path) -> dict[str, Any] | None:
             (folder := scratch / path.stem).mkdir()
             shutil.copy(path, folder / "config.json")
         return _from_hub(str(folder.absolute()), name, scratch)
-    is_suite = name in built_in_suites() and not (path / "config.json").exists()
-    if is_suite or path.suffix.lower() in (".yaml", ".yml", ".json"):
+    meant = difflib.get_close_matches(name, built_in_suites(), cutoff=0.85)
+    if (meant and not (path / "config.json").exists()) or path.suffix.lower() in (
+        ".yaml",
+        ".yml",
+        ".json",
+    ):
         return None
     return _from_hub(name, name, scratch)
 
 
 def _from_hub(model: str, label: str, scratch: Path) -> dict[str, Any]:
     """No tokenizer or text is needed, since every token takes the same memory."""
-    from optlab.data import hub, locate
-
     config = locate.config_of(hub.model(model, refresh=True))
     config = config.get("text_config") or config
     positions = config.get("max_position_embeddings") or config.get("n_positions")

@@ -144,16 +144,16 @@ class FakeTensors(TorchDispatchMode):
         timeline.reused = None
 
         on_device = timeline.phase in _STEP_PHASES or device == DEVICE
-        on_device = on_device or any(block.phase for block in blocks)
-        if func is aten._to_copy.default and device and not self.on_cpu:
-            if kwargs.get("dtype") in (None, args[0].dtype):
-                if device == DEVICE and blocks[0].phase:
-                    return aten.alias(args[0])
-                on_device = device == DEVICE
-            copies = device == DEVICE or not on_device
-        else:
-            copies = func is aten.copy_.default
-        for block in blocks if on_device and not copies else ():
+        on_device, used = on_device or any(block.phase for block in blocks), blocks
+        if func is aten._to_copy.default and device:
+            only_moves = not self.on_cpu and kwargs.get("dtype") in (None, args[0].dtype)
+            if only_moves and device == DEVICE and blocks[0].phase:
+                return aten.alias(args[0])
+            on_device = device == DEVICE if only_moves else on_device
+            used = [] if device == DEVICE else blocks
+        elif func is aten.copy_.default:
+            used = blocks[:1]
+        for block in used if on_device else ():
             timeline.allocate(block)  # whatever meets a tensor on the device must have moved there
 
         call = call_of(func, args, kwargs)

@@ -27,8 +27,9 @@ from optlab.worker.estimate.timeline import Block, Span, total
 from optlab.worker.meters.storage import plain_tensors, weights_of
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train import build
+from optlab.worker.train.batches import MicroBatch
 from optlab.worker.train.dry_run import forward_pass
-from optlab.worker.train.run import Run
+from optlab.worker.train.run import Run, map_tensors
 from optlab.worker.train.step import take_step
 
 _NEXT_PHASE = {"data": "forward", "forward": "backward", "backward": "update"}
@@ -85,9 +86,9 @@ class Trace:
             if run.trains:
                 for treatment in run.treatments.values():
                     treatment.before_step(1)
-                take_step(run, iter([replace(batch) for _ in range(count)]), self._mark)
+                take_step(run, iter([self._loaded(batch) for _ in range(count)]), self._mark)
             else:
-                data = run.place(batch.data)
+                data = run.place(self._loaded(batch).data)
                 self.timeline.phase = "forward"
                 forward_pass(run, data)
                 del data
@@ -101,9 +102,9 @@ class Trace:
             if batch is not None:
                 with run.entering("evaluation_context"):
                     run.model.eval()
-                    for function in filter(None, (workload.loss, workload.metrics)):
+                    for function in [None, *filter(None, [workload.metrics])]:
                         with run.entering("forward_context"):
-                            run.objective(run.place(batch.data), function)
+                            run.objective(run.place(self._loaded(batch).data), function)
                     run.model.train()
         return span
 
@@ -129,6 +130,12 @@ class Trace:
             if key in state and state[key].numel() >= 1e5
         ]
         return self.blocks(moments)
+
+    def _loaded(self, batch: MicroBatch) -> MicroBatch:
+        """A CPU uses a batch where it lies, so each step needs a new one that it then frees."""
+        if not self.fake.on_cpu:
+            return replace(batch)
+        return replace(batch, data=map_tensors(lambda _, x: x.to(DEVICE, copy=True), batch.data))
 
     def _build(self, context: TrialContext) -> Run:
         if Trait.TRAINS in self.cell.measure.traits:

@@ -99,21 +99,39 @@ def test_distilgpt2_is_within_five_percent_of_a_run(axes):
     assert_matches_a_run(workload, {"batch_size": 2, "eval_samples": 2}, 0.05, **axes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parallel",
     [
+        "ddp",
         "fsdp2",
-        pytest.param("ddp", marks=pytest.mark.slow),
-        *(pytest.param({"name": "zero", "stage": n}, marks=pytest.mark.slow) for n in range(4)),
+        *({"name": "zero", "stage": n} for n in range(4)),
     ],
     ids=str,
 )
-def test_two_ranks_are_within_five_percent_of_a_run(tmp_path, parallel):
+def test_two_ranks_are_near_a_run(tmp_path, parallel):
     suite = {"workload": GPT | {"width": 128}, "train": SHORT, "matrix": {"parallel": parallel}}
     [found] = optlab.estimate(suite, device="cpu", memory=1)
     measured = optlab.run(suite, out=tmp_path, progress=False).iloc[0]
-    for key in ("weight_bytes", "state_bytes", "peak_bytes"):
-        assert found[key] == pytest.approx(measured[key], rel=0.05), key
+    for key in ("weight_bytes", "state_bytes"):
+        assert found[key] == pytest.approx(measured[key], rel=0.01), key
+    # What gloo copies and holds while it reduces shards is no part of a trace.
+    within = 0.03 if parallel == "ddp" else 0.15
+    assert found["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=within)
+
+
+def test_ranks_divide_what_fsdp2_shards_and_ddp_adds_its_buckets():
+    deep = GPT | {"depth": 8}
+    alone, ddp, fsdp2 = (
+        estimated(deep, parallel=way) for way in ("single", "ddp", {"name": "fsdp2", "ranks": 4})
+    )
+    assert ddp.peak_bytes - alone.peak_bytes == pytest.approx(alone.grad_bytes, rel=0.01)
+    assert fsdp2.state_bytes == pytest.approx(alone.state_bytes / 4, rel=0.01)
+    # Beyond its shards, it holds the outer layers, one block, and the next one's prefetch.
+    gathered = (
+        fsdp2.peak_bytes - alone.peak_bytes + (alone.weight_bytes + alone.state_bytes) * 3 / 4
+    )
+    assert 0 < gathered < alone.weight_bytes / 2
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ RTX_4080 = [
 def from_config(folder, model, *overrides):
     config = dict(zip(KEYS.split(), SHAPES[model], strict=True), max_position_embeddings=32768)
     (folder / "config.json").write_text(json.dumps(config))
-    _, [cell] = cells_to_estimate(folder / "config.json", overrides, CUDA, folder, lambda *_: ())
+    _, [cell] = cells_to_estimate(folder, overrides, lambda: CUDA, folder, lambda *_: ())
     return estimate(cell, CUDA)
 
 
@@ -86,8 +86,9 @@ def test_chunking_saves_the_logits_of_llama_1b():
         for kind in ("full", "chunked")
     )
     logits, head = 4 * 4 * 2048 * 128256, 4 * 128256 * 2048
-    # Three fp32 copies go. What comes is the head's fp32 gradient, and up to three of one chunk.
-    assert 3 * logits * 7 / 8 - head <= full.peak_bytes - chunked.peak_bytes <= 3 * logits - head
+    # Three fp32 copies shrink to an eighth, and the head's fp32 gradient comes early.
+    saving = full.peak_bytes - chunked.peak_bytes
+    assert saving == pytest.approx(3 * logits * 7 / 8 - head, rel=0.02)
 
 
 def test_foreach_holds_a_temporary_as_large_as_the_weights():

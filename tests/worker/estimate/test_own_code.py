@@ -91,8 +91,10 @@ def own(kind, **options):
 )
 def test_a_users_workload(kind, basis, note):
     train = {"batch_size": 16}
-    found = estimated(own(kind), train, optimizer={"name": "sgd", "weight_decay": 0})
-    result = trial(own(kind), SHORT | train, optimizer={"name": "sgd", "weight_decay": 0})
+    found = estimated(own(kind), train, optimizer={"name": "sgd", "weight_decay": 0, "momentum": 0})
+    result = trial(
+        own(kind), SHORT | train, optimizer={"name": "sgd", "weight_decay": 0, "momentum": 0}
+    )
     assert found.basis == basis
     assert note in found.notes[0] if note else not found.notes
     within = 0.03 if basis == "traced" else 0.15
