@@ -75,6 +75,12 @@ def _key(value: Any) -> Any:
 def outputs_of(call: Call) -> Any:
     """What the call returns, with an Output in the place of each tensor."""
     inputs: list[Tensor] = []
+    if call.func is torch.ops.aten._grouped_mm.default and call.args[0].dtype != torch.bfloat16:
+        # Its meta kernel takes only bf16, though the real one falls back for other types.
+        halves = [each._replace(dtype=torch.bfloat16) for each in call.args[:2]]
+        layout = outputs_of(call._replace(args=(*halves, *call.args[2:]))).layout
+        layout = layout._replace(dtype=call.args[0].dtype)
+        return Output(layout, layout.size, None)
 
     def make(layout: Layout) -> Tensor:
         empty = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")

@@ -29,6 +29,9 @@ aten = torch.ops.aten
 DEVICE = torch.device("cpu", 0)
 """Stands for the accelerator. A move to it is dispatched, though every tensor then says "cpu"."""
 
+MOST_REAL_BYTES = 8 * 10**9
+"""A run with values, which this machine must hold, is given up beyond this."""
+
 _MOST_REAL_FLOATS = 2**16
 _MOST_REAL_INDICES = 2**21
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
@@ -187,6 +190,8 @@ class FakeTensors(TorchDispatchMode):
         is_data = not on_device and (
             inputs or (self._loading and func is not aten.empty.memory_format)
         )
+        if self.real and self.timeline.level > MOST_REAL_BYTES:
+            raise MemoryError(f"a real run took more than {MOST_REAL_BYTES // 10**9} GB")
         if self.real or (known and (is_data or operator.written)):
             return func(*args, **kwargs), True
         if func is aten._local_scalar_dense.default and not known:

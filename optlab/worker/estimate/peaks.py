@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from optlab.catalog.host import Host
 from optlab.schema.estimate import Estimate
 from optlab.schema.trial import Cell
 from optlab.worker.estimate.calls import NeedsValuesError
+from optlab.worker.estimate.fake import MOST_REAL_BYTES
 from optlab.worker.estimate.sizing import REAL_SIZES, ROLES, Sizing
 from optlab.worker.estimate.stand_ins import as_traced
 from optlab.worker.estimate.timeline import total
@@ -22,7 +24,6 @@ from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.footprint import count_parameters
 
 _REAL_BYTES_PER_PARAMETER = 24
-_MOST_REAL_BYTES = 8 * 10**9
 
 
 def estimates(job: Job) -> dict[str, Any]:
@@ -54,14 +55,15 @@ def estimate(cell: Cell, host: Host, largest_batch: bool = True) -> Estimate:
             return found.model_copy(update={"notes": [*found.notes, *_assumptions(cell)]})
         except NeedsValuesError as error:
             needs = f"It cannot be traced without values: {error}"
-        room = min(_MOST_REAL_BYTES, psutil.virtual_memory().available / 2)
-        if trace.fake.parameters * _REAL_BYTES_PER_PARAMETER > room or cell.ranks > 1:
-            remedy = "Measure it with `optlab run` and a few steps."
-            return Estimate(memory_reason=f"{needs}, and it is too large to try here. {remedy}")
-        found = _estimate(Trace(trace.cell, host, real=True), largest_batch)
-        how = "{}. It ran on this CPU with batches of {} and {}, and is extrapolated from them."
-        notes = [how.format(needs, *REAL_SIZES), *found.notes]
-        return found.model_copy(update={"basis": "extrapolated", "notes": notes})
+        room = min(MOST_REAL_BYTES, psutil.virtual_memory().available / 2)
+        if trace.fake.parameters * _REAL_BYTES_PER_PARAMETER < room and cell.ranks == 1:
+            with suppress(MemoryError):
+                found = _estimate(Trace(trace.cell, host, real=True), largest_batch)
+                how = "{}. It is extrapolated from batches of {} and {}, which ran on this CPU."
+                notes = [how.format(needs, *REAL_SIZES), *found.notes]
+                return found.model_copy(update={"basis": "extrapolated", "notes": notes})
+        remedy = "Measure it with `optlab run` and a few steps."
+        return Estimate(memory_reason=f"{needs}, and it is too large to try here. {remedy}")
     except (Exception, SystemExit) as error:
         return Estimate(memory_reason=f"Its trace failed: {classify(error)[1]}")
 

@@ -33,6 +33,7 @@ class Timeline:
         self.events: list[Event] = []
         self.live: dict[Block, None] = {}
         """In the order of allocation."""
+        self.level = 0
         self.reused: Block | None = None
         """If it is freed before the next operator, the last one wrote its result into it."""
         self._watched: dict[weakref.ref[UntypedStorage], Block] = {}
@@ -48,11 +49,13 @@ class Timeline:
         if block.phase is None:
             block.phase = self.phase
             self.live[block] = None
+            self.level += block.size
             self.events.append((block, 1, self.phase))
 
     def free(self, block: Block) -> None:
         if block in self.live:
             del self.live[block]
+            self.level -= block.size
             place = len(self.events) - (block is self.reused)
             self.events.insert(place, (block, -1, self.phase))
 

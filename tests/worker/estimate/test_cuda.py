@@ -11,6 +11,7 @@ from support.estimates import estimated, target
 from optlab.plan.ladder import cells_to_estimate
 from optlab.worker.estimate import cuda
 from optlab.worker.estimate.allocator import CachingAllocator
+from optlab.worker.estimate.calls import call_of, outputs_of
 from optlab.worker.estimate.peaks import estimate
 from optlab.worker.estimate.timeline import Block
 
@@ -173,3 +174,11 @@ def test_the_allocators_segments(sizes, reserved):
         else:
             allocator.free(live.pop(0))
     assert allocator.reserved == reserved * MIB
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_grouped_products_have_the_shape_of_the_real_ones(dtype):
+    tokens, experts = torch.ones(24, 16, dtype=dtype), torch.ones(3, 16, 32, dtype=dtype)
+    args = (tokens, experts, torch.tensor([8, 16, 24], dtype=torch.int32))
+    grouped = torch.ops.aten._grouped_mm.default
+    assert outputs_of(call_of(grouped, args, {})).size == grouped(*args).nbytes

@@ -109,6 +109,11 @@ def test_a_users_optimizer():
     assert found.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.03)
 
 
+def test_a_real_run_that_grows_too_large_is_given_up(monkeypatch):
+    monkeypatch.setattr("optlab.worker.estimate.fake.MOST_REAL_BYTES", 10**6)
+    assert "too large to try here" in estimate(cell(own("experts"), SHORT), target()).memory_reason
+
+
 def test_a_large_model_that_needs_values_gets_a_reason():
     found = estimate(cell(own("experts", width=2**16), SHORT), target("cuda"))
     assert found.peak_bytes is None
