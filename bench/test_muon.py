@@ -22,7 +22,7 @@ from optlab.workloads.gpt import GPT
 # Both are read when torch starts, so these steps need a process of their own.
 WITHOUT_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 # A comparison takes turns for about this long, in 1 to 30 rounds.
-SECONDS = 4
+SECONDS = 3
 
 
 def speedup(width, device="cpu"):
@@ -92,9 +92,11 @@ def test_memory(in_backward, target):
     optimizer = InBackward(groups, CompactMuon) if in_backward else CompactMuon(groups)
     meter = memory_meter(torch.device("cpu"))
     with meter.watching(lambda: total_bytes(params)):
-        for param in params:
-            param.sum().backward()
-        optimizer.step()
+        for _ in range(2):  # In the first, not all state exists yet.
+            optimizer.zero_grad()
+            for param in params:
+                param.sum().backward()
+            optimizer.step()
     held = total_bytes(
         [params, [p.grad for p in params if p.grad is not None], state_of(optimizer)]
     )

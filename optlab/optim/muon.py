@@ -1,5 +1,6 @@
 """torch's Muon for hidden matrices and its AdamW for everything else, as one optimizer."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -104,13 +105,12 @@ class MuonWithAdamW(Optimizer):
         else:
             matrices, grads, buffers = ((tensor,) for tensor in tensors)
         self._muon.param_groups = [group | {"params": list(matrices)}]
-        self._muon.state.clear()
+        self._muon.state = defaultdict(dict)
         for matrix, matrix_grad, buffer in zip(matrices, grads, buffers, strict=True):
             matrix.grad_dtype = None
             matrix.grad, self._muon.state[matrix] = matrix_grad, {"momentum_buffer": buffer}
         self._muon.step()
-        self._muon.param_groups = []
-        self._muon.state.clear()
+        self._muon.param_groups, self._muon.state = [], defaultdict(dict)
         for index in (0, 2) if param.ndim > 2 else ():
             if not tensors[index].is_contiguous():  # as channels_last filters are
                 tensors[index].copy_(stacks[index].view_as(param))
