@@ -41,7 +41,8 @@ def adopt(advice: Recommendation, search: SearchRecord) -> Recommendation:
         advice.next = _more_time(advice.winner, search)
     elif search.open:
         advice.next = _more_seeds(advice.winner)
-    advice.verdict = " ".join(filter(None, _sentences(advice.winner, group.baseline, search)))
+    sentences = _sentences(advice.winner, group.baseline, search)
+    advice.verdict = " ".join(filter(None, ["Not decided." * bool(search.open), *sentences]))
     return advice
 
 
@@ -57,9 +58,12 @@ def _sentences(winner: Entry, baseline: Entry, search: SearchRecord) -> list[str
     equal = "time" if search.equal_time else "steps"
     if winner is baseline:
         found = "No other candidate was shown to beat it" if search.open else "Nothing beats it"
-        opening = [f"Keep the baseline: {setup}.", f"{found} at equal {equal}."]
+        opening = [
+            f"{'So far, keep' if search.open else 'Keep'} the baseline: {setup}.",
+            f"{found} at equal {equal}.",
+        ]
     else:
-        opening = [f"Use {setup}."]
+        opening = [f"{'So far, use' if search.open else 'Use'} {setup}."]
     if search.speedup and baseline.row.get("val_loss") is not None:
         ratio = search.speedup.value
         how = (

@@ -94,7 +94,7 @@ class Search:
         suite = dataclasses.replace(self.suite, train=train.model_copy(update=changes))
         cells = candidates.candidate_cells(suite, self.host, seconds, saves_memory)
         if candidates.is_curated(suite) and seconds < candidates.COMPILES_FROM_SECONDS:
-            least = as_seconds(candidates.COMPILES_FROM_SECONDS)
+            least = f"{candidates.COMPILES_FROM_SECONDS // 60}m"
             self.notes.append(
                 f"Compiling was not tried, as that needs a --time of {least} or more."
             )

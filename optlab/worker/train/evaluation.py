@@ -21,6 +21,8 @@ _SMALLER_BATCHES = "Evaluation ran out of memory, and went on in smaller batches
 def warn_of_long_evaluation(run: Run, seen: int = 0) -> None:
     """Say so if evaluation will be more work than training. A stream has `seen` samples so far."""
     train, val = run.cell.train, run.workload.val
+    if run.context.trial.is_preliminary and train.eval_every == 0:
+        return  # a search's short trials say nothing of the suite's own
     samples = len(val) if isinstance(val, Sized) else seen
     samples = min(samples, train.eval_limit or samples)
     trained = train.steps * train.batch_size * train.accumulation
