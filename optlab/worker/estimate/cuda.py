@@ -45,7 +45,7 @@ def like_cuda(cell: Cell, capability: tuple[int, int], real: bool) -> Iterator[N
     """With `real`, only what a CPU can also compute is changed."""
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        kernels = {"dropout": _dropout}
+        kernels: dict[str, Any] = {"dropout": _dropout}
         if not real:
             kernels["scaled_dot_product_attention"] = partial(_attention, capability)
             kernels["rms_norm"] = _rms_norm

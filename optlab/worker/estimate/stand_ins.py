@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -77,7 +76,7 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
     ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=cell.ranks)
         try:
-            yield _AlikeRanks(0, cell.ranks, torch.device("cpu"))
+            yield _AlikeRanks(0, cell.ranks)
         finally:
             dist.destroy_process_group()
 
