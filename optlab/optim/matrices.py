@@ -178,7 +178,7 @@ def warn_of_unknown_head(optimizer: str, model: nn.Module | None, stacklevel: in
     warnings.warn(f"{optimizer} {text}", stacklevel=stacklevel)
 
 
-def describe_groups(groups: Sequence[ParamGroup], names: Mapping[Tensor, str]) -> dict[str, str]:
+def describe_groups(groups: Sequence[ParamGroup], names: Mapping[Any, str]) -> dict[str, str]:
     """What updates each tensor, in the order of `names`. Others go by their place in the groups."""
     found: dict[Tensor, tuple[str, str]] = {}
     for number, group in enumerate(groups):

@@ -1,6 +1,6 @@
 """Verifying that our fused optimizers ran their kernels and kept low-bit state."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -9,6 +9,7 @@ from optlab.catalog.traits import Trait
 from optlab.errors import UnavailableError
 from optlab.nn.roles import find_head, written_name
 from optlab.optim.dtensors import local
+from optlab.optim.fused import CompactMuon
 from optlab.optim.fused.backends import NATIVE, choose_backend
 from optlab.optim.matrices import describe_groups
 from optlab.schema.result import Evidence
@@ -74,7 +75,7 @@ class FusedTreatment(OptimizerTreatment):
 class CompactMuonTreatment(FusedTreatment):
     def ready(self) -> None:
         super().ready()
-        self._muons: list[Any] = self.optimizers
+        self._muons = cast(list[CompactMuon], self.optimizers)
         # FSDP2's parameters name their own ranks. Replicas are plain tensors.
         if self.run.has(Trait.DISTRIBUTED) and not self.run.has(Trait.DTENSORS):
             for optimizer in self._muons:

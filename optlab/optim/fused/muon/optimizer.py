@@ -173,7 +173,7 @@ class CompactMuon(CompactAdamW):
 
     def _plan_part(self, work: Work, tensors: GroupTensors, rounding: str) -> Plan:
         states = [self.state[param] for param in tensors.params]
-        options = work.plan.options | {"rounding": rounding}
+        options: dict[str, Any] = work.plan.options | {"rounding": rounding}
         return Plan(tensors, states, self._requested, **options)
 
     def _state_of(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
