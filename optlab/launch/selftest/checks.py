@@ -14,7 +14,7 @@ from optlab.schema.selftest import Outcome, judged
 from optlab.schema.trial import Cell, Trial
 
 _LOSS_TOLERANCE = 0.01
-_PEAK_TOLERANCE = 0.1
+_PEAK_TOLERANCE = 0.05
 
 
 def skipped(check: Check, host: Host) -> Outcome | None:
@@ -65,7 +65,8 @@ def _run_trial(check: TrialCheck, launcher: LocalLauncher, timeout: float) -> Ou
     if result.status != "ok":
         return Outcome(status="failed", detail=f"{result.status}: {result.reason}", log=result.log)
     own = [each for each in result.evidence if each.technique == check.name] or result.evidence
-    seen, faults = [f"{each.claim}: {each.observed}" for each in own], []
+    seen = [x.claim if x.observed == x.claim else f"{x.claim} ({x.observed})" for x in own]
+    faults = []
     baseline = check.same_loss_as and _stored(check.same_loss_as, launcher)
     if baseline and (due := baseline.val_loss) and (found := result.val_loss) is not None:
         seen.append(f"loss {as_loss(found)}, and {as_loss(due)} without it")
