@@ -28,7 +28,7 @@ _SHORT_RUN = {"update_proj_gap": 8, "cold": False}
 """Options that suit a short trial, for the techniques that have them."""
 _SLOW = {Trait.COMPILED, Trait.COMPILES_ITSELF, Trait.DISTRIBUTED}
 _ESTIMATED = ("adamw", "bf16-mixed", "recompute", "compact-adamw", "in-backward", "chunked")
-_LIMIT_SECONDS, _SLOW_LIMIT_SECONDS = 90.0, 300.0
+_LIMIT_SECONDS, _SLOW_LIMIT_SECONDS = 60.0, 300.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,23 +74,25 @@ def plan_checks(host: Host) -> list[Check]:
         if isinstance(entry, OptimizerTechnique) and entry.factory.startswith("optlab.optim.fused:")
     )
     trials = list(_trial_checks(host))
-    return [
+    slow = [check for check in trials if check.limit_seconds == _SLOW_LIMIT_SECONDS]
+    steps = _job("speed", "optimizer steps", "speed:measure_steps", *fused)
+    checks: list[Check] = [
         _job("meters", "clock", "clock:check_clock"),
         _job("meters", "memory", "memory:check_memory_meter"),
         *(_job("kernels", name, "kernels:check_kernels", name) for name in fused),
-        *(check for check in trials if check.limit_seconds == _LIMIT_SECONDS),
+        *(check for check in trials if check not in slow),
         _job("speed", "device", "speed:measure_rates"),
-        replace(
-            _job("speed", "optimizer steps", "speed:measure_steps", *fused),
-            limit_seconds=_SLOW_LIMIT_SECONDS,
-        ),
+        replace(steps, limit_seconds=_SLOW_LIMIT_SECONDS),
         *(
             EstimateCheck(section="estimate", name=check.name, cell=check.cell)
             for check in trials
             if check.name in _ESTIMATED
         ),
-        *(check for check in trials if check.limit_seconds != _LIMIT_SECONDS),
+        # An optimizer that compiles itself is another library's, and the slowest of all.
+        *sorted(slow, key=lambda check: check.section == "optimizer"),
     ]
+    factor = 1 if host.device == "cpu" else 2  # accelerators compile kernels at their first use
+    return [replace(check, limit_seconds=factor * check.limit_seconds) for check in checks]
 
 
 def _job(section: str, name: str, target: str, *arguments: str) -> JobCheck:

@@ -16,6 +16,7 @@ from support.command import optlab
 from support.fused import require_backend
 
 from optlab.catalog.host import Host
+from optlab.launch.launcher import Listener
 from optlab.launch.selftest import checks, machine, session
 from optlab.launch.workers import Workers
 from optlab.plan.selftest import JobCheck, plan_checks
@@ -33,7 +34,7 @@ def workers():
 def selftest(workers, tmp_path, monkeypatch):
     """Runs the given checks, and the real ones of the given titles. Returns status and results."""
     workers.stopped = False
-    monkeypatch.setattr(session, "Workers", lambda: nullcontext(workers))
+    monkeypatch.setattr(session, "Workers", lambda environment: nullcontext(workers))
 
     def run(*wanted, minutes=30):
         def planned(host):
@@ -157,13 +158,21 @@ def test_a_slow_check_gives_way_and_the_deadline_passes_nothing(selftest, tmp_pa
         def run(self):
             while not self.finished.is_set():
                 if quick.exists() and slow.stat().st_mtime > quick.stat().st_mtime:
-                    return self.function()
+                    return self.function(*self.args)
                 time.sleep(0.05)
 
     monkeypatch.setattr(threading, "Timer", Deadline)
     found = selftest(job("note", slow), job("note", quick), minutes="9s")
     assert found == (0, ["not run", "passed"])
     assert "**Incomplete: 1 passed, 1 not run.**" in selftest.page
+
+
+def test_an_interrupt_in_a_trial_keeps_the_page(selftest, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Listener, "started", interrupt)
+    assert selftest("meters: memory", "optimizer: adamw") == (130, ["passed", "not run"])
 
 
 def test_the_time_is_kept_before_torch_has_loaded_and_the_parent_needs_no_torch(tmp_path):

@@ -44,7 +44,7 @@ def run_check(check: Check, launcher: LocalLauncher, timeout: float) -> Outcome 
 def _run_job(check: JobCheck, launcher: LocalLauncher, timeout: float) -> Outcome | None:
     payload = {"device": launcher.device, "target": check.target, "arguments": check.arguments}
     ended = launcher.workers.run("optlab.worker.selftest.job:run_check", payload, timeout=timeout)
-    answer = next(iter(ended["ranks"]), {})
+    answer = ended["ranks"][0] if ended["ranks"] else {}
     if "outcome" in answer:
         return Outcome.model_validate(answer["outcome"])
     if ended["stopped"] == "timeout":

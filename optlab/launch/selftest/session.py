@@ -27,6 +27,8 @@ _ORDINARY_START_SECONDS = 10.0
 _FIRST_TURN = 1 / 3
 """The share of the time after which a check gives way to the others, and is tried again last."""
 _CLOSING_SECONDS, _CLOSING_SHARE = 5.0, 0.2
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+"""Or importing bitsandbytes may look for a kernel on the hub."""
 _WAITING = Outcome(status="not run", detail="no time was left for it")
 
 
@@ -66,19 +68,20 @@ class SelfTest:
         self._seconds, self._started = seconds, started
         self._deadline = started + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
         self._findings = Findings(code_digest())
+        self._expired = False
 
     def run(self) -> Findings:
         # Jobs have timeouts of their own, but importing torch and opening the device have none.
-        with Workers() as workers:
+        with Workers(_OFFLINE) as workers:
             left = min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX)
-            watchdog = threading.Timer(left, workers.kill)
+            watchdog = threading.Timer(left, self._expire, [workers])
             watchdog.start()
             try:
                 self._run_checks(workers)
             except KeyboardInterrupt:
-                self._findings.interrupted = not workers.stopped
+                self._findings.interrupted = not self._expired
             except ServerDiedError:
-                if not workers.stopped:
+                if not self._expired:
                     raise
             finally:
                 watchdog.cancel()
@@ -86,6 +89,10 @@ class SelfTest:
             self._findings.outcomes = [(check, _WAITING) for check in plan_checks(Host("cpu"))]
         self._report(None)
         return self._findings
+
+    def _expire(self, workers: Workers) -> None:
+        self._expired = True
+        workers.kill()
 
     def _run_checks(self, workers: Workers) -> None:
         findings, since = self._findings, time.monotonic()
@@ -115,7 +122,7 @@ class SelfTest:
             limit = slowness * check.limit_seconds
             timeout = min(limit, turn) if waiting else limit
             outcome = run_check(check, launcher, timeout)
-            if workers.stopped:  # it was killed at the deadline, which is no failure of its own
+            if self._expired:  # it was killed at the deadline, which is no failure of its own
                 return
             if outcome is None and timeout < limit:
                 waiting.append((index, limit))
