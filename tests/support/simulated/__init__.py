@@ -15,7 +15,7 @@ import inspect
 import multiprocessing
 import tempfile
 from collections import Counter
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
@@ -24,6 +24,7 @@ import pytest
 import torch
 from support.trials import cell
 
+from optlab.launch.attempt import merge_ranks
 from optlab.schema.result import Result
 
 _TIMEOUT_SECONDS = 900
@@ -82,12 +83,17 @@ def _submit(process, function, args, kwargs, cap, mps):
     return process.submit(inside.call, *place, args, kwargs, cap, mps)
 
 
+def _forget_processes():
+    """The next test gets new ones."""
+    _process.cache_clear()
+    _rendezvous.cache_clear()
+
+
 def _answer(running):
     try:
         return running.result(_TIMEOUT_SECONDS)
-    except BrokenExecutor:  # The next test gets new processes.
-        _process.cache_clear()
-        _rendezvous.cache_clear()
+    except BrokenExecutor:
+        _forget_processes()
         raise
 
 
@@ -102,7 +108,7 @@ def trial(*args, cap=None, mps=False, folder=None, **settings):
 
 
 def run(made, *, cap=None, mps=False, folder=None):
-    """With two ranks, it is the first rank's view, and the higher of their peaks."""
+    """With two ranks, it has the first rank's waits, and the higher of their peaks."""
     made = made.replace(device="npu")
     if made.ranks == 1:
         return call(_trial, made.model_dump_json(), folder, cap=cap, mps=mps)
@@ -112,8 +118,16 @@ def run(made, *, cap=None, mps=False, folder=None):
         _submit(_process(rank), _trial, (text, folder, (file, rank)), {}, cap, mps)
         for rank in (0, 1)
     ]
-    first, second = (_answer(each) for each in running)
-    return replace(first, highest_bytes=max(first.highest_bytes, second.highest_bytes))
+    for finished in as_completed(running, _TIMEOUT_SECONDS):
+        if (seen := _answer(finished)).result.status not in ("ok", "inactive"):
+            for rank in (0, 1):  # The other would wait for it in a collective.
+                for process in _process(rank)._processes.values():
+                    process.kill()
+            _forget_processes()
+            return seen
+    both = [each.result() for each in running]
+    merged = Result.model_validate(merge_ranks([x.result.model_dump(mode="json") for x in both]))
+    return replace(both[0], result=merged, highest_bytes=max(x.highest_bytes for x in both))
 
 
 def _trial(*args):

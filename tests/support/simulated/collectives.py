@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from optlab.worker.process.ranks import join
 
 
+@torch.compiler.disable
 def _collective(op, *args):
     *results, work = done if isinstance(done := op(*mapped(to_host, args)), tuple) else [done]
     dist.Work.unbox(work).wait()

@@ -135,6 +135,7 @@ def _wait_for_indices(name, indices):
             wait(name)  # for the number of places that the mask selects
 
 
+@torch.compiler.disable  # or dynamo would trace the kernels themselves, after a graph break
 def _run(full_name, *args, **kwargs):
     if state.mps and full_name in _NOT_ON_MPS:
         raise NotImplementedError(f"{full_name} is not implemented for the MPS device")

@@ -87,6 +87,10 @@ def max_memory_allocated(device=None):
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 
+def memory_stats(device=None):
+    return {}
+
+
 def reset_peak_memory_stats(device=None):
     allocator.peak = allocator.live
 
