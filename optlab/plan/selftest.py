@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from optlab import catalog
@@ -126,10 +127,20 @@ def _entries() -> list[Technique]:
 def _trial_checks(host: Host) -> Iterator[TrialCheck]:
     on_cpu = host.device == "cpu"
     model, batch_size = (_CPU_MODEL, 4) if on_cpu else (_ACCELERATOR_MODEL, 16)
-    suite = load_suite({"workload": model, "train": _TRAIN | {"batch_size": batch_size}})
+    base = {"workload": model, "train": _TRAIN | {"batch_size": batch_size}}
+    suite = load_suite(base)
+    choices = _choices(base, _SHORT_RUN | {"ranks": 2 if on_cpu else min(2, host.device_count)})
     baseline = _cell(suite, host)
+
+    def valid_cell(entry: Technique) -> Cell:
+        """With the first other choice that it needs, if any: nf4 is invalid without LoRA."""
+        own = choices[entry.axis, entry.name]
+        others = (_cell(suite, host, own, x) for x in choices.values() if x.axis != own.axis)
+        alone = _cell(suite, host, own)
+        return next((cell for cell in chain([alone], others) if not conflicts_of(cell)), alone)
+
     for family in families():
-        members = [(entry, _valid_cell(suite, host, entry)) for entry in family]
+        members = [(entry, valid_cell(entry)) for entry in family]
         entry, cell = min(members, key=lambda pair: judge(pair[1], host).status != "runnable")
         same_loss = entry.axis in AXES and not AXES[entry.axis].changes_arithmetic
         slow = any(_SLOW & choice.traits for choice in cell.choices.values())
@@ -142,22 +153,21 @@ def _trial_checks(host: Host) -> Iterator[TrialCheck]:
         )
 
 
-def _valid_cell(suite: Suite, host: Host, entry: Technique) -> Cell:
-    """With the first other entry that it needs, if it is invalid alone, as nf4 is without LoRA."""
-    if not conflicts_of(alone := _cell(suite, host, entry)):
-        return alone
-    pairs = (_cell(suite, host, entry, other) for other in _entries() if other.axis != entry.axis)
-    return next((cell for cell in pairs if not conflicts_of(cell)), alone)
+def _choices(base: dict[str, Any], options: dict[str, Any]) -> dict[tuple[str, str], Choice]:
+    """Every entry by axis and name, read as a suite's would be, with those options that it has."""
+    listed = {
+        name: [
+            {"name": entry.name} | {key: options[key] for key in options if key in entry.options}
+            for entry in axis.entries
+        ]
+        for name, axis in AXES.items()
+    }
+    found = [*chain(*load_suite(base | {"vary": listed}).axes.values())]
+    found += [load_suite(base | {"measure": entry.name}).measure for entry in measures.ENTRIES]
+    return {(choice.axis, choice.name): choice for choice in found}
 
 
-def _cell(suite: Suite, host: Host, *entries: Technique) -> Cell:
-    wanted = _SHORT_RUN | {"ranks": 2 if host.device == "cpu" else min(2, host.device_count)}
-    choices = {}
-    for entry in entries:
-        options = entry.with_defaults({k: x for k, x in wanted.items() if k in entry.options})
-        choices[entry.axis] = Choice(
-            axis=entry.axis, name=entry.name, label=entry.name, options=options
-        )
-    measure = choices.pop("measure", suite.measure)
-    axes = suite.axes | {axis: [choice] for axis, choice in choices.items()}
-    return expand(replace(suite, axes=axes, measure=measure), host)[0]
+def _cell(suite: Suite, host: Host, *choices: Choice) -> Cell:
+    axes = {choice.axis: [choice] for choice in choices}
+    [measure] = axes.pop("measure", [suite.measure])
+    return expand(replace(suite, axes=suite.axes | axes, measure=measure), host)[0]

@@ -47,3 +47,9 @@ def test_what_a_device_lacks_is_skipped_with_the_reason():
     assert "capability 8.0" in skipped(checks["precision: tf32"], one_gpu).detail
     assert skipped(checks["parallel: ddp"], one_gpu) is None  # NCCL runs with one rank
     assert skipped(by_title(mac)["estimate: adamw"], mac).detail == "there is no estimate for mps"
+
+
+def test_a_cell_has_the_options_that_reading_a_suite_adds():
+    assert (
+        by_title(Host("cpu"))["parallel: deepspeed"].cell.choices["parallel"].options["stage"] == 2
+    )
