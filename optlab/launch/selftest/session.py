@@ -26,7 +26,8 @@ _ORDINARY_START_SECONDS = 10.0
 """A machine that takes longer to start a worker gets as much longer before a check "hangs"."""
 _FIRST_TURN = 1 / 3
 """The share of the time after which a check gives way to the others, and is tried again last."""
-_CLOSING_SECONDS, _CLOSING_SHARE = 5.0, 0.2
+_RESERVE_SECONDS, _RESERVE_SHARE = 10.0, 0.2
+"""Kept back for starting Python and ending the workers, on a slow machine too."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 """Or importing bitsandbytes may look for a kernel on the hub."""
 _WAITING = Outcome(status="not run", detail="no time was left for it")
@@ -66,7 +67,7 @@ class SelfTest:
     ) -> None:
         self._out, self._device, self._changed = out, device, changed
         self._seconds, self._started = seconds, started
-        self._deadline = started + seconds - min(_CLOSING_SECONDS, _CLOSING_SHARE * seconds)
+        self._deadline = started + seconds - min(_RESERVE_SECONDS, _RESERVE_SHARE * seconds)
         self._findings = Findings(code_digest())
         self._expired = False
 
