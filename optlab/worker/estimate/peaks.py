@@ -1,5 +1,6 @@
 """The worker's job for `optlab estimate`: each cell's peak, and its largest batch."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,10 +30,12 @@ _REAL_BYTES_PER_PARAMETER = 24
 def estimates(job: Job) -> dict[str, Any]:
     """The job's processes share the cells. Each says what it starts, in case that ends it."""
     host = TypeAdapter(Host).validate_python(job.payload["host"])
+    gc.disable()  # imports and traces make many objects, and searching them all again is slow
     for key, cell in list(job.payload["cells"].items())[job.rank :: job.ranks]:
         job.progress({"rank": job.rank, "key": key})
         found = estimate(Cell.model_validate(cell), host, job.payload["largest_batch"])
         job.progress({"rank": job.rank, "key": key, "estimate": found.model_dump()})
+        gc.collect(1)
     return {}
 
 
