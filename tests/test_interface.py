@@ -21,11 +21,11 @@ EXPORTS = {
         GaLoreAdafactor GaLoreAdamW GaLoreAdamW8bit GaLoreOptimizer Int8Weight Projection
         QGaLoreAdamW8bit dequantize_weights galore_param_groups quantize_weights""",
     "optlab.nn": """
-        BitLinear QATLinear Replacement add_lora cast_trainable checkpoint_blocks convert_embedding
-        convert_fp8 convert_linear fake_quantize find_blocks find_head fp8_autocast lora_state_dict
-        prepare_kbit replace_embedding replace_linear set_qat_step
-        cast_weights chunk_loss chunked_cross_entropy find_heads find_roles
-        keeping_modes load_weights read_weights start_training""",
+        BitLinear QATLinear Replacement add_lora cast_trainable cast_weights checkpoint_blocks
+        chunk_loss chunked_cross_entropy convert_embedding convert_fp8 convert_int8_matmuls
+        convert_linear fake_quantize find_blocks find_head find_heads find_roles fp8_autocast
+        keeping_modes load_weights lora_state_dict prepare_kbit read_weights replace_embedding
+        replace_linear set_qat_step start_training""",
     "optlab.testing": """
         Capabilities ConformanceError benchmarks check_optimizer checks_for run_check
         state_bytes""",
@@ -37,10 +37,11 @@ VALUES = {
         schedulefree-adamw schedulefree-sgd schedulefree-radam galore-adamw galore-adafactor
         galore-adamw-8bit q-galore compact-adamw compact-lion compact-sgd prodigy-fused
         dadapt-adamw-fused schedulefree-adamw-fused torchao-adamw-8bit torchao-adamw-4bit
-        flash-adamw""",
+        flash-adamw
+        soap kron normuon ademamix mars lion prodigy-schedulefree""",
     "precision": """
         fp32 tf32 bf16-mixed fp16-mixed bf16-true bf16-master fp16-master fp16-lean fp8-te
-        fp8-ao""",
+        fp8-ao mxfp8-ao int8-ao""",
     "compile": "eager aot-eager inductor cudagraphs tensorrt",
     "layers": "plain int8 nf4 bnb-embedding bitnet qat-int8",
     "adapter": "none lora",

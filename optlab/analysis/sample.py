@@ -98,6 +98,8 @@ class Sample:
     notes: tuple[str, ...] = ()
     checkpointed: tuple[str, ...] = ()
     """The modules whose activations it recomputed."""
+    step_needs: tuple[str, ...] = ()
+    """What a user's optimizer needed: a `closure`, `gradients` before it, or their `graph`."""
 
 
 def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sample:
@@ -143,4 +145,5 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         evidence=tuple((e.technique, e.claim, e.observed, e.holds) for e in result.evidence),
         notes=tuple(result.notes),
         checkpointed=tuple(result.details.get("checkpointing", ())),
+        step_needs=tuple(result.details.get("step_needs", ())),
     )

@@ -24,11 +24,13 @@ Batches belong on the device, with the model's floating inputs in `dtype`.
 '''
 
 
-def snippet(cell: Cell, blocks: Sequence[str] = (), stop_step: int | None = None) -> str:
+def snippet(
+    cell: Cell, blocks: Sequence[str] = (), stop_step: int | None = None, needs: Sequence[str] = ()
+) -> str:
     """A class `Trainer`. A technique that has no recipe is named at the top, as left to do.
 
     `blocks` names the modules that the cell's trials checkpointed. With `stop_step`, training
-    ends there, partway through the cell's schedule.
+    ends there, partway through the cell's schedule. `needs` are its trials' `step_needs`.
     """
     try:
         recipe, left_out = _recipe(cell, blocks)
@@ -38,7 +40,7 @@ def snippet(cell: Cell, blocks: Sequence[str] = (), stop_step: int | None = None
     head = [_comment(f"Sets up {cell.label!r}."), *left_out, "import contextlib"]
     methods = [_init(cell, recipe, stop_step is not None), _loss(recipe)]
     if recipe.trains:
-        methods.append(_step(cell, recipe))
+        methods.append(_step(cell, recipe, needs))
     methods.append(_evaluating(cell, recipe))
     body = "\n\n".join(_block(header, lines) for header, *lines in map(list, methods))
     head += [f"import {module}" for module in ("pkgutil", "runpy") if f" {module}." in body]
@@ -91,6 +93,7 @@ def _recipe(cell: Cell, blocks: Sequence[str]) -> tuple[Recipe, list[str]]:
         traits=frozenset().union(*traits.values()),
         trains=cell.measure.name != "inference",
         accumulation=cell.train.accumulation,
+        steps=cell.train.steps,
         warmup_steps=cell.train.schedule.warmup_steps(cell.train.steps),
         # The user's model stands in for a reference workload's, and has other names.
         blocks=tuple(map(str, blocks)) if cell.workload.target else (),
@@ -234,38 +237,31 @@ def _loss(recipe: Recipe) -> Iterator[str]:
     yield _block(f"with {', '.join(recipe.contexts)}:", [line]) if recipe.contexts else line
 
 
-def _step(cell: Cell, recipe: Recipe) -> Iterator[str]:
-    scaled, clip = recipe.grad_scaler is not None, cell.train.clip
-    backward = "self.scaler.scale(loss).backward()" if scaled else "loss.backward()"
-    backward = "self.optimizer.backward(loss)" if recipe.wrapper_steps else backward
-    replays = _replays(cell, recipe)
-    mark = ["torch.compiler.cudagraph_mark_step_begin()"] * replays
-    if recipe.accumulation == 1:
+def _step(cell: Cell, recipe: Recipe, needs: Sequence[str]) -> Iterator[str]:
+    scaled, single = recipe.grad_scaler is not None, recipe.accumulation == 1
+    if single:
         yield "def step(self, batch):"
         yield '"""One update. Returns the training loss."""'
-        yield from (*recipe.before_step, *mark, "loss = self.loss(batch)", backward)
     else:
         yield "def step(self, *batches):"
         yield '"""One update, from ACCUMULATION batches. Returns the training loss."""'
-        yield from (*recipe.before_step, "total, items = 0, sum(map(self.count, batches))")
-        if replays:
-            zeros = "param.grad = torch.zeros_like(param) if param.requires_grad else None"
-            yield "# A gradient in the CUDA graph's own memory would not survive the next replay."
-            yield _block("for param in self.model.parameters():", [zeros])
-        lines = [*mark, "loss = self.loss(batch).float() * (self.count(batch) / items)", backward]
-        yield _block("for batch in batches:", [*lines, "total = total + loss.detach()"])
-    if clip and recipe.wrapper_steps:
-        yield f"self.optimizer.clip_grad_norm({clip!r})"
-    elif clip:
-        yield from ["self.scaler.unscale_(self.optimizer)"] * scaled
-        yield f"torch.nn.utils.clip_grad_norm_(self.model.parameters(), {clip!r})"
+    yield from recipe.before_step
+    passes = list(_passes(cell, recipe, "graph" in needs))
+    loss = "loss.detach()" + ".clone()" * _replays(cell, recipe) if single else "total"
+    if "closure" in needs:
+        lines = ["self.optimizer.zero_grad()", *passes, f"losses.append({loss})"]
+        yield from ("losses = []\n", _block("def closure():", [*lines, "return losses[-1]\n"]))
+        yield from ["closure()"] * ("gradients" in needs)
+        loss = "losses[0]"
+    else:
+        yield from passes
     applied = None
     if scaled:
         yield "scale = self.scaler.get_scale()"
         yield from ("self.scaler.step(self.optimizer)", "self.scaler.update()")
         applied = "self.scaler.get_scale() >= scale"
     else:
-        yield "self.optimizer.step()"
+        yield f"self.optimizer.step({'closure' * ('closure' in needs)})"
         if recipe.wrapper_steps and Trait.SCALES_LOSS in recipe.traits:
             applied = "not self.optimizer.step_skipped"
     yield "self.optimizer.zero_grad()"
@@ -273,8 +269,37 @@ def _step(cell: Cell, recipe: Recipe) -> Iterator[str]:
         line = "self.scheduler.step()"
         yield _block(f"if {applied}:  # an overflow skips the update", [line]) if applied else line
     yield from ["self.steps += 1"] * bool(recipe.before_step)
-    loss = "loss.detach()" + ".clone()" * replays
-    yield f"return {loss}" if recipe.accumulation == 1 else "return total"
+    yield f"return {loss}"
+
+
+def _passes(cell: Cell, recipe: Recipe, keeps_graph: bool) -> Iterator[str]:
+    """Forward, backward and clipping."""
+    scaled, clip = recipe.grad_scaler is not None, cell.train.clip
+    backward = f"loss.backward({'create_graph=True' * keeps_graph})"
+    backward = "self.scaler.scale(loss).backward()" if scaled else backward
+    backward = "self.optimizer.backward(loss)" if recipe.wrapper_steps else backward
+    replays = _replays(cell, recipe)
+    mark = ["torch.compiler.cudagraph_mark_step_begin()"] * replays
+    share = ".float() * (self.count(batch) / items)" * (recipe.accumulation > 1)
+    forward = f"loss = self.loss(batch){share}"
+    if keeps_graph:
+        kernel = "torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)"
+        forward = _block(f"with {kernel}:", [forward])
+    if recipe.accumulation == 1:
+        yield from (*mark, forward, backward)
+    else:
+        yield "total, items = 0, sum(map(self.count, batches))"
+        if replays:
+            zeros = "param.grad = torch.zeros_like(param) if param.requires_grad else None"
+            yield "# A gradient in the CUDA graph's own memory would not survive the next replay."
+            yield _block("for param in self.model.parameters():", [zeros])
+        lines = [*mark, forward, backward, "total = total + loss.detach()"]
+        yield _block("for batch in batches:", lines)
+    if clip and recipe.wrapper_steps:
+        yield f"self.optimizer.clip_grad_norm({clip!r})"
+    elif clip:
+        yield from ["self.scaler.unscale_(self.optimizer)"] * scaled
+        yield f"torch.nn.utils.clip_grad_norm_(self.model.parameters(), {clip!r})"
 
 
 def _evaluating(cell: Cell, recipe: Recipe) -> Iterator[str]:

@@ -14,6 +14,7 @@ def user_optimizer(name: str, factory: str, needs: tuple[Need, ...] = ()) -> Opt
     return OptimizerTechnique(
         name=name,
         summary=f"Your own optimizer, {factory}",
+        target="optlab.worker.treatments.user_optimizer:UserOptimizerTreatment",
         factory=factory,
         options={"lr": Option("float", above=0)},
         open_options=True,

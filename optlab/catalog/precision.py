@@ -1,4 +1,4 @@
-"""The precision axis: torch's own precisions, master weights, and FP8."""
+"""The precision axis: torch's own precisions, master weights, and 8-bit matmuls."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from optlab.catalog import nvidia
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.layers import SELECTION
 from optlab.catalog.option import Option, Options
-from optlab.catalog.recipe import tf32, wrapped_precision
+from optlab.catalog.recipe import int8_matmuls, tf32, wrapped_precision
 from optlab.catalog.technique import Technique
 from optlab.catalog.traits import Trait
 
@@ -135,8 +135,11 @@ _MASTER_WEIGHTS = (
 )
 
 
-def _ao_device_unmet(host: Host) -> str | None:
-    return None if host.device == "cpu" else _FP8_DEVICE.unmet_reason(host)
+def _torchao(capability: tuple[int, int]) -> tuple[Need, ...]:
+    """The library, and a CPU to emulate on or a GPU of this compute capability."""
+    gpu = cuda(capability)
+    device = Need(lambda host: None if host.device == "cpu" else gpu.unmet_reason(host))
+    return package("torchao", 'pip install "torch-optlab[ao]"'), device
 
 
 def _block_unmet(host: Host) -> str | None:
@@ -169,7 +172,7 @@ def _te_fault(options: Options) -> str | None:
     return None
 
 
-_FP8 = (
+_EIGHT_BITS = (
     Technique(
         axis="precision",
         name="fp8-te",
@@ -202,12 +205,40 @@ _FP8 = (
         },
         fixed={"backend": "ao", "autocast": "bfloat16"},
         traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS),
-        needs=(package("torchao", 'pip install "torch-optlab[ao]"'), Need(_ao_device_unmet)),
+        needs=_torchao((8, 9)),
+    ),
+    Technique(
+        axis="precision",
+        name="mxfp8-ao",
+        summary="torchao's MXFP8 linears, with a scale for 32 values; emulated before Blackwell",
+        target="optlab.worker.treatments.fp8:FP8",
+        options={
+            "wgrad_with_hp": Option("bool", False, "compute weight gradients in bf16"),
+            **SELECTION,
+        },
+        fixed={"backend": "ao", "recipe": "mxfp8", "autocast": "bfloat16"},
+        traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS),
+        needs=_torchao((8, 0)),
+    ),
+    Technique(
+        axis="precision",
+        name="int8-ao",
+        summary="torchao's int8 matmuls, fp32 weights and bf16 autocast; emulated on a CPU",
+        target="optlab.worker.treatments.fp8:Int8Matmuls",
+        options={
+            "grad_input": Option("bool", True, "compute input gradients in int8 too"),
+            "grad_weight": Option("bool", True, "compute weight gradients in int8 too"),
+            **SELECTION,
+        },
+        fixed={"autocast": "bfloat16"},
+        traits=(Trait.AUTOCASTS, Trait.FP8_LINEARS),
+        needs=_torchao((8, 0)),
+        recipe=int8_matmuls,
     ),
 )
 
 
-ENTRIES = (*_TORCH, *_MASTER_WEIGHTS, *_FP8)
+ENTRIES = (*_TORCH, *_MASTER_WEIGHTS, *_EIGHT_BITS)
 
 AMBIGUOUS = {
     "bf16": "bf16",

@@ -53,6 +53,7 @@ class Recipe:
     trains: bool
     accumulation: int
     warmup_steps: int
+    steps: int = 0
     blocks: tuple[str, ...] = ()
     """The modules that the trial checkpointed, where the user's workload may have named them."""
     name: str = ""
@@ -131,6 +132,12 @@ def fp8(recipe: Recipe, options: dict[str, Any]) -> None:
     recipe.contexts.append("optlab.nn.fp8_autocast(self.model)")
 
 
+def int8_matmuls(recipe: Recipe, options: dict[str, Any]) -> None:
+    precision(recipe, options)
+    arguments = _selected(recipe, options)
+    recipe.setup.append(call("optlab.nn.convert_int8_matmuls", MODEL, options=arguments))
+
+
 def linears(recipe: Recipe, options: dict[str, Any]) -> None:
     frozen = Trait.FREEZES_WEIGHTS in recipe.traits or options.get("trainable") is False
     spared = recipe.cell["adapter"].get("modules_to_save", ()) if frozen else ()
@@ -188,7 +195,7 @@ def in_backward(recipe: Recipe, options: dict[str, Any]) -> None:
 
 
 def seeded_optimizer(recipe: Recipe, options: dict[str, Any]) -> None:
-    """An optimizer that draws its rounding from the trial's seed."""
+    """An optimizer that takes its random draws from the trial's seed."""
     recipe.optimizer_options.setdefault("seed", Code("seed"))
 
 

@@ -73,6 +73,13 @@ RULES: tuple[Conflict | Requirement, ...] = (
         "{a} hands the optimizer flat vectors; {b} works on whole matrices. Drop either.",
     ),
     Requirement(
+        Trait.NEEDS_FP32_STATE,
+        Trait.FP32_COPIES,
+        "{a} keeps its statistics in the weights' dtype, and 16 bits are too few for them. Use "
+        "bf16-mixed or bf16-master.",
+        within=Trait.HALF_WEIGHTS,
+    ),
+    Requirement(
         Trait.FREEZES_WEIGHTS,
         Trait.ADAPTER,
         "{a} freezes the weights that it quantizes, so they would not train. Add adapter: lora.",

@@ -20,6 +20,8 @@ class Trait(StrEnum):
     NEEDS_MATRICES = auto()
     GATHERS_MATRICES = auto()
     """Puts the shards of a DTensor together where it needs a whole matrix."""
+    NEEDS_FP32_STATE = auto()
+    """Its state takes the dtype of the weights that it gets, and does not work in 16 bits."""
     LEARNING_RATE_FREE = auto()
     SCHEDULE_FREE = auto()
     LOW_BIT_STATE = auto()
@@ -45,6 +47,7 @@ class Trait(StrEnum):
     ADAPTER = auto()
     REPLACES_LINEARS = auto()
     FP8_LINEARS = auto()
+    """The precision swaps in linear layers that multiply in FP8 or int8."""
     READS_RAW_WEIGHTS = auto()
     """Its kernels read a weight's memory directly, so a tensor subclass is never decoded."""
     DELAYED_SCALING = auto()

@@ -8,7 +8,7 @@ from optlab.nn.casting import cast_weights
 from optlab.nn.checkpointing import checkpoint_blocks
 from optlab.nn.cross_entropy import chunked_cross_entropy
 from optlab.nn.deferred_logits import chunk_loss
-from optlab.nn.fp8 import convert_fp8, fp8_autocast
+from optlab.nn.fp8 import convert_fp8, convert_int8_matmuls, fp8_autocast
 from optlab.nn.kbit import cast_trainable, prepare_kbit
 from optlab.nn.lora import add_lora, lora_state_dict
 from optlab.nn.modes import keeping_modes, start_training
@@ -30,6 +30,7 @@ __all__ = [
     "chunked_cross_entropy",
     "convert_embedding",
     "convert_fp8",
+    "convert_int8_matmuls",
     "convert_linear",
     "fake_quantize",
     "find_blocks",

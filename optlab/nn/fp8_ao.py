@@ -18,6 +18,10 @@ MULTIPLE = 16
 class AOLinear(Float8Linear):
     """torchao's layer, for any count of tokens and under any device's autocast."""
 
+    @property
+    def emulated(self) -> bool:
+        return bool(self.config.emulate)
+
     def forward(self, input: Tensor) -> Tensor:
         return on_aligned_rows(super().forward, surgery.autocast_input(input), MULTIPLE)
 
@@ -36,7 +40,7 @@ def convert(
     if unknown:
         raise ValueError(f"fp8-ao has no option {next(iter(unknown))!r}; it takes recipe, emulate")
     if recipe not in RECIPES:
-        raise ValueError(f"recipe must be one of {', '.join(RECIPES)}, not {recipe!r}")
+        raise ValueError(f"recipe must be one of {', '.join(RECIPES)}, mxfp8, not {recipe!r}")
     config = Float8LinearConfig.from_recipe_name(recipe)
 
     def build(layer: Any) -> nn.Module:

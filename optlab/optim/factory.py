@@ -3,22 +3,25 @@
 import inspect
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optlab import catalog
 from optlab.catalog import OptimizerTechnique
+from optlab.catalog.option import canonical
 from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, is_rules, read_rules
 from optlab.errors import suggest
 from optlab.nn.roles import written_name
 from optlab.optim.fused import CompactMuon
 from optlab.optim.group_rules import as_argument, find_members, split_groups
 from optlab.optim.groups import ParamGroup, Params, split_by_decay
+from optlab.optim.limited import build_limited
 from optlab.optim.matrices import compact_muon_groups, warn_of_unknown_head
 from optlab.optim.muon import muon_groups
 from optlab.optim.schedules import is_schedule_free
@@ -148,20 +151,33 @@ def construct(
     groups: Any,
     options: Mapping[str, Any],
     model: nn.Module | None = None,
+    notify: Callable[[str], None] = warnings.warn,
 ) -> Optimizer:
+    """`notify` hears of it if a user's optimizer does not take the groups as they are."""
     withheld = {*entry.grouping_options, PARAM_GROUPS}
     if PARAM_GROUPS in options and _has_own_param_groups(entry, options):
         withheld.remove(PARAM_GROUPS)
     arguments = {key: as_argument(value) for key, value in options.items() if key not in withheld}
     rules, factory = group_rules(entry, options), load_target(entry.factory)
     asks_for_model = model is not None and "model" not in options and _asks_for_model(entry)
-    if asks_for_model and next(iter(_signature(entry))) == "model":
+    leading = list(_signature(entry))[:2] if asks_for_model else []
+    if leading[:1] == ["model"]:
+        factory = partial(factory, model)
+    elif asks_for_model:
+        arguments["model"] = model
+    if entry.open_options and isinstance(arguments.get("base_optimizer"), str):
+        arguments["base_optimizer"] = _optimizer_class(arguments["base_optimizer"])
+    if leading[:1] == ["model"] and leading[1:] != ["params"]:
         if rules:
             raise GroupError((), f"{entry.name} takes the model, and forms its own groups")
-        optimizer = factory(model, **arguments)
+        optimizer = factory(**arguments)
+    elif entry.open_options:
+        make = partial(factory, **arguments)
+        optimizer, change = build_limited(make, list(groups), model, may_merge=not rules)
+        if change:
+            notify(f"{entry.name} {change}")
     else:
-        arguments |= {"model": model} if asks_for_model else {}
-        optimizer = _call_factory(factory, groups, arguments)
+        optimizer = factory(groups, **arguments)
     if entry.open_options:
         _check_group_options(entry, optimizer, rules)
     if is_schedule_free(optimizer):
@@ -169,18 +185,18 @@ def construct(
     return optimizer
 
 
-def _call_factory(factory: Any, groups: Any, arguments: dict[str, Any]) -> Any:
-    """Some optimizers refuse `param_names`, or mix in groups without it, which torch refuses."""
-    if not any(isinstance(group, dict) and "param_names" in group for group in groups):
-        return factory(groups, **arguments)
-    bare = [{key: x for key, x in group.items() if key != "param_names"} for group in groups]
-    try:
-        return factory(groups, **arguments)
-    except Exception as with_names:
-        try:
-            return factory(bare, **arguments)
-        except Exception:
-            raise with_names from None
+def _optimizer_class(name: str) -> Any:
+    """SAM and its kind take a class, which a suite can only name."""
+    if ":" in name:
+        return load_target(name)
+    known = [each for each in optim.__all__ if each[0].isupper() and each != "Optimizer"]
+    for each in known:
+        if canonical(each) == canonical(name.removeprefix("torch.optim.")):
+            return getattr(optim, each)
+    raise ValueError(
+        f"base_optimizer '{name}' is neither in torch.optim nor module:Class. "
+        + suggest(name, known)
+    )
 
 
 def _check_group_options(entry: OptimizerTechnique, optimizer: Optimizer, rules: Rules) -> None:

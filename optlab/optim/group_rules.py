@@ -19,7 +19,7 @@ from optlab.optim.regrouping import EARLIER_GROUPS
 Members = dict[str, dict[str, nn.Parameter]]
 """The parameters that each role or pattern took, by name."""
 
-_MUON_ALONE = {"momentum", "nesterov", "ns_steps", "adjust_lr_fn"}
+_MUON_ALONE = {"momentum", "nesterov", "ns_steps", "adjust_lr_fn", "beta2"}
 _MUON_ALONE |= {"normalize_rows", "coefficients", "cautious_decay", "ns_dtype", "workspace_bytes"}
 _IGNORED = (
     ("use_muon", False, _MUON_ALONE, "under AdamW"),

@@ -29,7 +29,8 @@ def code_for(advice: Recommendation) -> str | None:
     if not (winner and winner.cell):
         return None
     blocks = next((sample.checkpointed for sample in winner.samples if sample.checkpointed), ())
-    return snippet(winner.cell, blocks, advice.stop_step)
+    needs = next((sample.step_needs for sample in winner.samples if sample.step_needs), ())
+    return snippet(winner.cell, blocks, advice.stop_step, needs)
 
 
 def advice_as_data(advice: Recommendation) -> dict[str, Any]:

@@ -139,6 +139,7 @@ COLUMNS = (
     _figure("skipped_steps", "skipped", _count, "Steps that an fp16 overflow skipped"),
     _figure("lost_update_share", "lost updates", _percent, "Weight updates lost to rounding"),
     _figure("fp8_matmul_share", "in fp8", _percent, "Share of the matmul work that ran in FP8"),
+    _figure("int8_matmul_share", "in int8", _percent, "Share of the matmul work that ran in int8"),
     _figure("ranks", "ranks", _count, "Processes that trained together"),
     _figure("scaling_efficiency", "scaling", _percent, "Throughput per rank, against one process"),
     _figure("latency_p50_seconds", "p50", as_seconds, "Median latency"),

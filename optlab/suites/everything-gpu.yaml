@@ -40,8 +40,15 @@ vary:
     - torchao-adamw-8bit
     - torchao-adamw-4bit
     - flash-adamw
+    - soap
+    - kron
+    - normuon
+    - ademamix
+    - mars
+    - lion
+    - prodigy-schedulefree
   precision:
-    [bf16-mixed, fp32, tf32, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao]
+    [bf16-mixed, fp32, tf32, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao, mxfp8-ao, int8-ao]
   compile: [eager, aot-eager, inductor, cudagraphs, tensorrt]
   layers: [plain, int8, nf4, bnb-embedding, bitnet, qat-int8]
   adapter: [none, lora]

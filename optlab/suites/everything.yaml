@@ -37,8 +37,15 @@ vary:
     - prodigy-fused
     - dadapt-adamw-fused
     - schedulefree-adamw-fused
+    - soap
+    - kron
+    - normuon
+    - ademamix
+    - mars
+    - lion
+    - prodigy-schedulefree
   precision:
-    [fp32, tf32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao]
+    [fp32, tf32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao, mxfp8-ao, int8-ao]
   compile: [eager, aot-eager, inductor, cudagraphs, tensorrt]
   layers: [plain, int8, nf4, bnb-embedding, bitnet, qat-int8]
   adapter: [none, lora]

@@ -26,4 +26,11 @@ vary:
     - prodigy-fused
     - dadapt-adamw-fused
     - schedulefree-adamw-fused
+    - soap
+    - kron
+    - normuon
+    - ademamix
+    - mars
+    - lion
+    - prodigy-schedulefree
   precision: [bf16-mixed]

@@ -17,3 +17,10 @@ vary:
     - compact-adamw
     - compact-muon
     - prodigy-fused
+    - soap
+    - kron
+    - normuon
+    - ademamix
+    - mars
+    - lion
+    - prodigy-schedulefree

@@ -5,5 +5,5 @@ seeds: [0, 1, 2]
 matrix:
   optimizer: [{name: adamw, lr: 1e-4}]
   precision:
-    [fp32, tf32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao]
+    [fp32, tf32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-te, fp8-ao, mxfp8-ao, int8-ao]
   compile: [eager, {name: inductor, cold: false}]

@@ -4,4 +4,4 @@ train: {steps: 100, batch_size: 8, clip: 1.0, eval_samples: 64, eval_batch_size:
 seeds: [0, 1, 2]
 vary:
   optimizer: [{name: adamw, lr: 3e-3}]
-  precision: [fp32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-ao]
+  precision: [fp32, bf16-mixed, fp16-mixed, bf16-true, bf16-master, fp16-master, fp16-lean, fp8-ao, mxfp8-ao, int8-ao]

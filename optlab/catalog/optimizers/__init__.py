@@ -1,6 +1,6 @@
 """The optimizer axis."""
 
-from optlab.catalog.optimizers import bnb, fused, galore, peers, stock, tuning_free
+from optlab.catalog.optimizers import bnb, fused, galore, peers, stock, tuning_free, zoo
 
 ENTRIES = (
     *stock.ENTRIES,
@@ -8,5 +8,6 @@ ENTRIES = (
     *tuning_free.ENTRIES,
     *galore.ENTRIES,
     *fused.ENTRIES,
+    *zoo.ENTRIES,
     *peers.ENTRIES,
 )

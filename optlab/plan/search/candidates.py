@@ -17,7 +17,7 @@ from optlab.plan.tuning import arithmetic_of
 from optlab.schema.trial import Cell, Choice, digest
 
 _OPTIMIZERS = (
-    *("adamw-fused", "muon", "compact-muon", "schedulefree-adamw"),
+    *("adamw-fused", "muon", "compact-muon", "normuon", "soap", "schedulefree-adamw"),
     *("adafactor", "adamw-8bit", "compact-adamw"),
 )
 _SAVE_MEMORY = {

@@ -11,6 +11,7 @@ from optlab.worker.meters.storage import dtype_name
 # The position of the left operand; the right one follows it. MPS has a `linear` of its own.
 _LINEAR = {
     **dict.fromkeys(("mm", "mv", "dot", "linear", "_scaled_mm", "_scaled_mm_v2"), 0),
+    **dict.fromkeys(("_int_mm", "scaled_int8_mm"), 0),
     **dict.fromkeys(("addmm", "addmv", "_addmm_activation"), 1),
 }
 _BATCHED = {"bmm": 0, "baddbmm": 1}

@@ -43,24 +43,7 @@ def take_step(
     if run.workload.count:
         # Ranks average their gradients, so each divides by the mean of their counts.
         [total] = run.ranks.mean([total])
-    losses = []
-    for batch in micro_batches:
-        last = batch is micro_batches[-1]
-        data = run.place(batch.data)
-        mark("data")
-        with run.entering("micro_batch_context", last):
-            with run.entering("forward_context"):
-                loss = run.forward(data)
-            if batch.count != total:
-                loss = loss.float() * (batch.count / total)
-            mark("forward")
-            run.updating = updater.steps_in_backward
-            updater.backward(loss, last)
-        # A copy, because a CUDA graph writes each replay's loss to the same memory.
-        losses.append(loss.detach().clone())
-        del loss, data
-        mark("backward")
-
+    loss = _passes(run, micro_batches, total, mark)
     if isinstance(batches, Prefetcher):
         batches.fetch_ahead(len(micro_batches))  # before an update that may wait for the device
         mark("data")
@@ -72,16 +55,40 @@ def take_step(
             for treatment in run.treatments.values():
                 treatment.before_inspected_update()
     run.updating = True
-    applied = updater.step()
+    applied = updater.step_after(loss, lambda: _passes(run, micro_batches, total, lambda _: None))
     mark("optimizer")
     if inspect and applied is not False:
         with inspect():
             for treatment in run.treatments.values() if applied else ():
                 treatment.after_inspected_update()
     return StepOutput(
-        loss=sum(losses[1:], losses[0]),
+        loss=loss,
         applied=applied,
         tokens=sum(batch.tokens for batch in micro_batches),
         values=sum(count_values(batch.data) for batch in micro_batches),
         grad_norm=updater.clipped_norm if updater.clip else grad_norm,
     )
+
+
+def _passes(
+    run: Run, micro_batches: list[MicroBatch], total: float, mark: Callable[[str], None]
+) -> Tensor:
+    """Forward and backward over a step's micro-batches. Returns their mean loss."""
+    losses = []
+    for batch in micro_batches:
+        last = batch is micro_batches[-1]
+        data = run.place(batch.data)
+        mark("data")
+        with run.entering("micro_batch_context", last):
+            with run.entering("forward_context"):
+                loss = run.forward(data)
+            if batch.count != total:
+                loss = loss.float() * (batch.count / total)
+            mark("forward")
+            run.updating |= run.updater.steps_in_backward
+            run.updater.backward(loss, last)
+        # A copy, because a CUDA graph writes each replay's loss to the same memory.
+        losses.append(loss.detach().clone())
+        del loss, data
+        mark("backward")
+    return sum(losses[1:], losses[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,6 +86,10 @@ class Updater(ABC):
         The answer is a tensor where only the device knows it yet.
         """
 
+    def step_after(self, loss: Tensor, repeat: Callable[[], Tensor]) -> bool | Tensor:
+        """`step`, for an optimizer that wants the step's loss, or its passes run again."""
+        return self.step()
+
     def make_scheduler(self) -> Scheduler:
         return Scheduler(self.optimizer, self.run.cell.train)
 
@@ -165,9 +170,9 @@ class Updater(ABC):
 class StandardUpdater(Updater):
     """Backward, clip, step."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, optimizer: Optimizer | None = None) -> None:
         super().__init__(run)
-        self.optimizer = run.make_optimizer(run.make_groups())
+        self.optimizer = optimizer or run.make_optimizer(run.make_groups())
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()

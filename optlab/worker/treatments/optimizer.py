@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from optlab.catalog import OptimizerTechnique
+from optlab.catalog.recipe import seeded_optimizer
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError
 from optlab.nn import find_head
@@ -34,6 +35,8 @@ class OptimizerTreatment(Treatment):
         self.entry = entry
         if Trait.SCHEDULE_FREE in self.choice.traits and "warmup_steps" in entry.options:
             self.options.setdefault("warmup_steps", train.schedule.warmup_steps(train.steps))
+        if entry.recipe is seeded_optimizer:
+            self.options.setdefault("seed", self.run.context.trial.seed)
         with self._refusals():
             self.rules = group_rules(entry, self.options)
             self._watch = GroupWatch(self, self.rules)
@@ -60,9 +63,13 @@ class OptimizerTreatment(Treatment):
     def make_optimizer(self, groups: Any) -> Optimizer:
         wanted = self._watch.wanted(groups)
         with self._refusals():
-            optimizer = construct(self.entry, groups, self.options, self.run.model)
+            optimizer = construct(self.entry, groups, self.options, self.run.model, self._note)
         self._watch.check(optimizer, wanted)
         return optimizer
+
+    def _note(self, text: str) -> None:
+        if text not in self.run.recorder.notes:  # Some wrappers build an optimizer for each tensor.
+            self.run.recorder.notes.append(text)
 
     def ready(self) -> None:
         self.optimizers = self.run.updater.optimizers()
