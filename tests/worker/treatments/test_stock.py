@@ -49,7 +49,7 @@ def test_a_technique_that_does_nothing_is_inactive(axes, words):
 def unfused(monkeypatch):
     construct = optimizer.construct
     monkeypatch.setattr(
-        optimizer, "construct", lambda e, g, o, m: construct(e, g, o | {"fused": False}, m)
+        optimizer, "construct", lambda e, g, o, *more: construct(e, g, o | {"fused": False}, *more)
     )
 
 
