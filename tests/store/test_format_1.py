@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import saved_states
 from support.command import optlab
-from support.saved_states import CASES, ENDS_AFTER, SAVED_AFTER
+from support.saved_states import CASES, ENDS_AFTER, LATER_CASES, SAVED_AFTER
 from support.trials import host
 
 from optlab import optim
@@ -21,6 +21,7 @@ from optlab.worker.process.outcome import run_trial
 from optlab.worker.process.recorder import TrialContext
 
 KEPT = Path(__file__).parents[1] / "fixtures" / "format-1"
+EVERY_CASE = CASES | LATER_CASES
 RESULTS = KEPT / "results"
 
 
@@ -83,7 +84,8 @@ def test_the_checkpoint_resumes(tmp_path):
 
 def go_on(name, with_state):
     """How far from the recorded weights it ends, as a share of their move, and its loss scale."""
-    saved, case = torch.load(KEPT / "states" / f"{name}.pt", weights_only=True), CASES[name]
+    folder = KEPT / "states" if name in CASES else KEPT.with_name("later-states")
+    saved, case = torch.load(folder / f"{name}.pt", weights_only=True), EVERY_CASE[name]
     model, optimizer = saved_states.build(case)
     model.load_state_dict(saved["model"])
     if with_state:
@@ -95,16 +97,16 @@ def go_on(name, with_state):
     return float(missed.norm() / saved["moved"].norm()), same_scale
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EVERY_CASE)
 def test_a_saved_state_goes_on_to_the_recorded_weights(name):
     missed, same_scale = go_on(name, with_state=True)
-    assert missed < CASES[name].tolerance
+    assert missed < EVERY_CASE[name].tolerance
     assert same_scale
-    assert go_on(name, with_state=False)[0] > 3 * CASES[name].tolerance
+    assert go_on(name, with_state=False)[0] > 3 * EVERY_CASE[name].tolerance
 
 
 def test_every_kept_state_is_tried_and_every_optimizer_has_one():
     assert {path.stem for path in (KEPT / "states").iterdir()} == set(CASES)
     exported = [getattr(optim, name) for name in optim.__all__]
     ours = {x for x in exported if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)}
-    assert ours <= {type(saved_states.build(case)[1]) for case in CASES.values()}
+    assert ours <= {type(saved_states.build(case)[1]) for case in EVERY_CASE.values()}

@@ -77,6 +77,15 @@ CASES = {
     "in-backward": _unrounded(_wrapped(optim.InBackward)),
     "in-backward-compact": Case(_wrapped(optim.InBackward, optim.CompactAdamW)),
 }
+#: Optimizers that came after the first release. `write_state` of format-1/write.py made their
+#: files, in fixtures/later-states.
+LATER_CASES = {
+    "compact-muon": Case(
+        lambda model: optim.CompactMuon(
+            [{"params": model.parameters(), "split": (8, 4)}], lr=0.01, ns_dtype="float32"
+        )
+    ),
+}
 
 
 def _pattern(shape, rate):
