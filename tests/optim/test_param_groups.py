@@ -69,10 +69,11 @@ def test_lr_scale_acts_on_its_group_alone_or_is_refused(name):
     for key in plain:
         expected = faster if key.startswith(("blocks.1", "embedding")) else plain
         assert not faster[key].equal(plain[key])
-        if Trait.LOW_BIT_STATE in entry.traits_with(
-            entry.with_defaults({})
-        ):  # Rounding is keyed by position.
-            assert (scaled[key] - expected[key]).norm() < 0.1 * expected[key].norm()
+        low_bit = Trait.LOW_BIT_STATE in entry.traits_with(entry.with_defaults({}))
+        if low_bit or name == "kron":  # Random draws follow a parameter's position.
+            assert (scaled[key] - expected[key]).norm() < (0.1 if low_bit else 0.25) * expected[
+                key
+            ].norm()
         else:
             assert scaled[key].equal(expected[key])
 

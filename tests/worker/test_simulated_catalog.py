@@ -22,6 +22,7 @@ WAITS = {
     # These libraries read several numbers of each tensor.
     **dict.fromkeys(("adafactor", "prodigy"), 2 * TENSORS),
     **dict.fromkeys(("dadapt-adam", "dadapt-adamw", "dadapt-sgd"), 2 * TENSORS),
+    "prodigy-schedulefree": 2,  # the two sums of its step size
     "dadapt-adagrad": 5 * TENSORS,
     # Without Triton, our optimizers take their torch backend, which reads each count and sum.
     **dict.fromkeys(("compact-adamw", "compact-lion", "compact-sgd"), TENSORS),

@@ -27,7 +27,6 @@ class FusedTreatment(OptimizerTreatment):
             self._backend = choose_backend(name, device).name
         except ValueError as error:
             raise UnavailableError(f"{self.choice.label}: {error}") from error
-        self.options.setdefault("seed", self.run.context.trial.seed)
         self._used_before: list[str] = []
         super().apply()
 
