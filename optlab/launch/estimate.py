@@ -17,7 +17,7 @@ from optlab.plan.ladder import cells_to_estimate
 from optlab.plan.memory import predict_all
 from optlab.plan.rows import plan_row
 from optlab.schema.estimate import Estimate
-from optlab.schema.trial import Cell, digest
+from optlab.schema.trial import Cell, Choice, digest
 
 _CAPABILITY = (8, 9)
 """Of a card that is known only by its memory."""
@@ -83,7 +83,7 @@ def estimate_cells(
     found |= _ask(workers, wanted, host, largest_batch)
     for key, (cell, row) in zip(keys, valid, strict=True):
         row |= found[key].model_dump()
-        if row["basis"] == "traced" and any(_COMPILES & x.traits for x in cell.choices.values()):
+        if row["basis"] == "traced" and any(map(_is_traced_eagerly, cell.choices.values())):
             row["basis"] = "upper bound"
     # Shapes alone still give a floor.
     failed = [(cell, row) for cell, row in valid if row["memory_reason"]]
@@ -94,6 +94,11 @@ def estimate_cells(
         if host.memory_bytes and least > host.memory_bytes:
             row["fits"], row["max_batch_size"] = False, 0 if largest_batch else None
     return rows
+
+
+def _is_traced_eagerly(choice: Choice) -> bool:
+    """The trace has a stand-in for torchao's 8-bit step, and for no other compiled code."""
+    return bool(_COMPILES & choice.traits) and choice.name != "torchao-adamw-8bit"
 
 
 def _trace_key(cell: Cell) -> str:

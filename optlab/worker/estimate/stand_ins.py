@@ -2,18 +2,23 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from optlab.catalog.host import Host
 from optlab.catalog.traits import Trait
 from optlab.nn import checkpointing
 from optlab.optim.fused import backends
 from optlab.optim.fused.batch import Backend
+from optlab.optim.fused.cpu import polar as cpu_polar
+from optlab.optim.fused.muon import polar
 from optlab.schema.trial import Cell, Choice, default_choice
 from optlab.worker.estimate.patching import patched, patched_environment
 from optlab.worker.process.ranks import Ranks
@@ -82,13 +87,45 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
 
 
 @contextmanager
-def without_kernels() -> Iterator[None]:
-    """Our fused kernels allocate nothing, and would read memory that is not there."""
+def without_kernels(host: Host | None = None) -> Iterator[None]:
+    """Our native kernels allocate nothing, and would read memory that is not there."""
+    on_cpu, find = host is not None and host.device == "cpu", backends._cpu
+    load = cpu_polar.library_or_reason
 
-    def backend(*_: Any) -> Backend:
-        return Backend("fake", lambda *_: lambda *_: (1.0, 1.0))
+    def backend(*args: Any) -> Backend | str:
+        found = find(*args) if on_cpu and len(args) == 2 else Backend("fake", NotImplemented)
+        if isinstance(found, str):
+            return found
+        return found._replace(prepare=lambda *_: lambda *_: (1.0, 1.0))
 
-    with patched(backends, "_cpu", backend), patched(backends, "_triton", backend):
+    def library() -> Any:
+        return SimpleNamespace(optlab_has_polar=load().optlab_has_polar, optlab_polar=id)  # type: ignore[union-attr]
+
+    def method(dtype: str, *_: Any) -> polar.Method:
+        native = host is not None and "bfloat16" in host.native_dtypes
+        return polar.Method(polar.DTYPES.get(dtype, torch.bfloat16 if native else torch.float32))
+
+    with (
+        patched(backends, "_cpu", backend),
+        patched(backends, "_triton", backend),
+        patched(cpu_polar, "library_or_reason", library),
+        patched(polar, "choose_method", polar.choose_method if on_cpu else method),
+    ):
+        yield
+
+
+@contextmanager
+def with_torchao_fused(cell: Cell) -> Iterator[None]:
+    """Its compiled 8-bit step holds only the two new moments in fp32, until it has their scales."""
+
+    def update(param: Tensor, grad: Tensor, step: Tensor, moment: Tensor, *_: Any) -> None:
+        if hasattr(moment, "codes"):
+            grad.new_empty((2, *grad.shape), dtype=torch.float32)
+
+    with ExitStack() as stack:
+        if cell.choices["optimizer"].name == "torchao-adamw-8bit":
+            adam = importlib.import_module("torchao.optim.adam")
+            stack.enter_context(patched(adam, "single_param_adam", update))
         yield
 
 

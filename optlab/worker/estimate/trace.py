@@ -20,6 +20,7 @@ from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.stand_ins import (
     fake_ranks,
     with_host_memory,
+    with_torchao_fused,
     without_dry_runs,
     without_kernels,
 )
@@ -54,7 +55,8 @@ class Trace:
         with ExitStack() as stack:
             ranks = stack.enter_context(fake_ranks(cell))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(without_kernels())
+            stack.enter_context(without_kernels(host))
+            stack.enter_context(with_torchao_fused(cell))
             stack.enter_context(without_dry_runs())
             if host.device != "cpu":
                 stack.enter_context(with_host_memory())

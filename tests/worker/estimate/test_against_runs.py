@@ -4,8 +4,8 @@ import math
 
 import pytest
 from support import simulated
-from support.estimates import SHORT, estimated, target
-from support.trials import trial, verdict
+from support.estimates import SHORT, estimated, target, trial
+from support.trials import verdict
 
 import optlab
 from optlab import catalog
@@ -44,6 +44,7 @@ def assert_matches_a_run(workload, train=None, within=0.03, **axes):
         ("gpt", {"optimizer": "compact-adamw", "precision": "bf16-true", "update": "in-backward"}),
         ("gpt", {"precision": precision("fp16-mixed"), "train": {"accumulation": 3, "clip": 1}}),
         ("gpt", {"adapter": "lora", "layers": "nf4", "cross_entropy": "chunked"}),
+        ("gpt", {"optimizer": "compact-muon", "train": {"batch_size": 1}}),
         ("gpt", {"measure": "inference"}),
         ("llama", {"precision": "bf16-mixed", "checkpointing": "recompute"}),
         ("vit", {"optimizer": "muon", "precision": "bf16-master"}),
@@ -62,7 +63,8 @@ def test_a_sample_is_within_three_percent_of_a_run(model, axes):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_optimizer_is_within_three_percent_of_a_run(model, optimizer, batch_size):
     train = {"batch_size": batch_size + (model == "resnet")}
-    if Trait.COMPILES_ITSELF not in catalog.find("optimizer", optimizer).traits:
+    compiles = Trait.COMPILES_ITSELF in catalog.find("optimizer", optimizer).traits
+    if not compiles or optimizer == "torchao-adamw-8bit":
         assert_matches_a_run(MODELS[model], train, optimizer=optimizer)
     elif verdict(MODELS[model], optimizer=optimizer).status == "runnable":
         measured = trial(MODELS[model], SHORT | train, optimizer=optimizer).memory.peak_bytes
