@@ -60,6 +60,7 @@ FLAGS = {
         --memory --time --objective --out --device --format --devices --launcher --partition --gpus
         --time-limit --cpus --job-memory --account --sbatch""",
     "plan": "--format --device --memory",
+    "estimate": "--memory --gpu --device --format",
     "report": "--format --trials -o --output --target-loss",
     "recommend": "--memory --target-loss --objective --workload --format",
     "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
