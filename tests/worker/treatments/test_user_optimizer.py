@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import results, snippet_model
+from support.resumable import sitting
 from support.trials import trial
 from torch import nn
 
@@ -157,3 +158,12 @@ def test_a_note_says_how_the_groups_changed(optimizer, words):
 def test_what_cannot_work_is_refused_by_name(optimizer, settings, words):
     result = run(optimizer, **settings)
     assert (result.status, words in result.reason) == ("invalid", True), result.reason
+
+
+@pytest.mark.parametrize("optimizer", [LBFGS, SAM, SOPHIA | {"lr": 0.01}, MUON], ids=str)
+def test_a_stopped_trial_resumes_exactly(optimizer, tmp_path):
+    unbroken = sitting(None, optimizer=optimizer)
+    assert unbroken.status == "ok", unbroken.reason
+    assert "with a checkpoint of step 3" in sitting(tmp_path, 3, optimizer=optimizer).reason
+    resumed = sitting(tmp_path, optimizer=optimizer)
+    assert (resumed.losses, resumed.evidence) == (unbroken.losses, unbroken.evidence)
