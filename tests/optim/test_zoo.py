@@ -64,7 +64,7 @@ def test_the_arithmetic_is_the_librarys(name):
 
 def test_kron_is_the_librarys_given_the_same_draws():
     ours, theirs = new_model(), new_model()
-    original = library.Kron(param_groups("kron", theirs), weight_decay=0.1)
+    original = library.Kron(param_groups("kron", theirs), lr=3e-3, weight_decay=0.1)
 
     def seed(optimizer, *_):
         key = [7, optimizer.param_groups[0].get("step", 0), 0]

@@ -94,7 +94,7 @@ ENTRIES = (
         "opt-einsum",
         summary="PSGD with Kronecker factors, which whitens the momentum",
         grouping=f"{_MODULE}:kron_groups",
-        options=lr(1e-3)
+        options=lr(3e-3)
         | momentum()
         | weight_decay(0.1)
         | {

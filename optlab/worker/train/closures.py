@@ -79,7 +79,7 @@ class ClosureUpdater(StandardUpdater):
             self._clip()
             return again
 
-        self.optimizer.step(closure)
+        self.optimizer.step(closure)  # type: ignore[arg-type]
         self._drop_gradients()
         self.clipped_norm = norm
         return True
