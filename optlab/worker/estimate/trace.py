@@ -12,6 +12,7 @@ from torch import Tensor
 from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.host import Host
 from optlab.catalog.traits import Trait
+from optlab.errors import InvalidError
 from optlab.schema.trial import Cell, Trial
 from optlab.worker.estimate import cpu, cuda
 from optlab.worker.estimate.batches import Batches
@@ -141,7 +142,13 @@ class Trace:
 
     def _build(self, context: TrialContext) -> Run:
         if Trait.TRAINS in self.cell.measure.traits:
-            return build.build(context)
+            run = build.build(context)
+            if isinstance(run.updater.optimizer, torch.optim.LBFGS):
+                raise InvalidError(
+                    "LBFGS keeps a history that grows with the iterations that it takes. Measure "
+                    "it with `optlab run`."
+                )
+            return run
         run = build.start(context)
         run.objective.function = run.workload.predict or run.workload.loss
         build.apply(run, *build_order(last=Stage.FORWARD))

@@ -54,6 +54,10 @@ class ClosureUpdater(StandardUpdater):
             warnings.filterwarnings("ignore", "Using backward.. with create_graph")
             loss.backward(create_graph=self.keeps_graph)
 
+    @torch.no_grad()
+    def gradient_norm(self) -> float | None:
+        return super().gradient_norm()
+
     def step_after(self, loss: Tensor, repeat: Callable[[], Tensor]) -> bool | Tensor:
         self.steps += 1
         if not self.takes_closure:

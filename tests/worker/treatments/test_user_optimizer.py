@@ -4,11 +4,12 @@ import pytest
 import torch
 from support import results, snippet_model
 from support.resumable import sitting
-from support.trials import trial
+from support.trials import cell, host, trial
 from torch import nn
 
 from optlab.analysis.recommend import recommend
 from optlab.report.advice import code_for
+from optlab.worker.estimate.peaks import estimate
 from optlab.worker.train.batches import sample_order
 
 library = pytest.importorskip("pytorch_optimizer")
@@ -167,3 +168,8 @@ def test_a_stopped_trial_resumes_exactly(optimizer, tmp_path):
     assert "with a checkpoint of step 3" in sitting(tmp_path, 3, optimizer=optimizer).reason
     resumed = sitting(tmp_path, optimizer=optimizer)
     assert (resumed.losses, resumed.evidence) == (unbroken.losses, unbroken.evidence)
+
+
+def test_lbfgs_gets_no_estimate_since_its_history_grows():
+    found = estimate(cell(WORKLOAD, optimizer=LBFGS), host())
+    assert (found.peak_bytes, "history that grows" in found.memory_reason) == (None, True)
