@@ -66,6 +66,6 @@ def _print_findings(console: Console, group: Group) -> None:
     advice = report_advice(group)
     for note in filter(None, [*advice.notes, *group.notes, summary.legend(group)]):
         say(console, note, "dim", lead="note: ")
-    if len(group.ok) != 1 or advice.stop_step:
+    if len(group.ok) != 1 or advice.stop_step or advice.search:
         console.print()
         print_verdict(advice, console)

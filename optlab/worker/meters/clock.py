@@ -33,13 +33,13 @@ class Clock:
     that is read once the block is over.
     """
 
-    def __init__(self, device: torch.device, now: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, device: torch.device, now: Callable[[], float] | None = None) -> None:
         self.blocks: list[tuple[int, float]] = []
         self.steps = 0
         self.phases: defaultdict[str, float] = defaultdict(float)
         self._host: defaultdict[str, float] = defaultdict(float)
         """Sums of what shows whether the host keeps up with the device."""
-        self._device, self._now = Device(device), now
+        self._device, self._now = Device(device), now or time.perf_counter
         self._marks: list[_Mark] = []
         self._started = self._paused = 0.0
 
