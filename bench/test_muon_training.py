@@ -31,7 +31,7 @@ def tuned(name, lr, weight_decay, embeddings):
 
 
 ADAMW, ADAMW_STEPS = tuned("adamw-fused", 4e-3, 0.1, 4), 600
-MUON, MUON_STEPS = tuned("compact-muon", 1e-2, 0.1, 1), 300
+MUON, MUON_STEPS = tuned("compact-muon", 1.4e-2, 0.1, 4), 260
 
 
 def compare(folder, workload, train, baseline, contender):
@@ -69,7 +69,7 @@ def test_bf16_weights_end_near_muon_in_fp32(tmp_path):
 
 @pytest.mark.parametrize(
     ("workload", "adamw_lr", "muon_lr"),
-    [(RESNET, 0.02, 0.04), (VIT, 3e-3, 0.01)],
+    [(RESNET, 0.04, 0.04), (VIT, 3e-3, 0.01)],
     ids=["resnet", "vit"],
 )
 def test_images_train_at_least_as_well(workload, adamw_lr, muon_lr, tmp_path):
