@@ -172,20 +172,33 @@ class Prober:
 
     def _quickest(self, alike: list[list[Cell]], plain: list[Probe | None]) -> list[Probe | None]:
         """For arithmetics that are short of memory: each way to save some, and then all at once."""
-        tried = []
-        for cells in alike:
-            eager = [cell for cell in cells if _compiles(cell) == _compiles(cells[0])]
-            changes = {cell.label: len(_changes(cell, cells[0])) for cell in eager}
-            tried.append([c for c in eager[1:] if changes[c.label] in (1, max(changes.values()))])
-        probes = iter(self.fit([cell for cells in tried for cell in cells]))
+        singles = [
+            [c for c in cells if len(_changes(c, cells[0])) == 1 and not _compiles(c)]
+            for cells in alike
+        ]
+        probes = self._fit_each(singles)
+        together = []
+        for cells, tried, fits in zip(alike, singles, probes, strict=True):
+            # Without the ways that this model refuses. One that saved too little may yet help.
+            usable = [
+                c for c, p in zip(tried, fits, strict=True) if p or c.label in self._too_large
+            ]
+            changes = dict(change for c in usable for change in _changes(c, cells[0]).items())
+            cell = _with_labels(cells, cells[0], changes) if len(changes) > 1 else None
+            together.append([cell] if cell else [])
         best = []
-        for cells, first in zip(tried, plain, strict=True):
-            found = list(filter(None, [first, *(next(probes) for _ in cells)]))
+        for first, alone, joint in zip(plain, probes, self._fit_each(together), strict=True):
+            found = list(filter(None, [first, *alone, *joint]))
             best.append(min(found, key=lambda probe: probe.step_seconds, default=None))
             for probe in found:
                 if best[-1] and probe is not best[-1]:
                     self._drop(probe.cell, _slower(probe, best[-1]))
         return best
+
+    def _fit_each(self, lists: list[list[Cell]]) -> list[list[Probe | None]]:
+        """Several lists in one round."""
+        probes = iter(self.fit([cell for cells in lists for cell in cells]))
+        return [[next(probes) for _ in cells] for cells in lists]
 
     def _speed_axes(
         self, cells: list[Cell], reference: Probe, only_compile: bool
