@@ -224,6 +224,7 @@ def _init(cell: Cell, recipe: Recipe, stops_early: bool) -> Iterator[str]:
         schedule = cell.train.schedule
         shape = {"warmup": recipe.warmup_steps, "min_ratio": schedule.min_ratio}
         shape |= {"decay": schedule.decay} if schedule.name == "wsd" else {}
+        shape |= {"from_zero": True} if schedule.from_zero else {}
         length = Code("SCHEDULE_LENGTH" if stops_early else "STEPS")
         factor = call("lr_factor", Code("update"), schedule.name, length, options=shape)
         factor = f"1 if self.averages else {factor}" if _may_average(cell) else factor

@@ -11,6 +11,12 @@ from optlab.config.document import Document, Key, read_document, read_loose
 from optlab.errors import InputError
 
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "torch_autocast", "scheduler")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+DTYPES |= {"float": "float32"}
+"""DeepSpeed's other names for torch's dtypes."""
+OLD_OFFLOADS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
+_STAGE3_KEYS = ("prefetch_bucket_size", "param_persistence_threshold")
+"""The keys for which we have a default, and which DeepSpeed also takes without `stage3_`."""
 _TEXT_KEYS = re.compile(r"(^|_)(name|path|dir|file|prefix|project|group|team|workspace)$")
 
 
@@ -26,14 +32,38 @@ def _read(path: Path) -> Document:
     # DeepSpeed would take "false" for true, and fail on "0.1" once training has begun.
     given = _without_auto(document.value)
     config = read_loose(document, (), given, trust_quotes=False, text_keys=_TEXT_KEYS)
+    if isinstance(zero := config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(zero)}
     for key in _SECTIONS:
         if not isinstance(config.get(key, {}), dict):
             raise InputError(f"{document.place((key,))}: {key} must be a JSON object")
     if "compression_training" in config:
         cause = "DeepSpeed no longer has compression_training. Remove it, and use layers: qat-int8."
         raise InputError(f"{document.place(('compression_training',))}: {cause}")
+    _respell(config)
     document.value = config
     return document
+
+
+def dtype_of(written: Any) -> str:
+    """torch's name for a dtype, such as bfloat16."""
+    name = str(written).strip().lower().removeprefix("torch.")
+    return DTYPES.get(name, name)
+
+
+def _respell(config: dict[str, Any]) -> None:
+    """Give one spelling to each setting that DeepSpeed accepts under several."""
+    if "bfloat16" in config:
+        config.setdefault("bf16", config.pop("bfloat16"))
+    if "dtype" in (autocast := config.get("torch_autocast", {})):
+        autocast["dtype"] = dtype_of(autocast["dtype"])
+    zero = config.get("zero_optimization", {})
+    for key, old in OLD_OFFLOADS.items():
+        if zero.pop(old, False):
+            zero.setdefault(key, {"device": "cpu"})
+    for key in _STAGE3_KEYS:
+        if key in zero:
+            zero.setdefault(f"stage3_{key}", zero.pop(key))
 
 
 def locate(options: Options, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:

@@ -20,10 +20,12 @@ def lr_factor(
     warmup: float = 0,
     min_ratio: float = 0.0,
     decay: float = 0.2,
+    from_zero: bool = False,
 ) -> float:
     """The share of the peak lr for an update, counted from 0, in a run of `steps` updates.
 
     Warm-up is linear, and its last update has the peak. A `warmup` below 1 is a share of the steps.
+    With `from_zero` it runs one update later, from an lr of zero, as in Hugging Face's Trainer.
     `linear` and `cosine` then fall towards `min_ratio`; `wsd` holds the peak, and falls linearly
     over the last `decay` of the run.
     """
@@ -31,7 +33,7 @@ def lr_factor(
         raise ValueError(f"name must be constant, linear, cosine or wsd, not {name!r}")
     warmup = round(warmup * steps if warmup < 1 else warmup)
     if update < warmup:
-        return (update + 1) / warmup
+        return (update if from_zero else update + 1) / warmup
     start = max(warmup, steps - round(decay * steps)) if name == "wsd" else warmup
     if name == "constant" or update < start:
         return 1.0

@@ -58,6 +58,8 @@ class Schedule(Record):
     """The last lr as a share of the peak."""
     decay: Share = 0.2
     """For wsd, the share of the steps over which the lr falls."""
+    from_zero: Flag = False
+    """Give the first update of the warm-up an lr of zero, as Hugging Face's Trainer does."""
 
     @model_validator(mode="before")
     @classmethod

@@ -89,7 +89,7 @@ class EngineUpdater(Updater):
             return super().make_scheduler()
         params = self.engine.scheduler_params()
         peak = params.get("warmup_max_lr", params.get("cycle_max_lr"))
-        peaks = [float(peak)] if isinstance(peak, int | float) else self._peaks
+        peaks = [float(peak)] if isinstance(peak, int | float) else peak or self._peaks
         return EngineScheduler(self, self._scheduler, peaks)
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -40,8 +40,8 @@ class Scheduler:
 
     def _factor(self, updates: int) -> float:
         schedule, steps = self._train.schedule, self._train.steps
-        warmup = schedule.warmup_steps(steps)
-        return lr_factor(updates, schedule.name, steps, warmup, schedule.min_ratio, schedule.decay)
+        shape = schedule.min_ratio, schedule.decay, schedule.from_zero
+        return lr_factor(updates, schedule.name, steps, schedule.warmup_steps(steps), *shape)
 
 
 class DeviceScheduler(Scheduler):

@@ -19,7 +19,7 @@ from optlab.worker.train.engine import EngineUpdater
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.run import Run
 from optlab.worker.treatments.base import Context
-from optlab.worker.treatments.deepspeed_config import engine_config
+from optlab.worker.treatments.deepspeed_config import engine_config, one_lr_key
 from optlab.worker.treatments.distributed import Distributed
 
 
@@ -55,13 +55,17 @@ class DeepSpeed(Distributed):
                 )
             if "scheduler" in self.options:
                 raise InvalidError("A schedule-free optimizer takes no scheduler. Drop either.")
-        lr = float(optimizer.param_groups[0].get("lr") or 0.0)
-        if "scheduler" in self.options and _scales_lr(run):
-            raise InvalidError(
-                "DeepSpeed's scheduler would overwrite the lr that param_groups sets. "
-                "Use train.schedule."
-            )
-        config = run.recorder.details["deepspeed"] = engine_config(run, self.options, lr)
+        # The engine removes empty groups.
+        lrs = [float(group.get("lr") or 0.0) for group in optimizer.param_groups if group["params"]]
+        if "scheduler" in self.options and (key := one_lr_key(self.options["scheduler"])):
+            if _scales_lr(run):
+                raise InvalidError(
+                    f"DeepSpeed's scheduler would overwrite the lr that param_groups sets, by its "
+                    f"{key}. Use train.schedule, or a Warmup scheduler without warmup_max_lr."
+                )
+            if len(set(lrs)) > 1:
+                run.recorder.notes.append(f"The scheduler's {key} gives every group the same lr.")
+        config = run.recorder.details["deepspeed"] = engine_config(run, self.options, lrs)
         if run.waiting_weights:
             self._partition_from_host(config)
         self.updater = EngineUpdater(run, optimizer, config)

@@ -16,6 +16,12 @@ from optlab.worker.train.run import Run
 EngineConfig = dict[str, Any]
 
 _LARGEST_BUCKET = 500_000_000
+_PEAKS = {
+    "WarmupLR": "warmup_max_lr",
+    "WarmupDecayLR": "warmup_max_lr",
+    "OneCycle": "cycle_max_lr",
+    "LRRangeTest": "lr_range_test_min_lr",
+}
 _BY_SUITE = {
     "train_batch_size": "train.batch_size, train.accumulation and ranks",
     "train_micro_batch_size_per_gpu": "train.batch_size",
@@ -24,14 +30,12 @@ _BY_SUITE = {
 }
 
 
-def engine_config(run: Run, options: Options, lr: float) -> EngineConfig:
+def engine_config(run: Run, options: Options, lrs: list[float]) -> EngineConfig:
     """Our defaults, then the user's file, then what the cell decides and no file may change."""
     config = _defaults(run, options)
-    decided = _decided(run, options, lr)
+    decided = _decided(run, options, lrs)
     if path := options.get("ds_config"):
         theirs = read_ds_config(Path(path))
-        if "bfloat16" in theirs:
-            theirs["bf16"] = theirs.pop("bfloat16")
         theirs.pop("scheduler", None)  # it became the option of that name
         if theirs.pop("optimizer", None):
             run.recorder.notes.append(
@@ -61,7 +65,7 @@ def _defaults(run: Run, options: Options) -> EngineConfig:
     return config
 
 
-def _decided(run: Run, options: Options, lr: float) -> EngineConfig:
+def _decided(run: Run, options: Options, lrs: list[float]) -> EngineConfig:
     train = run.cell.train
     zero = {key: options[key] for key in ("stage", *ZERO_OPTIONS) if key in options}
     zero |= {key: {"device": "cpu"} for key in OFFLOADS[options["offload"]]}
@@ -81,7 +85,7 @@ def _decided(run: Run, options: Options, lr: float) -> EngineConfig:
     if run.autocast_dtype:
         config["torch_autocast"]["dtype"] = dtype_name(run.autocast_dtype)
     if scheduler := options.get("scheduler"):
-        config["scheduler"] = _scheduler(run, scheduler, lr)
+        config["scheduler"] = _scheduler(run, scheduler, lrs)
     return config
 
 
@@ -103,17 +107,27 @@ def _fp16(run: Run) -> EngineConfig:
     }
 
 
-def _scheduler(run: Run, scheduler: Options, lr: float) -> EngineConfig:
+def _scheduler(run: Run, scheduler: Options, lrs: list[float]) -> EngineConfig:
+    """`lrs` has the lr of each parameter group."""
     kind, train = scheduler["type"], run.cell.train
     params: EngineConfig = {}
     if kind.startswith("Warmup"):
         params["warmup_num_steps"] = max(2, train.schedule.warmup_steps(train.steps))
     if kind in ("WarmupLR", "WarmupDecayLR"):
-        params["warmup_max_lr"] = lr  # left out, it is 0.001 whatever the optimizer's lr
+        # Left out, WarmupDecayLR peaks at 0.001 whatever the optimizer's lr.
+        params["warmup_max_lr"] = lrs if len(set(lrs)) > 1 else lrs[0]
     if kind in ("WarmupDecayLR", "WarmupCosineLR"):
         params["total_num_steps"] = train.steps
     given = {key: value for key, value in scheduler.get("params", {}).items() if value != "auto"}
     return {"type": kind, "params": params | given}
+
+
+def one_lr_key(scheduler: Options) -> str | None:
+    """The parameter by which a scheduler gives every group the same lr, if it does."""
+    key = _PEAKS.get(scheduler["type"])
+    value = scheduler.get("params", {}).get(key, "auto")
+    keeps_lrs = key == "warmup_max_lr" and value == "auto"
+    return None if keeps_lrs or isinstance(value, list) else key
 
 
 def _check_agreement(theirs: EngineConfig, decided: EngineConfig, file: str) -> None:
@@ -125,7 +139,7 @@ def _check_agreement(theirs: EngineConfig, decided: EngineConfig, file: str) -> 
             if key in decided[section]
         ]
     for key, value, ours, by in pairs:
-        if value != ours and str(value).removeprefix("torch.") != ours:
+        if value != ours:
             raise InvalidError(
                 f"{file} sets {key} to {value}, and this cell's {by} to {ours}. "
                 'Make them agree, or write "auto" in the file.'
