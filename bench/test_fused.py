@@ -3,7 +3,7 @@
 Run `pytest bench/test_fused.py` on a quiet machine with 10 GB of memory. It prints a table, and
 saves it as results/bench/fused.json. A test fails if it misses its target. `-m slow` runs torchao,
 which compiles for minutes. OPTLAB_BENCH_SMOKE=1 checks the benchmark itself on small tensors, with
-no targets and no file.
+no targets and no file. `-k headline` runs only the comparisons that the README quotes.
 """
 
 import gc
@@ -45,38 +45,49 @@ SHAPES = {
     "gpt2": gpt2_shapes(64, 1, 100, 64) if SMOKE else gpt2_shapes(768, 12, 50257, 1024),
     "small": [(64,), (300,), (768,), (32, 32), (64, 64)] * (2 if SMOKE else 400),
 }
+# For one comparison each. At a million elements, the original Prodigy's temporaries stay in cache.
+SPECIAL_SHAPES = {
+    "channels_last": [(c, c, 3, 3) for c in ([16] if SMOKE else [128, 256, 512, 512] * 16)],
+    "million": [(32, 32)] if SMOKE else [(1024, 1024)] * 48,
+}
+ALL_SHAPES = SHAPES | SPECIAL_SHAPES
 
 # A contender is a name in the catalog, the weights' dtype, and options.
 TORCH = ("adamw-fused", FP32, {})
 COMPACT = ("compact-adamw", BF16, {})
+ON_FP16 = ("compact-adamw", FP16, {})
 FUSED_THREE = [
     ((f"{name}-fused", FP32, {}), (name, FP32, {}))
     for name in ("prodigy", "dadapt-adamw", "schedulefree-adamw")
 ]
 REPORTED = [
-    ("compact-adamw", FP16, {}),
     ("compact-adamw", BF16, {"state_bits": 4}),
     ("compact-adamw", BF16, {"rounding": "correction"}),
     ("compact-lion", BF16, {}),
     ("compact-sgd", BF16, {}),
 ]
-TORCHAO = [(f"torchao-adamw-{bits}bit", BF16, {}) for bits in (8, 4)]
+TORCHAO = [(COMPACT, (f"torchao-adamw-{bits}bit", BF16, {}), None) for bits in (8, 4)]
 
 # Ours, theirs, and the least ratio of their time to ours, if there is a target.
+HEADLINE = [
+    (COMPACT, TORCH, 1.8),
+    (("compact-adamw", BF16, {"backend": "cpu-avx2"}), TORCH, 1),
+    (ON_FP16, TORCH, 1),
+    *((ours, theirs, 3) for ours, theirs in FUSED_THREE),
+]
+HEADLINE_SPECIAL = [(COMPACT, TORCH, 1, "channels_last"), (*FUSED_THREE[0], 2.5, "million")]
 ON_CPU = [
-    (COMPACT, TORCH, 1.5),
     (("compact-adamw", FP32, {}), TORCH, 1),
     (COMPACT, ("adamw-8bit", BF16, {}), 20),
-    *((ours, theirs, 3) for ours, theirs in FUSED_THREE),
     *((ours, TORCH, None) for ours in REPORTED),
-    *((("compact-adamw", BF16, {"backend": b}), TORCH, None) for b in ("cpu-avx2", "cpu-portable")),
+    (("compact-adamw", BF16, {"backend": "cpu-portable"}), TORCH, None),
 ]
 ON_CUDA = [
     (COMPACT, TORCH, 2),
     (COMPACT, ("flash-adamw", BF16, {}), 1),
     (COMPACT, ("adamw-8bit", BF16, {}), None),
     *((ours, theirs, None) for ours, theirs in FUSED_THREE),
-    *((ours, TORCH, None) for ours in [("compact-adamw", FP32, {}), *REPORTED]),
+    *((ours, TORCH, None) for ours in [("compact-adamw", FP32, {}), ON_FP16, *REPORTED]),
 ]
 
 
@@ -86,13 +97,12 @@ def label(contender):
     return " ".join([name, short, *(f"{key}={value}" for key, value in options.items())])
 
 
-def comparisons(rows):
-    slow = [(COMPACT, theirs, None) for theirs in TORCHAO]
+def comparisons(rows, slow=()):
     return [
         pytest.param(
             *row, id=f"{label(row[0])} vs {label(row[1])}", marks=[pytest.mark.slow] * (row in slow)
         )
-        for row in rows + slow
+        for row in (*rows, *slow)
     ]
 
 
@@ -152,9 +162,11 @@ def stepper(contender, shapes, device):
             pytest.importorskip(module)
     if options.get("backend", "cpu-portable").removeprefix("cpu-") not in instruction_sets():
         pytest.skip("this processor lacks those instructions")
-    params = list(map(torch.nn.Parameter, tensors(SHAPES[shapes], dtype, device, 0.02)))
-    for param, grad in zip(params, tensors(SHAPES[shapes], dtype, device, -1e-3), strict=True):
-        param.grad = grad
+    weights, grads = (tensors(ALL_SHAPES[shapes], dtype, device, scale) for scale in (0.02, -1e-3))
+    layout = torch.channels_last if shapes == "channels_last" else torch.contiguous_format
+    params = [torch.nn.Parameter(w.contiguous(memory_format=layout)) for w in weights]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.contiguous(memory_format=layout)
     if name.startswith(("prodigy", "dadapt")):
         options = options | {"growth_rate": 1.02}  # under one constant gradient, d would overflow
     optimizer = create(name, [{"params": params}], **options)
@@ -192,7 +204,7 @@ def threads(count):
 def compare(benchmark, report, ours, theirs, target, shapes, device, thread_counts):
     gc.collect()
     steps = [stepper(each, shapes, device) for each in (theirs, ours)]
-    size, met = sum(map(math.prod, SHAPES[shapes])), []
+    size, met = sum(map(math.prod, ALL_SHAPES[shapes])), []
     for count in thread_counts:
         with threads(count):
             other, own = take_turns(steps, device)
@@ -205,11 +217,26 @@ def compare(benchmark, report, ours, theirs, target, shapes, device, thread_coun
     assert all(met), report[-len(met) :]
 
 
-@pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(ON_CPU))
+def on_avx512(target):
+    return target if "avx512" in instruction_sets() else None
+
+
+@pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(HEADLINE))
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_headline(benchmark, report, ours, theirs, target, shapes):
+    target = target if ours[2].get("backend") == "cpu-avx2" else on_avx512(target)
+    compare(benchmark, report, ours, theirs, target, shapes, "cpu", (1, 2))
+
+
+@pytest.mark.parametrize(("ours", "theirs", "target", "shapes"), comparisons(HEADLINE_SPECIAL))
+def test_headline_on_special_shapes(benchmark, report, ours, theirs, target, shapes):
+    compare(benchmark, report, ours, theirs, on_avx512(target), shapes, "cpu", (1, 2))
+
+
+@pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(ON_CPU, TORCHAO))
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_cpu_step(benchmark, report, ours, theirs, target, shapes):
-    target = target if "avx512" in instruction_sets() else None
-    compare(benchmark, report, ours, theirs, target, shapes, "cpu", (1, 2))
+    compare(benchmark, report, ours, theirs, on_avx512(target), shapes, "cpu", (1, 2))
 
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -221,7 +248,7 @@ def on_h100(target):
 
 @pytest.mark.gpu
 @needs_cuda
-@pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(ON_CUDA))
+@pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(ON_CUDA, TORCHAO))
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_cuda_step(benchmark, report, ours, theirs, target, shapes):
     compare(benchmark, report, ours, theirs, on_h100(target), shapes, "cuda", (1,))

@@ -113,6 +113,44 @@ def outcome(name, backend, shapes, dtype, rounding, layout="contiguous", steps=3
     return snapshot(optimizer)
 
 
+#: Filters that cross chunks, fill tiles or do not, and have one to three spatial dimensions.
+FILTERS = [(30, 77, 3, 3), (3, 40, 16, 16), (5, 3, 7, 7), (4, 16, 2), (2, 9, 3, 2, 3), (6, 8, 1, 1)]
+
+
+def filter_outcome(name, backend, dtype, weights, grads, shapes=FILTERS):
+    """Two steps, with the `weights` and the `grads` channels-last where those are true."""
+
+    def channels_last(tensor):
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    params = parameters(shapes, dtype)
+    for param in params if weights else ():
+        param.data = channels_last(param.data)
+    optimizer = build(name, params, backend=backend, rounding="correction")
+    for step, rounding in enumerate(["correction", "stochastic"]):
+        optimizer.param_groups[0]["rounding"] = rounding
+        set_gradients(params, step)
+        for param in params if grads else ():
+            param.grad = channels_last(param.grad)
+        optimizer.step()
+    return snapshot(optimizer)
+
+
+def with_extreme_gradients(name, backend):
+    """A block each: one huge gradient, only huge ones, a huge one alone, tiny ones, and none."""
+    (param,) = params = parameters([(5, 128)])
+    optimizer = build(name, params, backend=backend, weight_decay=0)
+    for step in range(4):
+        set_gradients(params, step)
+        param.grad[2] = 0
+        param.grad[3] *= 1e-20
+        param.grad[4, :64] *= step == 0
+        if step == 1:
+            param.grad[0, 5], param.grad[1], param.grad[2, 7] = -1e25, 4e20, torch.finfo().max
+        optimizer.step()
+    return snapshot(optimizer)
+
+
 def cases(lengths, most):
     """The arguments of `outcome`, with lengths at the edges of vectors, blocks and tiles."""
     length = st.sampled_from(lengths) | st.integers(0, 300)

@@ -20,8 +20,10 @@ def _compile(function, types, constants, capability):
     return triton.compile(source, target=target, options={"num_warps": backend.WARPS})
 
 
-def compile_update(rule, capability, dtype, rounding="stochastic", bits=8, stride=1, grad=None):
-    kind = Kind(torch.device("cuda"), dtype, grad or dtype, rounding, bits, stride)
+def compile_update(
+    rule, capability, dtype, rounding="stochastic", bits=8, stride=1, grad=None, filters=False
+):
+    kind = Kind(torch.device("cuda"), dtype, grad or dtype, rounding, bits, stride, filters)
     types = {"rows": "*i64", "owners": "*i32", "owns": "*fp32", "c": "*fp32"}
     constants = backend.constants(rule, kind)
     if rule.sums:

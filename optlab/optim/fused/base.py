@@ -15,6 +15,7 @@ from optlab.optim.fused.format import CORRECTION, DTYPES, VERSION, Field
 from optlab.optim.fused.options import check_options
 from optlab.optim.fused.plan import GroupTensors, Plan
 from optlab.optim.fused.scalars import Scalars, minimum
+from optlab.optim.fused.storage import check_allocated
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.state import load_state_exactly, run_closure
 
@@ -182,9 +183,11 @@ class FusedOptimizer(Optimizer):
             made_for, plan = self._plans.get(number, (None, None))
             if plan is None or made_for != (fields, options) or not plan.fits(tensors):
                 check_options({key: group.get(key, 8) for key in ("rounding", "state_bits")})
+                tensors.check_allocated()
                 states = [self._state_of(param, group) for param in tensors.params]
                 plan, planned = Plan(tensors, states, self._requested, **options), True
                 self._plans[number] = (fields, options), plan
+            plan.check_moved(tensors)
             work.append(Work(group, tensors, plan))
             offset += len(group["params"])
         if planned:
@@ -220,6 +223,7 @@ class FusedOptimizer(Optimizer):
             raise RuntimeError("take one step with these gradients before capturing a CUDA graph")
         state, layout = self.state[param], self._layout(param, group)
         self._check_state(param, layout, state)
+        check_allocated((local(t) for t in state.values() if torch.is_tensor(t)), "a state tensor")
         if CORRECTION not in layout:
             state.pop(CORRECTION.name, None)
         if "step" not in state:
@@ -263,7 +267,11 @@ class FusedOptimizer(Optimizer):
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=False):
             name, _, version = str(saved.get("format", "another optimizer")).partition("/")
             if name != ours.partition("/")[0]:
-                raise ValueError(f"state_dict was saved by {name}, not by {type(self).__name__}")
+                hint = "; CompactAdamW and CompactSGD read torch's with load_torch_state_dict"
+                raise ValueError(
+                    f"state_dict was saved by {name}, not by {type(self).__name__}"
+                    + ("" if "format" in saved else hint)
+                )
             if not version.isdigit() or int(version) > VERSION:
                 raise ValueError(
                     f"state_dict has format version {version}, and this release reads up to "

@@ -1,7 +1,7 @@
 """The back ends' interface: the tensors of one kernel launch, and its arguments."""
 
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ class Kind(NamedTuple):
     rounding: str
     bits: int
     stride: int
+    #: Whether the weights or the gradients are channels-last filters.
+    channels_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Batch:
     sizes: list[int]
     keys: list[int]
     states: list[MutableMapping[str, Tensor]]
+    #: If channels-last: each tensor's `storage.filter_layout`.
+    filters: list[tuple[int, int, int]] = field(default_factory=list)
 
 
 class Call(NamedTuple):
@@ -43,7 +47,7 @@ class Call(NamedTuple):
     betas: tuple[float, float] = (0.0, 0.0)
 
 
-#: Takes a batch's contiguous weights and gradients.
+#: Takes a batch's weights and gradients, which are contiguous unless its kind is channels-last.
 KernelCall = Callable[[Sequence[Tensor], Sequence[Tensor], Call], Sums]
 
 

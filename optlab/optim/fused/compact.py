@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from optlab.optim.dtensors import local
-from optlab.optim.fused import reference, rules
+from optlab.optim.fused import reference, rules, shards, torch_state
 from optlab.optim.fused.base import FusedOptimizer, Step
 from optlab.optim.fused.batch import Call, Number
 from optlab.optim.fused.format import Field, adam_fields, momentum_fields
 from optlab.optim.fused.options import check_options
+from optlab.optim.fused.rounding import tensor_key
+from optlab.optim.fused.storage import check_allocated
 from optlab.optim.groups import ParamGroup, Params
 
 
@@ -49,13 +51,57 @@ class CompactOptimizer(FusedOptimizer):
         group = next((g for g in self.param_groups if any(p is param for p in g["params"])), None)
         if group is None:
             raise ValueError("param is not one of this optimizer's parameters")
+        return self._moments(param, group)
+
+    def _moments(self, param: Tensor, group: ParamGroup) -> dict[str, Tensor]:
         rule, bits, weights = self._rule(group), group["state_bits"], local(param)
         state = {key: local(value) for key, value in self.state.get(param, {}).items()}
         if not rule.slots or rule.slots[0] not in state:
             return {}
+        check_allocated(state.values(), "a state tensor")
         blocks = reference.decode(rule, reference.cut(rule, state, bits, 0, weights.numel()), bits)
         values = [block.flatten()[: weights.numel()].view_as(weights) for block in blocks]
         return self._name_moments(values, group, int(state["step"]))
+
+    @torch.no_grad()
+    def torch_state_dict(self) -> dict[str, Any]:
+        """The state, in fp32, as `torch.optim.AdamW` or `SGD` loads it. It shares no memory."""
+        saved, states = self.state_dict()["param_groups"], {}
+        groups = list(map(torch_state.group_for_torch, saved))
+        for indices, group in zip(saved, self.param_groups, strict=True):
+            for index, param in zip(indices["params"], group["params"], strict=True):
+                moments = self._moments(param, group)
+                if not moments or not (step := int(self.state[param]["step"])):
+                    continue
+                states[index] = {k: torch_state.like_param(v, param) for k, v in moments.items()}
+                if self._rule(group) is rules.ADAMW:
+                    states[index]["step"] = torch.tensor(step, dtype=torch.float32, device="cpu")
+        return {"state": states, "param_groups": groups}
+
+    @torch.no_grad()
+    def load_torch_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from the `state_dict()` of `torch.optim.AdamW` or `SGD`.
+
+        Its options replace these groups', but `state_bits`, `rounding` and `seed` stay. A state
+        that does not fit, or an option that has no counterpart, is refused, and nothing changes.
+        """
+        groups = torch_state.groups_from_torch(state_dict, self.param_groups)
+        states, offset = {}, 0
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            rule, members = self._rule(saved), zip(saved["params"], group["params"], strict=True)
+            for number, (index, param) in enumerate(members, saved.get("param_offset", offset)):
+                theirs = state_dict["state"].get(index, {})
+                if not rule.slots or all(value is None for value in theirs.values()):
+                    continue
+                step, moments = torch_state.saved_moments(theirs, param, rule)
+                state = {
+                    field.name: shards.new_state(param, field) for field in self._fields(saved)
+                }
+                states[index] = state = state | {"step": torch.tensor(step, device=param.device)}
+                key = tensor_key(saved["seed"], number)
+                torch_state.write_codes(state, rule, saved, key, moments)
+            offset += len(group["params"])
+        self.load_state_dict({"state": states, "param_groups": groups})
 
 
 class CompactAdamW(CompactOptimizer):
@@ -113,9 +159,7 @@ class CompactAdamW(CompactOptimizer):
     def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         beta1, beta2 = map(float, group["betas"])
         keep = 1 - lr * group["weight_decay"]
-        # m / rms stays under this unless beta1 is near or above sqrt(beta2). There it grows without
-        # bound once an element's gradient dies, and would take its whole block's precision.
-        limit = max(8.0, 4 * (1 - beta1) / (1 - beta2) ** 0.5)
+        limit = rules.quotient_limit(beta1, beta2)
         averages = beta1, 1 - beta1, beta2, 1 - beta2
         return Call(
             [factor, 0.0, keep, lr, *averages, group["eps"], limit, 0.0], skip, (beta1, beta2)

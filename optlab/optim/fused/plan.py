@@ -7,8 +7,8 @@ compares a few lists with those that the plan was made from.
 import copy
 import weakref
 from collections.abc import Iterator
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, compress
+from operator import attrgetter, ne, not_
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from optlab.optim.fused.batch import Batch, Call, KernelCall, Kind, Sums
 from optlab.optim.fused.format import DTYPES
 from optlab.optim.fused.rounding import tensor_key
 from optlab.optim.fused.rules import Rule
+from optlab.optim.fused.storage import check_allocated, filter_layout
 
 _DTYPE, _GRAD = attrgetter("dtype"), attrgetter("grad")
 
@@ -50,9 +51,17 @@ class GroupTensors:
 
     def signature(self) -> list[list[Any]]:
         """Everything about these tensors that a kernel relies on, but their addresses."""
-        readers = (Tensor.numel, Tensor.is_contiguous, Tensor.get_device, _DTYPE)
+        readers = (Tensor.numel, Tensor.get_device, _DTYPE)
         read = [list(map(f, tensors)) for tensors in (self.weights, self.grads) for f in readers]
+        for tensors in (self.weights, self.grads):
+            contiguous = list(map(Tensor.is_contiguous, tensors))
+            others = () if all(contiguous) else compress(tensors, map(not_, contiguous))
+            read += [contiguous, [(tensor.shape, tensor.stride()) for tensor in others]]
         return [self.positions, list(map(id, self.params)), *read]
+
+    def check_allocated(self) -> None:
+        check_allocated(self.weights, "a parameter")
+        check_allocated(self.grads, "a gradient")
 
 
 class _Part:
@@ -80,7 +89,7 @@ class _Part:
 
 
 class Plan:
-    """The launches of one group. Tensors that are not contiguous go alone, through a copy."""
+    """The launches of one group. Tensors that no kernel can index go alone, through a copy."""
 
     def __init__(
         self,
@@ -107,15 +116,20 @@ class Plan:
                     f"its parameter of shape {tuple(w.shape)} on {w.device}"
                 )
             mode = "nearest" if w.dtype == torch.float32 else rounding
-            kind = Kind(w.device, w.dtype, g.dtype, mode, bits, stride)
+            staged, filters = not (w.is_contiguous() and g.is_contiguous()), None
+            if staged and stride == 1 and choose_backend(backend, w.device).name != "torch":
+                filters = filter_layout(w, g)
+                staged = filters is None
+            kind = Kind(w.device, w.dtype, g.dtype, mode, bits, stride, filters is not None)
             split = shards.split_of(tensors.params[i])
-            staged = not (w.is_contiguous() and g.is_contiguous())
             name = i if staged else (kind, split)
             if name not in parts:
                 parts[name] = _Part(backend, Batch(kind, [], [], []), split, staged)
             part = parts[name]
             part.members.append(i)
             part.batch.sizes.append(w.numel())
+            if filters:
+                part.batch.filters.append(filters)
             part.batch.keys.append(tensor_key(seed, offset + tensors.positions[i]))
             state = {key: local(t) for key, t in states[i].items()}
             part.batch.states.append(weakref.WeakValueDictionary(state))
@@ -123,6 +137,7 @@ class Plan:
         self.parts = list(parts.values())
         self._states, self._plain = states, tensors.plain
         self._signature, self._addresses = tensors.signature(), self._state_addresses()
+        self._checked = [[-1] * len(tensors.params)] * 2
 
     def _state_addresses(self) -> list[int]:
         values: Iterator[Tensor] = chain.from_iterable(map(dict.values, self._states))
@@ -138,3 +153,12 @@ class Plan:
             )
         except (RuntimeError, TypeError):
             return False  # A sparse gradient, or non-tensor state: replanning reports it.
+
+    def check_moved(self, tensors: GroupTensors) -> None:
+        """Check the storage of the tensors whose address is new. Resizing a storage moves it."""
+        named = (tensors.weights, "a parameter"), (tensors.grads, "a gradient")
+        for i, (each, what) in enumerate(named):
+            addresses = list(map(Tensor.data_ptr, each))
+            if addresses != self._checked[i]:
+                check_allocated(compress(each, map(ne, addresses, self._checked[i])), what)
+                self._checked[i] = addresses

@@ -9,13 +9,13 @@ from torch.nn.functional import pad
 from optlab.optim.fused import codes, rounding
 from optlab.optim.fused.batch import Batch, Call, Sums
 from optlab.optim.fused.format import BLOCK
-from optlab.optim.fused.rules import Rule, at_step
+from optlab.optim.fused.rules import LION, Rule, at_step
 
 # Large tensors are taken a piece at a time, so that temporaries stay small.
 PIECE = 512 * BLOCK
 
 
-def _blocks(flat: Tensor) -> Tensor:
+def as_blocks(flat: Tensor) -> Tensor:
     return pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
 
 
@@ -33,21 +33,24 @@ def cut(rule: Rule, state: Mapping[str, Tensor], bits: int, start: int, end: int
 def decode(rule: Rule, stored: list[Tensor], bits: int) -> list[Tensor]:
     """Stored state as fp32 blocks."""
     if rule.storage in ("none", "floats"):
-        return [_blocks(values) for values in stored]
-    momentum = _blocks(codes.unpack(stored[0], bits, signed=True))
+        return [as_blocks(values) for values in stored]
+    momentum = as_blocks(codes.unpack(stored[0], bits, signed=True))
     if rule.storage == "momentum":
         return [codes.decode_squared(momentum, stored[1])]
-    rms = codes.decode_rms(_blocks(codes.unpack(stored[2], bits, signed=False)), stored[3])
+    rms = codes.decode_rms(as_blocks(codes.unpack(stored[2], bits, signed=False)), stored[3])
     return [codes.decode_linear(momentum, stored[1]), rms]
 
 
-def encode(rule: Rule, stored: list[Tensor], s: list[Tensor], bits: int, draws: Tensor) -> None:
-    """Write fp32 blocks into stored state."""
+def encode(
+    rule: Rule, stored: list[Tensor], s: list[Tensor], bits: int, draws: Tensor, g: Tensor | None
+) -> None:
+    """Write fp32 blocks into stored state. `g` is this step's gradient, if there was a step."""
     new = s
     if rule.storage in ("momentum", "adam"):
         noise = rounding.short_dither(draws, rounding.MOMENTUM_STREAM)
         if rule.storage == "momentum":
-            momentum, scales = codes.encode_squared(s[0], bits, noise)
+            keep_sign = g == 0 if rule is LION and g is not None else None
+            momentum, scales = codes.encode_squared(s[0], bits, noise, keep_sign)
             new = [codes.pack(momentum, bits), scales]
         else:
             rms, grids = codes.encode_rms(s[1], bits, rounding.dither(draws, rounding.RMS_STREAM))
@@ -101,11 +104,11 @@ class ReferenceLauncher:
         rule, kind = self._rule, self._batch.kind
         s = decode(rule, stored, kind.bits)
         grad_factor, l2_penalty, *own = c
-        w, g = _blocks(rounding.widen(weights, correction)), _blocks(grad.float()) * grad_factor
+        w, g = as_blocks(rounding.widen(weights, correction)), as_blocks(grad.float()) * grad_factor
         if rule.coupled:
             g = g + w * l2_penalty
         w, *terms = rule.apply(w, g, s, *own)
-        encode(rule, stored, s, kind.bits, draws)
+        encode(rule, stored, s, kind.bits, draws, g)
         if rule.moves:
             if weights.dtype != torch.float32:
                 noise = rounding.short_dither(draws, rounding.WEIGHT_STREAM)

@@ -1,4 +1,4 @@
-"""The update rules, in plain torch. `cpu/rules.h` and `cuda/rules.py` follow them exactly.
+"""The update rules, in plain torch. The C and Triton kernels follow them exactly.
 
 A rule is elementwise fp32 arithmetic. It knows nothing of how state is stored or how work is
 launched. It takes the weights `w`, the gradient `g`, the list of its state `s` (which it updates)
@@ -155,6 +155,15 @@ RULES = (
 def eps_at(eps: Tensor, beta2: float, step: int) -> Tensor:
     """Adam's eps, in the units of an rms that has no bias correction."""
     return (eps * math.sqrt(1 - beta2**step)).clamp(min=LEAST_EPS)
+
+
+def quotient_limit(beta1: float, beta2: float) -> float:
+    """The largest m / rms that is stored.
+
+    It stays under this unless beta1 is near or above sqrt(beta2). There it grows without bound once
+    an element's gradient dies, and would take its whole block's precision.
+    """
+    return max(8.0, 4 * (1 - beta1) / (1 - beta2) ** 0.5)
 
 
 def at_step(rule: Rule, c: Tensor, betas: tuple[float, float], step: int) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor
 from optlab.optim.fused.batch import Batch
 from optlab.optim.fused.rules import Rule
 
-# The columns, as in `Row` of cpu/job.h. STATE is the first of four.
+# The columns, as in `Row` of cpu/job.h. STATE is the first of four, and CHANNELS of two.
 WEIGHTS, GRAD, SIZE, FIRST_CHUNK, KEY, STEP, CORRECTION, STATE = range(8)
-COLUMNS = STATE + 4
+POSITIONS, CHANNELS, COLUMNS = STATE + 4, STATE + 5, STATE + 7
 
 
 class Table:
@@ -26,6 +26,7 @@ class Table:
         self.rows[:, SIZE] = sizes
         self.rows[:, FIRST_CHUNK] = chunks.cumsum() - chunks
         self.rows[:, KEY] = batch.keys
+        self.rows[:, POSITIONS:] = batch.filters or 1
         for column, name in enumerate(("step", "correction", *rule.slots), STEP):
             if name in batch.states[0]:
                 self.rows[:, column] = [state[name].data_ptr() for state in batch.states]
@@ -36,7 +37,5 @@ class Table:
         addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (weights, grads)]
         if addresses == self._addresses:
             return False
-        if (np.any(np.array(addresses) == 0, axis=0) & (self.rows[:, SIZE] > 0)).any():
-            raise ValueError("a parameter or gradient has no memory of its own: was it freed?")
         self.rows[:, WEIGHTS], self.rows[:, GRAD] = self._addresses = addresses
         return True

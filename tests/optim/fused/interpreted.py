@@ -15,10 +15,12 @@ from support.fused import (
     build,
     cases,
     conform,
+    filter_outcome,
     outcome,
     parameters,
     snapshot,
     train,
+    with_extreme_gradients,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -53,6 +55,17 @@ def test_each_rule_agrees_with_the_reference(name, dtype, rounding, layout):
 def test_adamw_agrees_for_any_size_dtype_and_stride(case):
     actual, expected = (outcome("adamw", each, **case, steps=2) for each in ("triton", "torch"))
     assert_identical(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion-4bit", "sgd"])
+def test_huge_tiny_and_missing_gradients_agree(name):
+    assert_identical(with_extreme_gradients(name, "triton"), with_extreme_gradients(name, "torch"))
+
+
+@pytest.mark.parametrize("grads", [True, False])
+def test_channels_last_agrees(grads):
+    case = torch.bfloat16, True, grads, [(9, 27, 3, 3), (2, 3, 5)]
+    assert_identical(*(filter_outcome("adamw", each, *case) for each in ("triton", "torch")))
 
 
 class NoWaiting(TorchDispatchMode):

@@ -89,6 +89,11 @@ def test_the_other_kernels_compile_likewise(
     check_machine_code(tmp_path, rule, capability, dtype, read, written, **options)
 
 
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.slow)])
+def test_the_kernel_for_channels_last_compiles(capability, tmp_path):
+    check_machine_code(tmp_path, rules.ADAMW, capability, BF16, 0, 0, filters=True)
+
+
 @pytest.mark.parametrize(("capability", "skip"), [(80, True), (90, False)])
 def test_the_step_counter_compiles(capability, skip, tmp_path):
     _, usage = machine_code(compile_advance(rules.ADAMW, capability, skip), tmp_path)

@@ -13,6 +13,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from optlab.optim.dtensors import gathered
+
 INPUTS = torch.randn(8, 19, generator=torch.Generator().manual_seed(1))
 
 
@@ -81,14 +83,14 @@ def check_fsdp(name, folder, **options):
         dcp.load(loaded, checkpoint_id=folder)
         set_state_dict(resumed, second, **loaded)
 
-    def gathered(resumed, second):
+    def in_memory(resumed, second):
         full = StateDictOptions(full_state_dict=True)
         weights, state = get_state_dict(model, optimizer, options=full)
         set_state_dict(
             resumed, second, model_state_dict=weights, optim_state_dict=state, options=full
         )
 
-    for transfer in (on_disk, gathered):
+    for transfer in (on_disk, in_memory):
         resumed, second = sharded(name, **options)
         transfer(resumed, second)
         fit(model, optimizer, 2)
@@ -97,6 +99,27 @@ def check_fsdp(name, folder, **options):
     if not exact:
         with pytest.raises(ValueError, match="number of shards"):
             alone.load_state_dict(optimizer.state_dict())
+
+
+def check_switching(name, theirs):
+    """From torch's sharded state, or the same in whole tensors, and back."""
+    model, optimizer = sharded(name)
+    source = theirs(model.parameters())
+    for step in range(3):
+        model(INPUTS[step:]).square().mean().backward()
+        source.step()
+    saved = source.state_dict()
+    full = {i: {k: gathered(v) for k, v in state.items()} for i, state in saved["state"].items()}
+    for state in (saved["state"], full):
+        optimizer.load_torch_state_dict(saved | {"state": state})
+        back = optimizer.torch_state_dict()
+        for index, expected in full.items():
+            for key, value in expected.items():
+                error = gathered(back["state"][index][key]) - value
+                assert error.norm() < 0.05 * value.norm(), key
+    source.load_state_dict(back)
+    source.step()
+    fit(model, optimizer, 1)
 
 
 def check_flat_shards(name):
@@ -121,6 +144,8 @@ if __name__ == "__main__":
         check_fsdp(name, f"{folder}/{name}")
     check_fsdp("adamw", f"{folder}/4bit", state_bits=4)
     check_fsdp("prodigy", f"{folder}/sliced", slice_p=2)
+    check_switching("adamw", torch.optim.AdamW)
+    check_switching("sgd", lambda params: torch.optim.SGD(params, momentum=0.9))
     check_flat_shards("prodigy")
     check_flat_shards("dadapt")
     dist.destroy_process_group()

@@ -1,19 +1,41 @@
 /* The 8-bit and 4-bit codes of the moments. ../codes.py explains the format. */
 
 #define RMS_FLOOR 0x26800000u   /* 2^-50 */
+#define RMS_CEILING 0x5f000000u /* 2^63 */
 #define SCALE_FLOOR 0x21800000u /* 2^-60 */
+#define SCALE_CEILING 0x7f7f0000u
+
+enum { VECTORS = BLOCK / LANES };
 
 INLINE int signed_top(int bits) { return (1 << (bits - 1)) - 1; }
 
-INLINE vf decode_rms(vu code, uint32_t grid) {
-    uint32_t shift = grid & 31, below = (grid & ~31u) - (1u << shift);
-    return (vf)if_at_least(code, splat(1), (code << shift_count(shift)) + below);
+/* Code c stands for the bits base + (c << shift). */
+typedef struct {
+    uint32_t shift, base, dither_shift;
+} Grid;
+
+INLINE Grid open_grid(uint32_t grid) {
+    const uint32_t shift = grid & 31;
+    return (Grid){shift, (grid & ~31u) - (1u << shift), 32 - shift};
+}
+
+INLINE vf decode_rms(vu code, Grid grid) {
+    return (vf)if_positive(code, (code << shift_count(grid.shift)) + grid.base);
+}
+
+/* Replaces each rms over the ceiling by the largest that is not, and returns that. */
+static __attribute__((noinline)) uint32_t replace_overflows(vu *rms) {
+    vu best = {0};
+    for (int v = 0; v < VECTORS; v++) best = most(best, rms[v] & (vu)(rms[v] <= RMS_CEILING));
+    const uint32_t high = largest(best) < RMS_FLOOR ? RMS_CEILING : largest(best);
+    for (int v = 0; v < VECTORS; v++) rms[v] = least(rms[v], splat(high));
+    return high;
 }
 
 /* A block's smallest rms at or above the floor. Those below it wrap around, and lose. */
 INLINE uint32_t smallest_live(const vu *rms) {
     vu best = {0};
-    for (int v = 0; v < BLOCK / LANES; v++) best = most(best, (RMS_FLOOR - 1) - rms[v]);
+    for (int v = 0; v < VECTORS; v++) best = most(best, (RMS_FLOOR - 1) - rms[v]);
     return (RMS_FLOOR - 1) - largest(best);
 }
 
@@ -29,23 +51,25 @@ INLINE uint32_t fit_grid(uint32_t high, uint32_t low, int bits) {
 
 /* Values under the floor come out at or below zero. Only at 4 bits can others lie under the grid.
  */
-INLINE vi encode_rms(vu rms, uint32_t grid, vu dither, int bits) {
-    uint32_t shift = grid & 31, low = grid & ~31u;
-    if (bits == 4) rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, splat(low)));
-    return (vi)(rms - (low - (1u << shift)) + (dither >> shift_count(32 - shift))) >>
-           (vi)shift_count(shift);
+INLINE vi encode_rms(vu rms, Grid grid, vu dither, int bits) {
+    if (bits == 4)
+        rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, splat(grid.base + (1u << grid.shift))));
+    return (vi)(rms - grid.base + (dither >> shift_count(grid.dither_shift))) >>
+           (vi)shift_count(grid.shift);
 }
 
 /* For a block whose largest magnitude has the bits `peak`: the scale to store, and the encoder's
  * factor. */
 INLINE float fit_scale(uint32_t peak, int bits, int squared, float *factor) {
-    float top = (float)signed_top(bits), size = from_bits(peak);
+    const float top = (float)signed_top(bits);
+    const float size = from_bits(squared && peak > SCALE_CEILING ? SCALE_CEILING : peak);
     *factor = peak < SCALE_FLOOR ? 0 : (squared ? top * top : top * 65536 - 2) / size;
     return peak < SCALE_FLOOR ? 0 : size / (squared ? top * top : top);
 }
 
+/* The code is in the high half. */
 INLINE vi encode_linear(vf x, float factor, vu dither) {
-    return (vi)((vu)to_int(x * factor) + dither) >> 16;
+    return (vi)((vu)to_int(x * factor) + dither);
 }
 
 INLINE vf decode_squared(vi code, float scale) {
@@ -53,11 +77,13 @@ INLINE vf decode_squared(vi code, float scale) {
     return x * (vf)magnitude(x) * scale;
 }
 
-INLINE vi encode_squared(vf x, float factor, vu dither, int bits) {
+/* `lowest` is 1 where the sign must be kept, and otherwise 0. */
+INLINE vi encode_squared(vf x, float factor, vu dither, vu lowest, int bits) {
     vf size = (vf)magnitude(x) * factor;
     vi below = to_int(root(size));
-    vf low = to_float(below), chance = to_float((vi)dither) * 0x1p-16f;
-    vu code = (vu)below - (vu)(size - low * low > chance * (low + low + 1));
+    vf low = to_float(below), chance = to_float((vi)dither + 1) * 0x1p-16f;
+    vu code = (vu)below - (vu)(size - low * low >= chance * (low + low + 1));
+    code = most(code, lowest);
     vu negative = (vu)((vi)x >> 31);
     return (vi)((least(code, splat((uint32_t)signed_top(bits))) ^ negative) - negative);
 }

@@ -23,6 +23,8 @@ enum {
 /* One tensor. Every field is 64 bits wide, on any machine. */
 typedef struct {
     uint64_t weights, grad, size, first_chunk, key, step, correction, state[SLOTS];
+    /* Of channels-last filters. `channels` is for the weights and the gradient: 1 if contiguous. */
+    uint64_t positions, channels[2];
 } Row;
 
 typedef struct {

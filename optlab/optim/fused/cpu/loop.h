@@ -1,110 +1,47 @@
-/* The one loop: decode a block, apply a rule, encode. Compiled once for each instruction set. */
+/* The loop: decode a block, apply a rule, encode. Compiled once for each instruction set. */
 #include "simd.h"
 #include "rounding.h"
 #include "codes.h"
 #include "rules.h"
+#include "blocks.h"
+#include "filters.h"
+#include "adamw.h"
 
-enum { VECTORS = BLOCK / LANES, SUM_LANES = 16, AHEAD = 6 * BLOCK };
+enum { SUM_LANES = 16 };
 
-typedef struct {
-    int rule, weight_type, grad_type, rounding, bits;
-} Kind;
-
-/* Where one block lies. Coded rules use state[0] and state[2] for their codes. */
-typedef struct {
-    char *weights, *grad, *state[SLOTS];
-    int8_t *correction;
-} Block;
-
-/* A block between its update and its encoding. */
+/* A block of momentum between its update and its encoding. */
 typedef struct {
     vf momentum[VECTORS];
-    vu rms[VECTORS];
-    uint8_t codes[2][BLOCK];
-    uint8_t *targets[2];
-    uint32_t draw, grid;
+    vu lowest[VECTORS];
+    uint8_t codes[BLOCK], *target;
+    uint32_t draw;
     float factor;
 } Pending;
 
-/* Bytes that `count` elements take in a slot that has a value for each element. */
-INLINE int64_t slot_bytes(Kind k, int slot, int64_t count) {
-    int storage = storage_of(k.rule);
-    if (storage == FLOATS) return slot < floats_read(k.rule) ? 4 * count : 0;
-    int coded = slot == 0 ? storage != STATELESS : slot == 2 && storage == ADAM_CODES;
-    return !coded ? 0 : k.bits == 8 ? count : (count + 1) / 2;
-}
-
-INLINE int corrected(Kind k) { return k.weight_type != FP32 && k.rounding == CORRECTION; }
-
-INLINE Block locate(Kind k, const Row *row, int64_t at, int64_t stride) {
-    Block b = {
-        .weights = AT(char, row->weights + at * stride * element_bytes(k.weight_type)),
-        .grad = AT(char, row->grad + at * stride * element_bytes(k.grad_type)),
-        .correction = AT(int8_t, row->correction + at * stride),
-    };
-    UNROLLED for (int s = 0; s < SLOTS; s++) {
-        int64_t offset =
-            slot_bytes(k, s, 1) ? slot_bytes(k, s, at) : (int64_t)((uint64_t)at / BLOCK * 4);
-        b.state[s] = AT(char, row->state[s] + offset);
-    }
-    return b;
-}
-
-INLINE void fetch(const void *at, int64_t ahead, int64_t bytes) {
-    UNROLLED for (int i = 0; i < bytes; i += 64)
-        __builtin_prefetch(AT(char, (uintptr_t)at + ahead + i));
-}
-
-/* Hardware prefetchers stop at page ends, and one core cannot fill the memory bus without help. */
-INLINE void prefetch(Kind k, Block b, int ahead) {
-    int w = element_bytes(k.weight_type), g = element_bytes(k.grad_type);
-    if (k.rule != SQUARES) fetch(b.weights, ahead * w, BLOCK * w);
-    fetch(b.grad, ahead * g, BLOCK * g);
-    UNROLLED for (int s = 0; s < SLOTS; s++)
-        fetch(b.state[s], slot_bytes(k, s, ahead), slot_bytes(k, s, BLOCK));
-}
-
 /* Encodes the GROUP of vectors that starts at `v`. */
 INLINE void encode(Kind k, Pending *p, int v) {
-    const int adam = storage_of(k.rule) == ADAM_CODES;
-    if (!adam && storage_of(k.rule) != MOMENTUM_CODES) return;
+    if (storage_of(k.rule) != MOMENTUM_CODES) return;
     const float factor = p->factor;
-    const uint32_t grid = adam ? p->grid : 0;
-    vu dither = short_dither(p->draw * MOMENTUM_STREAM, v),
-       rms_dither = long_dither(p->draw * RMS_STREAM, v);
-    vi momentum[GROUP], rms[GROUP];
+    vu dither = short_dither(p->draw * MOMENTUM_STREAM, v);
+    vi codes[GROUP];
     EACH {
-        if (adam) {
-            momentum[j] = encode_linear(p->momentum[v + j], factor, dither);
-            rms[j] = encode_rms(p->rms[v + j], grid, rms_dither, k.bits);
-        } else {
-            momentum[j] = encode_squared(p->momentum[v + j], factor, dither, k.bits);
-        }
-        dither = next_short_dither(dither), rms_dither = next_long_dither(rms_dither);
+        const vu lowest = k.rule == LION ? p->lowest[v + j] : splat(0);
+        codes[j] = encode_squared(p->momentum[v + j], factor, dither, lowest, k.bits);
+        dither = next_short_dither(dither);
     }
-    store_codes((k.bits == 4 ? p->codes[0] : p->targets[0]) + v * LANES, momentum, 1);
-    if (adam) store_codes((k.bits == 4 ? p->codes[1] : p->targets[1]) + v * LANES, rms, 0);
-    if (k.bits == 4 && v + GROUP == VECTORS) {
-        pack(p->targets[0], p->codes[0]);
-        if (adam) pack(p->targets[1], p->codes[1]);
-    }
+    store_codes((k.bits == 4 ? p->codes : p->target) + v * LANES, codes, 1);
+    if (k.bits == 4 && v + GROUP == VECTORS) pack(p->target, p->codes);
 }
 
-/* Updates one block, and encodes the one before it meanwhile. That work needs no divider, and does
- * not have to wait for this block's scale. */
+/* Updates one block, and encodes the one before it meanwhile. That work does not have to wait for
+ * this block's scale. */
 INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
                    vf (*totals)[SUM_LANES / LANES]) {
-    const int storage = storage_of(k.rule),
-              coded = storage == MOMENTUM_CODES || storage == ADAM_CODES;
-    const uint8_t *momentum_codes = (uint8_t *)b.state[0], *rms_codes = (uint8_t *)b.state[2];
-    if (coded && k.bits == 4) {
-        unpack(p->codes[0], momentum_codes, 1);
-        if (storage == ADAM_CODES) unpack(p->codes[1], rms_codes, 0);
-        momentum_codes = p->codes[0], rms_codes = p->codes[1];
-    }
+    const int coded = storage_of(k.rule) == MOMENTUM_CODES;
+    const uint8_t *codes = (uint8_t *)b.state[0];
+    if (coded && k.bits == 4) unpack(p->codes, codes, 1), codes = p->codes;
     const float scale = coded ? *(float *)b.state[1] : 0;
-    const uint32_t grid = storage == ADAM_CODES ? *(uint32_t *)b.state[3] : 0;
-    vu dither = short_dither(p->draw, 0), peak = {0}, high = {0}, low = ~splat(0);
+    vu dither = short_dither(p->draw, 0), peak = splat(k.rule == LION ? SCALE_FLOOR : 0);
 
 #if LANES == 16
     UNROLLED
@@ -113,12 +50,8 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
         const int at = v * LANES;
         vf w[GROUP], g[GROUP], s[3][GROUP], sums[2][GROUP];
         load_group(g, b.grad, 0, at, k.grad_type, NEAREST);
-        if (storage == ADAM_CODES)
-            EACH s[1][j] = decode_rms(load_u8(rms_codes + at + j * LANES), grid);
-        if (storage == ADAM_CODES)
-            EACH s[0][j] = to_float(load_i8(momentum_codes + at + j * LANES)) * scale;
-        if (storage == MOMENTUM_CODES)
-            EACH s[0][j] = decode_squared(load_i8(momentum_codes + at + j * LANES), scale);
+        if (coded)
+            EACH s[0][j] = decode_squared(load_i8(codes + at + j * LANES), scale);
         UNROLLED for (int n = 0; n < floats_read(k.rule); n++)
             EACH s[n][j] = (vf)load32(b.state[n] + 4 * (at + j * LANES));
         load_group(w, b.weights, b.correction, at, k.weight_type, k.rounding);
@@ -126,14 +59,10 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
         apply(k.rule, c, w, g, s, sums);
         if (before) encode(k, before, v);
 
-        if (storage == ADAM_CODES)
-            EACH {
-                vu rms = p->rms[v + j] = (vu)s[1][j];
-                high = most(high, rms), low = least(low, rms);
-                p->momentum[v + j] = s[0][j], peak = raise_peak(peak, s[0][j]);
-            }
-        if (storage == MOMENTUM_CODES)
+        if (coded)
             EACH p->momentum[v + j] = s[0][j], peak = most(peak, magnitude(s[0][j]));
+        if (k.rule == LION)
+            EACH p->lowest[v + j] = (vu)((g[j] == 0) & (s[0][j] != 0)) & 1;
         UNROLLED for (int n = 0; n < floats_written(k.rule); n++)
             EACH store32(b.state[n] + 4 * (at + j * LANES), (vu)s[n][j]);
         /* Element i always joins total i % SUM_LANES, so sums do not depend on the vector width. */
@@ -144,136 +73,60 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
         if (moves_weights(k.rule))
             store_group(b.weights, b.correction, at, w, &dither, k.weight_type, k.rounding);
     }
-    if (storage == MOMENTUM_CODES)
-        *(float *)b.state[1] = fit_scale(largest(peak), k.bits, 1, &p->factor);
-    if (storage == ADAM_CODES) {
-        uint32_t tops[4];
-        largest3(peak, high, ~low, tops);
-        const uint32_t smallest = ~tops[2] >= RMS_FLOOR ? ~tops[2] : smallest_live(p->rms);
-        *(float *)b.state[1] = fit_scale(tops[0], k.bits, 0, &p->factor);
-        *(uint32_t *)b.state[3] = p->grid = fit_grid(tops[1], smallest, k.bits);
+    if (coded) *(float *)b.state[1] = fit_scale(largest(peak), k.bits, 1, &p->factor);
+    p->target = (uint8_t *)b.state[0];
+}
+
+INLINE void run(Kind k, const Chunk *chunk, int64_t stride, double *sums) {
+    if (k.rule == ADAMW) {
+        run_adamw(k, chunk);
+        return;
     }
-    p->targets[0] = (uint8_t *)b.state[0], p->targets[1] = (uint8_t *)b.state[2];
-}
-
-/* A block that is short or strided is copied here and padded with zeros, which change no result. */
-typedef struct {
-    float weights[BLOCK], grad[BLOCK], state[SLOTS][BLOCK];
-    int8_t correction[BLOCK];
-} Padded;
-
-static void gather(void *to, const void *from, int64_t count, int bytes, int64_t stride) {
-    memset(to, 0, (size_t)(BLOCK * bytes));
-    if (stride == 1) memcpy(to, from, (size_t)(count * bytes));
-    else
-        for (int64_t i = 0; i < count; i++) {
-            if (bytes == 4) memcpy((char *)to + 4 * i, (const char *)from + 4 * i * stride, 4);
-            else if (bytes == 2) memcpy((char *)to + 2 * i, (const char *)from + 2 * i * stride, 2);
-            else ((char *)to)[i] = ((const char *)from)[i * stride];
-        }
-}
-
-static __attribute__((noinline)) void pad(Kind k, const Row *row, int64_t at, int64_t count,
-                                          int64_t stride, Padded *room) {
-    Block b = locate(k, row, at, stride);
-    gather(room->weights, b.weights, count, element_bytes(k.weight_type), stride);
-    gather(room->grad, b.grad, count, element_bytes(k.grad_type), stride);
-    if (corrected(k)) gather(room->correction, b.correction, count, 1, stride);
-    for (int s = 0; s < SLOTS; s++) {
-        if (!slot_bytes(k, s, 1)) continue;
-        memset(room->state[s], 0, (size_t)slot_bytes(k, s, BLOCK));
-        memcpy(room->state[s], b.state[s], (size_t)slot_bytes(k, s, count));
-    }
-}
-
-INLINE Block padded(Kind k, Block b, Padded *room) {
-    b.weights = (char *)room->weights, b.grad = (char *)room->grad, b.correction = room->correction;
-    UNROLLED for (int s = 0; s < SLOTS; s++)
-        if (slot_bytes(k, s, 1)) b.state[s] = (char *)room->state[s];
-    return b;
-}
-
-/* Only rules that leave the weights alone are ever strided. */
-static __attribute__((noinline)) void unpad(Kind k, const Row *row, int64_t at, int64_t count,
-                                            const Padded *room) {
-    Block b = locate(k, row, at, 1);
-    if (moves_weights(k.rule)) {
-        memcpy(b.weights, room->weights, (size_t)(count * element_bytes(k.weight_type)));
-        if (corrected(k)) memcpy(b.correction, room->correction, (size_t)count);
-    }
-    for (int s = 0; s < SLOTS; s++)
-        if (slot_bytes(k, s, 1))
-            memcpy(b.state[s], room->state[s], (size_t)slot_bytes(k, s, count));
-}
-
-/* Small tensors lie apart, and each would start with a wait for memory. */
-static __attribute__((noinline)) void prefetch_start(Kind k, const Row *row) {
-    Block first = locate(k, row, 0, 1);
-    for (int ahead = 0; ahead < AHEAD && ahead < (int64_t)row->size; ahead += BLOCK)
-        prefetch(k, first, ahead);
-    for (int s = 0; s < SLOTS; s++) __builtin_prefetch(first.state[s]);
-    __builtin_prefetch(AT(char, row->step));
-    __asm__ volatile(""); /* Or the call is dropped for having no effect. */
-}
-
-INLINE void run(Kind k, const Job *job, int64_t chunk) {
-    const Row row = job->rows[job->owners[chunk]];
-    const int64_t stride = k.rule == PRODIGY_ESTIMATE ? job->stride : 1;
-    const int64_t start = (chunk - (int64_t)row.first_chunk) * CHUNK;
-    const int64_t end = start + CHUNK < (int64_t)row.size ? start + CHUNK : (int64_t)row.size;
-    const int64_t step = *AT(int64_t, row.step) + 1;
-    const uint32_t key = mix((uint32_t)row.key + (uint32_t)step * GOLDEN);
     float c[COEFFICIENTS];
-    memcpy(c, job->c, sizeof c);
-    at_step(k.rule, c, job, step);
-
-    if (end == (int64_t)row.size && chunk + 1 < job->chunk_count)
-        prefetch_start(k, &job->rows[job->owners[chunk + 1]]);
-
+    memcpy(c, chunk->c, sizeof c);
     vf totals[2][SUM_LANES / LANES] = {{{0}}};
     Pending pending[2], *before = 0;
     Padded room;
-    for (int64_t at = start; at < end; at += BLOCK) {
-        const uint32_t block = (uint32_t)((uint64_t)at / BLOCK);
-        const int64_t count = end - at < BLOCK ? end - at : BLOCK;
-        Pending *now = &pending[block & 1];
-        Block b = locate(k, &row, at, stride);
-        if (at + AHEAD < (int64_t)row.size) prefetch(k, b, AHEAD);
-        if (count < BLOCK || stride > 1)
-            pad(k, &row, at, count, stride, &room), b = padded(k, b, &room);
-        now->draw = mix(key + block);
+    for (int64_t at = chunk->start; at < chunk->end; at += BLOCK) {
+        Pending *now = &pending[(uint64_t)at / BLOCK & 1];
+        const Block b = open_block(k, chunk, at, stride, &room);
+        if (lookahead(chunk, at)) prefetch(k, b, AHEAD, chunk->weights_lead, chunk->grad_lead);
+        now->draw = block_draw(chunk, (uint32_t)(at - chunk->start) / BLOCK);
         update(k, c, b, now, before, totals);
-        if (stride > 1) unpad(k, &row, at, count, &room);
+        if (stride > 1)
+            unpad(k, &chunk->row, at, chunk->end - at < BLOCK ? chunk->end - at : BLOCK, &room);
         before = now;
     }
     for (int v = 0; v < VECTORS; v += GROUP) encode(k, before, v);
-    if (end % BLOCK && stride == 1) unpad(k, &row, end - end % BLOCK, end % BLOCK, &room);
+    if (stride == 1) close_short_block(k, chunk, &room);
 
     for (int j = 0; j < 2 * has_sums(k.rule); j++) {
-        double total = 0;
-        for (int i = 0; i < SUM_LANES; i++) total += totals[j][i / LANES][i % LANES];
-        job->sums[2 * chunk + j] = total;
+        sums[j] = 0;
+        for (int i = 0; i < SUM_LANES; i++) sums[j] += totals[j][i / LANES][i % LANES];
     }
 }
 
 /* Each call of run() is a copy with its constants folded. The usual cases get their own. */
-INLINE void run_rule(int rule, const Job *job, int64_t chunk) {
-    Kind k = {rule, job->weight_type, job->grad_type, job->rounding, job->bits};
-    int usual = rule >= SGD_MOMENTUM && rule <= ADAMW && k.weight_type == k.grad_type;
-    if (usual && k.bits == 8 && k.weight_type == FP32)
-        run((Kind){rule, FP32, FP32, NEAREST, 8}, job, chunk);
-    else if (usual && k.bits == 8 && k.weight_type == BF16 && k.rounding == STOCHASTIC)
-        run((Kind){rule, BF16, BF16, STOCHASTIC, 8}, job, chunk);
-    else run(k, job, chunk);
+INLINE void run_rule(int rule, Kind k, const Job *job, const Chunk *chunk, double *sums) {
+    const int64_t stride = rule == PRODIGY_ESTIMATE ? job->stride : 1;
+    const int usual =
+        rule >= SGD_MOMENTUM && rule <= ADAMW && k.weight_type == k.grad_type && k.bits == 8;
+    k.rule = rule;
+    if (usual && k.weight_type == FP32) run((Kind){rule, FP32, FP32, NEAREST, 8}, chunk, 1, sums);
+    else if (usual && k.weight_type == BF16 && k.rounding == STOCHASTIC)
+        run((Kind){rule, BF16, BF16, STOCHASTIC, 8}, chunk, 1, sums);
+    else if (usual && rule == ADAMW && LANES > 4 && k.rounding == STOCHASTIC)
+        run((Kind){rule, FP16, FP16, STOCHASTIC, 8}, chunk, 1, sums);
+    else run(k, chunk, stride, sums);
 }
 
-void KERNEL(const void *context, int64_t chunk) {
-    const Job *job = context;
+static __attribute__((noinline)) void run_chunk(Kind k, const Job *job, const Chunk *chunk,
+                                                double *sums) {
 #define CASE(rule) \
     case rule: \
-        run_rule(rule, job, chunk); \
+        run_rule(rule, k, job, chunk, sums); \
         break;
-    switch (job->rule) {
+    switch (k.rule) {
         CASE(SQUARES)
         CASE(SGD)
         CASE(SGD_MOMENTUM)
@@ -287,4 +140,47 @@ void KERNEL(const void *context, int64_t chunk) {
         CASE(MUON_MOMENTUM)
         CASE(MUON_APPLY)
     }
+}
+
+/* Meanwhile the next chunk is prefetched, since a transposition would only wait for it. */
+static __attribute__((noinline)) void run_filters(Kind k, const Job *job, Chunk *chunk,
+                                                  double *sums) {
+    _Alignas(64) float weights[CHUNK], grad[CHUNK];
+    const Row row = chunk->row;
+    const int w = element_bytes(k.weight_type), g = element_bytes(k.grad_type);
+    const int reordered = row.channels[0] > 1 && k.rule != SQUARES;
+    if (reordered) {
+        reorder(weights, &row, 0, k.weight_type, chunk, 0);
+        chunk->row.weights = (uintptr_t)weights - chunk->start * w;
+        chunk->weights_lead = (int64_t)(row.weights - chunk->row.weights) + CHUNK * w;
+    }
+    if (row.channels[1] > 1) {
+        reorder(grad, &row, 1, k.grad_type, chunk, 0);
+        chunk->row.grad = (uintptr_t)grad - chunk->start * g;
+        chunk->grad_lead = (int64_t)(row.grad - chunk->row.grad) + CHUNK * g;
+    }
+    run_chunk(k, job, chunk, sums);
+    if (reordered && moves_weights(k.rule)) reorder(weights, &row, 0, k.weight_type, chunk, 1);
+}
+
+void KERNEL(const void *context, int64_t index) {
+    const Job *job = context;
+    const Kind k = {job->rule, job->weight_type, job->grad_type, job->rounding, job->bits};
+    const Row *row = &job->rows[job->owners[index]];
+    const int64_t start = (index - (int64_t)row->first_chunk) * CHUNK, size = (int64_t)row->size;
+    const int64_t step = *AT(int64_t, row->step) + 1;
+    Chunk chunk = {
+        .row = *row,
+        .start = start,
+        .end = start + CHUNK < size ? start + CHUNK : size,
+        .key = mix((uint32_t)row->key + (uint32_t)step * GOLDEN) + (uint32_t)(start / BLOCK),
+    };
+    memcpy(chunk.c, job->c, sizeof chunk.c);
+    at_step(k.rule, chunk.c, job, step);
+    if (chunk.end == size && index + 1 < job->chunk_count)
+        prefetch_start(k, &job->rows[job->owners[index + 1]]);
+
+    double *sums = job->sums ? job->sums + 2 * index : 0;
+    if (row->channels[0] > 1 || row->channels[1] > 1) run_filters(k, job, &chunk, sums);
+    else run_chunk(k, job, &chunk, sums);
 }

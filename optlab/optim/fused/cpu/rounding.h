@@ -50,7 +50,7 @@ INLINE vu from_fixed(vu fixed, int type) {
 
 INLINE vf load_values(const char *values, const int8_t *correction, int i, int type, int rounding) {
     if (type == FP32) return (vf)load32(values + 4 * i);
-    if (type == BF16 && rounding != CORRECTION) return (vf)(load_u16(values + 2 * i) << 16);
+    if (type == BF16 && rounding != CORRECTION) return load_bf16(values + 2 * i);
 #if LANES > 4
     if (rounding != CORRECTION) return load_fp16(values + 2 * i);
 #endif
@@ -69,11 +69,15 @@ INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dith
         store32(values + 4 * i, (vu)x);
         return;
     }
-    if (type == BF16 && rounding == STOCHASTIC) {
-        /* A NaN made from bf16 values has no low bits, so the sum never carries into the sign. */
-        store_high(values + 2 * i, (vu)x + dither);
+#if LANES > 4
+    if (type == FP16 && rounding == STOCHASTIC) {
+        /* Rounded in fp32, so that the conversion is exact. */
+        vf offset = (vf)if_at_least(splat(FP16_NORMAL - 1), magnitude(x), splat(FP16_NORMAL));
+        vu size = ((vu)((vf)magnitude(x) + offset) + (dither >> 3)) & ~0x1fffu;
+        store_fp16(values + 2 * i, (vf)((vu)((vf)size - offset) | ((vu)x & 0x80000000u)));
         return;
     }
+#endif
     const int dropped = dropped_bits(type);
     vu fixed = least(to_fixed(x, type), splat(0x7fc00000u)), half;
     if (rounding == STOCHASTIC) {
@@ -88,7 +92,7 @@ INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dith
     store16(values + 2 * i, half | ((vu)x >> 16 & 0x8000u));
 }
 
-/* fp32 and plain bf16 are a few instructions. The other formats share one copy of their code. */
+/* The usual formats are a few instructions. The others share one copy of their code. */
 static __attribute__((noinline)) void load_rare(vf *x, const char *values, const int8_t *correction,
                                                 int at, int type, int rounding) {
     if (rounding != CORRECTION)
@@ -106,6 +110,8 @@ INLINE void load_group(vf *x, const char *values, const int8_t *correction, int 
         EACH x[j] = load_values(values, 0, at + j * LANES, FP32, NEAREST);
     else if (type == BF16 && rounding != CORRECTION)
         EACH x[j] = load_values(values, 0, at + j * LANES, BF16, NEAREST);
+    else if (LANES > 4 && rounding != CORRECTION)
+        EACH x[j] = load_values(values, 0, at + j * LANES, FP16, NEAREST);
     else {
         load_rare(rare, values, correction, at, type, rounding);
         EACH x[j] = rare[j];
@@ -126,7 +132,13 @@ static __attribute__((noinline)) void store_rare(char *values, int8_t *correctio
 INLINE void store_group(char *values, int8_t *correction, int at, const vf *x, vu *dither, int type,
                         int rounding) {
     if (type == FP32) STORE_GROUP(FP32, NEAREST);
-    else if (type == BF16 && rounding == STOCHASTIC) STORE_GROUP(BF16, STOCHASTIC);
+    else if (type == BF16 && rounding == STOCHASTIC) {
+        /* A NaN made from bf16 values has no low bits, so the sum never carries into the sign. */
+        vu sum[GROUP];
+        EACH sum[j] = (vu)x[j] + *dither, *dither = next_short_dither(*dither);
+        store32(values + 2 * at, high_halves(sum[0], sum[1]));
+        store32(values + 2 * (at + 2 * LANES), high_halves(sum[2], sum[3]));
+    } else if (LANES > 4 && rounding == STOCHASTIC) STORE_GROUP(FP16, STOCHASTIC);
     else {
         vf rare[GROUP];
         vu moved = *dither;

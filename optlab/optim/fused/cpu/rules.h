@@ -1,4 +1,4 @@
-/* The update rules, operation for operation as in ../rules.py. */
+/* The update rules, operation for operation as in ../rules.py. AdamW's is in adamw.h. */
 
 #define LEAST_EPS 0x1p-60f
 
@@ -43,7 +43,7 @@ INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*s
     /* The branch also makes compilers load the gradients first, which is measurably faster. */
     if (c[GRAD_FACTOR] != 1)
         EACH g[j] = g[j] * c[GRAD_FACTOR];
-    if (rule != SQUARES && rule != LION && rule != ADAMW && rule < SCHEDULE_FREE)
+    if (rule != SQUARES && rule != LION && rule < SCHEDULE_FREE)
         EACH g[j] = g[j] + w[j] * c[L2_PENALTY];
     switch (rule) {
     case SQUARES:
@@ -64,16 +64,6 @@ INLINE void apply(int rule, const float *c, vf *w, vf *g, vf (*s)[GROUP], vf (*s
         enum { KEEP = FIRST_OWN, LR, BETA1, GAIN1, BETA2, GAIN2 };
         EACH w[j] = w[j] * c[KEEP] - sign(a[j] * c[BETA1] + g[j] * c[GAIN1]) * c[LR];
         EACH a[j] = a[j] * c[BETA2] + g[j] * c[GAIN2];
-        break;
-    }
-    case ADAMW: {
-        enum { KEEP = FIRST_OWN, LR, BETA1, GAIN1, BETA2, GAIN2, EPS, LIMIT, LAST_EPS };
-        EACH rms[j] = root(b[j] * b[j] * c[BETA2] + g[j] * c[GAIN2] * g[j]);
-        COMPUTE_NOW(rms);
-        EACH a[j] = a[j] * (b[j] + c[LAST_EPS]) * c[BETA1] + g[j] * c[GAIN1];
-        EACH b[j] = rms[j], a[j] = a[j] / (rms[j] + c[EPS]);
-        COMPUTE_NOW(a);
-        EACH w[j] = w[j] * c[KEEP] - a[j] * c[LR], a[j] = limit(a[j], c[LIMIT]);
         break;
     }
     case PRODIGY_ESTIMATE: {

@@ -14,13 +14,19 @@
     UNROLLED \
     for (int j = 0; j < GROUP; j++)
 
-/* Stops the compiler from putting a stage off until its result is used. */
-#if LANES == 16
-#define COMPUTE_NOW(x) \
-    EACH \
-    __asm__ volatile("" : "+v"(x[j]))
+/* Makes the compiler keep a value in a register, and not load or compute it again at each use. */
+#define PIN_POINTER(p) __asm__("" : "+r"(p))
+#if LANES > 4
+#define PIN_VECTOR(x) __asm__("" : "+v"(x))
 #else
-#define COMPUTE_NOW(x)
+#define PIN_VECTOR(x)
+#endif
+
+/* Elements of `a` and then `b`, by index. */
+#if defined(__clang__)
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
@@ -58,11 +64,26 @@ INLINE vu load_u16(const void *at) { return (vu)_mm512_cvtepu16_epi32(_mm256_loa
 INLINE void store8(void *at, vu x) { _mm_storeu_si128(at, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE void store16(void *at, vu x) { _mm256_storeu_si256(at, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE vf load_fp16(const void *at) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(at)); }
-/* The high half of each lane: bf16, without rounding. */
-INLINE void store_high(void *at, vu x) {
-    const vh from = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    _mm256_storeu_si256(
-        at, _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)from, (__m512i)x)));
+INLINE void store_fp16(void *at, vf x) {
+    _mm256_storeu_si256(at, _mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE vf load_bf16(const void *at) {
+    const vu from = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vf)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(from << 16),
+                                              _mm512_castsi256_si512(_mm256_loadu_si256(at)));
+}
+/* The high half of each lane of two vectors: bf16, without rounding. */
+INLINE vu high_halves(vu a, vu b) {
+    const vh from = {1,  3,  5,  7,  9,  11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31,
+                     33, 35, 37, 39, 41, 43, 45, 47, 49, 51, 53, 55, 57, 59, 61, 63};
+    return (vu)_mm512_permutex2var_epi16((__m512i)a, (__m512i)from, (__m512i)b);
+}
+/* The high halves of four vectors, as signed bytes. */
+INLINE void store_high_codes(void *at, const vi *x) {
+    __m512i bytes = _mm512_packs_epi16((__m512i)high_halves((vu)x[0], (vu)x[1]),
+                                       (__m512i)high_halves((vu)x[2], (vu)x[3]));
+    _mm512_storeu_si512(
+        at, _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), bytes));
 }
 /* Four vectors as bytes. Signed values must fit; unsigned ones below zero become zero. */
 INLINE void store_codes(void *at, const vi *x, int is_signed) {
@@ -75,13 +96,10 @@ INLINE void store_codes(void *at, const vi *x, int is_signed) {
 /* A count for each lane is one operation; a shared count, which compilers prefer, is two. */
 INLINE vu shift_count(uint32_t count) {
     vu x = splat(count);
-    __asm__("" : "+v"(x));
+    PIN_VECTOR(x);
     return x;
 }
-/* x with its magnitude cut to `size`, and the larger of `peak` and a finite magnitude. */
-INLINE vf limit(vf x, float size) {
-    return (vf)_mm512_range_ps((__m512)x, _mm512_set1_ps(size), 2);
-}
+/* The larger of `peak` and a finite magnitude. */
 INLINE vu raise_peak(vu peak, vf x) { return (vu)_mm512_range_ps((__m512)peak, (__m512)x, 11); }
 /* Three reductions for little more than the price of one. */
 INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
@@ -97,6 +115,7 @@ INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
 INLINE vu if_at_least(vu a, vu b, vu x) {
     return (vu)_mm512_maskz_mov_epi32(_mm512_cmpge_epi32_mask((__m512i)a, (__m512i)b), (__m512i)x);
 }
+INLINE vu if_positive(vu a, vu x) { return if_at_least(a, splat(1), x); }
 
 #else
 
@@ -118,6 +137,25 @@ INLINE vu load_u8(const void *at) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_ep
 INLINE vi load_i8(const void *at) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at)); }
 INLINE vu load_u16(const void *at) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
 INLINE vf load_fp16(const void *at) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE void store_fp16(void *at, vf x) {
+    _mm_storeu_si128(at, _mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE vf load_bf16(const void *at) {
+    const vu from = (vu){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(at)), (__m256i)from);
+}
+INLINE vu high_halves(vu a, vu b) {
+    return (vu)_mm256_permute4x64_epi64(
+        _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16)), 0xd8);
+}
+INLINE vu if_positive(vu a, vu x) { return (vu)_mm256_sign_epi32((__m256i)x, (__m256i)a); }
+INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
+    __m256i x = (__m256i)a, y = (__m256i)b, z = (__m256i)c;
+    x = _mm256_max_epu32(_mm256_unpacklo_epi32(x, y), _mm256_unpackhi_epi32(x, y));
+    z = _mm256_max_epu32(z, _mm256_srli_epi64(z, 32));
+    x = _mm256_max_epu32(_mm256_unpacklo_epi64(x, z), _mm256_unpackhi_epi64(x, z));
+    _mm_storeu_si128((void *)out, _mm_max_epu32(low_half((vu)x), high_half((vu)x)));
+}
 INLINE void store8(void *at, vu x) {
     x = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
     _mm_storel_epi64(at, _mm_unpacklo_epi32(low_half(x), high_half(x)));
@@ -184,17 +222,19 @@ INLINE void store_codes(void *at, const vi *x, int is_signed) {
     UNROLLED for (int j = 0; j < 4; j++)
         store8((char *)at + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
 }
+INLINE vf load_bf16(const void *at) { return (vf)(load_u16(at) << 16); }
+INLINE vu high_halves(vu a, vu b) { return (vu)SHUFFLE((vh)a, (vh)b, 1, 3, 5, 7, 9, 11, 13, 15); }
+INLINE vu if_positive(vu a, vu x) { return if_at_least(a, splat(1), x); }
+INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
+    out[0] = largest(a), out[1] = largest(b), out[2] = largest(c);
+}
 
 #endif
 
 INLINE vu shift_count(uint32_t count) { return splat(count); }
-INLINE vf limit(vf x, float size) {
-    return (vf)(least(magnitude(x), (vu)((vf){0} + size)) | ((vu)x & 0x80000000u));
-}
 INLINE vu raise_peak(vu peak, vf x) { return most(peak, magnitude(x)); }
-INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
-    out[0] = largest(a), out[1] = largest(b), out[2] = largest(c);
+INLINE void store_high_codes(void *at, const vi *x) {
+    store_codes(at, (vi[]){x[0] >> 16, x[1] >> 16, x[2] >> 16, x[3] >> 16}, 1);
 }
-INLINE void store_high(void *at, vu x) { store16(at, x >> 16); }
 
 #endif

@@ -41,6 +41,7 @@ def constants(rule: Rule, kind: Kind) -> dict[str, Any]:
         "MODE": ROUNDINGS.index(kind.rounding),
         "BITS": kind.bits,
         "STRIDE": kind.stride if rule.sampled else 1,
+        "FILTERS": kind.channels_last,
         # Sixteen 8-bit codes for each thread make one 16-byte access.
         "ROWS": 16 if coded else 8,
     }

@@ -9,6 +9,8 @@ from optlab.optim.fused.cuda.rounding import BLOCK, bits_of, from_bits, load, st
 
 RMS_FLOOR = tl.constexpr(codes.RMS_FLOOR)
 SCALE_FLOOR = tl.constexpr(codes.SCALE_FLOOR)
+RMS_CEILING = tl.constexpr(codes.RMS_CEILING)
+SCALE_CEILING = tl.constexpr(codes.SCALE_CEILING)
 
 
 @triton.jit
@@ -60,8 +62,13 @@ def decode_rms(code, grids):
 def encode_rms(rms, noise, BITS: tl.constexpr):
     TOP: tl.constexpr = (1 << BITS) - 1
     value = bits_of(rms)
+    overflow = value > RMS_CEILING
+    peak = tl.max(tl.where(overflow, 0, value), 1)
+    # With no other live value, the ceiling stands in.
+    alone = (peak < RMS_FLOOR) & (tl.max(value, 1) > RMS_CEILING)
+    peak = tl.where(alone, RMS_CEILING, peak)
+    value = tl.minimum(value, peak[:, None])
     live = value >= RMS_FLOOR
-    peak = tl.max(value, 1)
     high = tl.maximum(peak, RMS_FLOOR)
     low = tl.minimum(tl.min(tl.where(live, value, 0x7FFFFFFF), 1), high)
     # The exponent of a whole number gives its length in bits.
@@ -77,8 +84,7 @@ def encode_rms(rms, noise, BITS: tl.constexpr):
 
 
 @triton.jit
-def _fit_scale(x, TOP: tl.constexpr, REACH: tl.constexpr):
-    peak = tl.max(bits_of(x), 1)
+def _fit_scale(peak, TOP: tl.constexpr, REACH: tl.constexpr):
     size = from_bits(tl.maximum(peak, SCALE_FLOOR))
     # An approximate quotient could take the largest value past the top code.
     factor = tl.div_rn(tl.full(size.shape, REACH, tl.float32), size)
@@ -88,7 +94,7 @@ def _fit_scale(x, TOP: tl.constexpr, REACH: tl.constexpr):
 @triton.jit
 def encode_linear(x, noise, BITS: tl.constexpr):
     TOP: tl.constexpr = (1 << (BITS - 1)) - 1
-    scales, factor = _fit_scale(x, TOP, TOP * 65536 - 2)
+    scales, factor = _fit_scale(tl.max(bits_of(x), 1), TOP, TOP * 65536 - 2)
     return ((x * factor[:, None]).to(tl.int32) + noise) >> 16, scales
 
 
@@ -99,11 +105,17 @@ def decode_squared(code, scales):
 
 
 @triton.jit
-def encode_squared(x, noise, BITS: tl.constexpr):
+def encode_squared(x, g, noise, BITS: tl.constexpr, KEEPS_SIGN: tl.constexpr):
     TOP: tl.constexpr = (1 << (BITS - 1)) - 1
-    scales, factor = _fit_scale(x, TOP * TOP, TOP * TOP)
+    peak = tl.minimum(tl.max(bits_of(x), 1), SCALE_CEILING)
+    if KEEPS_SIGN:
+        peak = tl.maximum(peak, SCALE_FLOOR)
+    scales, factor = _fit_scale(peak, TOP * TOP, TOP * TOP)
     size = tl.abs(x) * factor[:, None]
+    size = tl.where(size < TOP * TOP, size, TOP * TOP)
     low = tl.floor(tl.sqrt(size))
-    up = size - low * low > noise.to(tl.float32) * 2.0**-16 * (low + low + 1)
+    up = size - low * low >= (noise + 1).to(tl.float32) * 2.0**-16 * (low + low + 1)
     code = tl.minimum(low.to(tl.int32) + up.to(tl.int32), TOP)
+    if KEEPS_SIGN:
+        code = tl.maximum(code, ((g == 0) & (x != 0)).to(tl.int32))
     return tl.where(x < 0, -code, code), scales

@@ -23,12 +23,13 @@ from optlab.optim.fused.cuda.rounding import (
     store,
     store_weights,
 )
-from optlab.optim.fused.cuda.rules import ADAMW, apply, step_factors
+from optlab.optim.fused.cuda.rules import ADAMW, LION, apply, step_factors
 from optlab.optim.fused.rules import COEFFICIENTS
 
 WEIGHTS, GRAD, SIZE = map(tl.constexpr, (table.WEIGHTS, table.GRAD, table.SIZE))
 FIRST_CHUNK, KEY, STEP = map(tl.constexpr, (table.FIRST_CHUNK, table.KEY, table.STEP))
 CORRECTION, STATE, COLUMNS = map(tl.constexpr, (table.CORRECTION, table.STATE, table.COLUMNS))
+POSITIONS, CHANNELS = map(tl.constexpr, (table.POSITIONS, table.CHANNELS))
 RMS_STREAM = tl.constexpr(rounding.RMS_STREAM)
 MOMENTUM_STREAM = tl.constexpr(rounding.MOMENTUM_STREAM)
 #: The overflow flag follows the coefficients.
@@ -77,6 +78,15 @@ def advance(
 
 
 @triton.jit
+def _in_memory(offsets, start, row, which: tl.constexpr):
+    """Where row-major `offsets` from `start` lie in channels-last weights (0) or gradients (1)."""
+    positions = tl.load(row + POSITIONS).to(tl.int32)
+    channels = tl.load(row + CHANNELS + which).to(tl.int32)
+    within = ((start % (channels * positions)).to(tl.int32) + offsets) % (channels * positions)
+    return offsets - within + within % positions * channels + within // positions
+
+
+@triton.jit
 def _tile(
     row,
     own,
@@ -93,6 +103,7 @@ def _tile(
     MODE: tl.constexpr,
     BITS: tl.constexpr,
     STRIDE: tl.constexpr,
+    FILTERS: tl.constexpr,
     ROWS: tl.constexpr,
     WHOLE: tl.constexpr,
 ):
@@ -103,8 +114,10 @@ def _tile(
     weights = tl.load(row + WEIGHTS) + start * STRIDE * (4 if WEIGHT_TYPE == FP32 else 2)
     grad = tl.load(row + GRAD) + start * STRIDE * (4 if GRAD_TYPE == FP32 else 2)
     correction = tl.load(row + CORRECTION) + start * STRIDE
-    w = load_values(weights, correction, sampled, mask, WEIGHT_TYPE, MODE, WHOLE)
-    g = load_values(grad, correction, sampled, mask, GRAD_TYPE, NEAREST, WHOLE)
+    at_w = _in_memory(offsets, start, row, 0) if FILTERS else sampled
+    at_g = _in_memory(offsets, start, row, 1) if FILTERS else sampled
+    w = load_values(weights, at_w, correction, sampled, mask, WEIGHT_TYPE, MODE, WHOLE)
+    g = load_values(grad, at_g, correction, sampled, mask, GRAD_TYPE, NEAREST, WHOLE)
 
     # Coded state alternates: codes, then four bytes for each block.
     each = start * BITS // 8 if CODED else start * 4
@@ -128,16 +141,17 @@ def _tile(
     if FLOATS >= 3:
         third = load(slot2, tl.float32, offsets, mask, WHOLE)
 
+    g = g * tl.load(c)
     w, a, b, third, first_term, second_term = apply(w, g, a, b, third, c, own, RULE, COUPLED)
 
     key = tl.load(own.to(tl.pointer_type(tl.uint32)) + 4)
     draws = mix(key + (start // BLOCK).to(tl.uint32) + blocks.to(tl.uint32))
     if MOVES:
-        store_weights(weights, correction, offsets, mask, w, draws, WEIGHT_TYPE, MODE, WHOLE)
+        store_weights(weights, at_w, correction, offsets, mask, w, draws, WEIGHT_TYPE, MODE, WHOLE)
     if CODED:
         noise = short_dither(draws * MOMENTUM_STREAM)
         if CODED == 1:
-            code, scales = codes.encode_squared(a, noise, BITS)
+            code, scales = codes.encode_squared(a, g, noise, BITS, RULE == LION)
         else:
             code, scales = codes.encode_linear(a, noise, BITS)
             rms_code, grids = codes.encode_rms(b, dither(draws * RMS_STREAM), BITS)
@@ -175,9 +189,13 @@ def update(
     MODE: tl.constexpr,
     BITS: tl.constexpr,
     STRIDE: tl.constexpr,
+    FILTERS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """CODED counts the moments stored as codes, and FLOATS those in fp32."""
+    """CODED counts the moments stored as codes, and FLOATS those in fp32.
+
+    With FILTERS, weights and gradients may be channels-last.
+    """
     tile = tl.program_id(0).to(tl.int64)
     owner = tl.load(owners + tile)
     row, own = rows + owner * COLUMNS, owns + owner * OWN
@@ -191,10 +209,10 @@ def update(
     first, second = 0.0, 0.0
     if tl.load(c + SKIP) == 0:
         # fmt: off
-        if (count == ROWS * BLOCK) & (addresses % 16 == 0):
+        if not FILTERS and (count == ROWS * BLOCK) & (addresses % 16 == 0):
             first, second = _tile(
                 row, own, c, start, count, RULE, COUPLED, MOVES, CODED, FLOATS,
-                WEIGHT_TYPE, GRAD_TYPE, MODE, BITS, STRIDE, ROWS, True,
+                WEIGHT_TYPE, GRAD_TYPE, MODE, BITS, STRIDE, FILTERS, ROWS, True,
             )
         else:
             # Masked accesses need a register each. Taken whole, they would halve the occupancy.
@@ -202,7 +220,7 @@ def update(
             while done < count:
                 first_part, second_part = _tile(
                     row, own, c, start + done, count - done, RULE, COUPLED, MOVES, CODED, FLOATS,
-                    WEIGHT_TYPE, GRAD_TYPE, MODE, BITS, STRIDE, RAGGED_ROWS, False,
+                    WEIGHT_TYPE, GRAD_TYPE, MODE, BITS, STRIDE, FILTERS, RAGGED_ROWS, False,
                 )
                 first, second = first + first_part, second + second_part
                 done += RAGGED_ROWS * BLOCK

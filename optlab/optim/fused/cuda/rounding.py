@@ -95,27 +95,35 @@ def _from_fixed(fixed, TYPE: tl.constexpr):
 
 @triton.jit
 def load_values(
-    address, correction, offsets, mask, TYPE: tl.constexpr, MODE: tl.constexpr, WHOLE: tl.constexpr
+    address,
+    at,
+    correction,
+    offsets,
+    mask,
+    TYPE: tl.constexpr,
+    MODE: tl.constexpr,
+    WHOLE: tl.constexpr,
 ):
-    """Weights or gradients, in fp32."""
+    """Weights or gradients, in fp32. They lie `at` these offsets, and corrections at `offsets`."""
     DROPPED: tl.constexpr = 16 if TYPE == BF16 else 13
     if TYPE == FP32:
-        x = load(address, tl.float32, offsets, mask, WHOLE)
+        x = load(address, tl.float32, at, mask, WHOLE)
     elif MODE == CORRECTION:
-        half = load(address, tl.int16, offsets, mask, WHOLE).to(tl.int32)
+        half = load(address, tl.int16, at, mask, WHOLE).to(tl.int32)
         rest = load(correction, tl.int8, offsets, mask, WHOLE).to(tl.int32)
         fixed = tl.maximum(((half & 0x7FFF) << DROPPED) + (rest << (DROPPED - 8)), 0)
         x = from_bits(_from_fixed(fixed, TYPE) | (half & 0x8000) << 16)
     elif TYPE == BF16:
-        x = from_bits(load(address, tl.int16, offsets, mask, WHOLE).to(tl.int32) << 16)
+        x = from_bits(load(address, tl.int16, at, mask, WHOLE).to(tl.int32) << 16)
     else:
-        x = load(address, tl.float16, offsets, mask, WHOLE).to(tl.float32)
+        x = load(address, tl.float16, at, mask, WHOLE).to(tl.float32)
     return x
 
 
 @triton.jit
 def store_weights(
     address,
+    at,
     correction,
     offsets,
     mask,
@@ -127,7 +135,7 @@ def store_weights(
 ):
     DROPPED: tl.constexpr = 16 if TYPE == BF16 else 13
     if TYPE == FP32:
-        store(address, tl.float32, offsets, x, mask, WHOLE)
+        store(address, tl.float32, at, x, mask, WHOLE)
     else:
         fixed = _to_fixed(x, TYPE)
         if MODE == STOCHASTIC:
@@ -139,4 +147,4 @@ def store_weights(
             half = (fine + 128) >> 8
             store(correction, tl.int8, offsets, fine, mask, WHOLE)
         sign = x.to(tl.int32, bitcast=True) >> 16 & 0x8000
-        store(address, tl.int16, offsets, half | sign, mask, WHOLE)
+        store(address, tl.int16, at, half | sign, mask, WHOLE)

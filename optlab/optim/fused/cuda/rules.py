@@ -41,7 +41,6 @@ def apply(w, g, a, b, third, c, own, RULE: tl.constexpr, COUPLED: tl.constexpr):
 
     `c` points at the coefficients, and `own` at this tensor's step factors and first-step flag.
     """
-    g = g * tl.load(c)
     if COUPLED:
         g = g + w * tl.load(c + 1)
     first_term, second_term = tl.zeros_like(g), tl.zeros_like(g)
