@@ -180,15 +180,22 @@ class GaLoreOptimizer(Optimizer):
         dtype = self._working_dtype(param)
         weight = param.decode(dtype) if isinstance(param, Int8Weight) else param.to(dtype)
         grad = grad.to(dtype)
-        subspace = Subspace()
+        subspace, postponed = Subspace(), False
         if is_projected(param, group):
             shapes = basis_shapes(param.shape, group["rank"], group["proj_type"])
             if self._needs_refresh(param, group):
-                self._refresh(index, grad, list(shapes), state, group)
+                # Zeros have no singular vectors. A first basis is stored even so, since
+                # torch.distributed.checkpoint learns the state's layout from such a step.
+                postponed = _is_zero(grad)
+                if not postponed or "refreshes" not in state:
+                    self._refresh(index, grad, list(shapes), state, group)
+                    state["refreshes"] = state.get("refreshes", 0) + (not postponed)
             bases = {s: self._basis(s, shapes[s], state, group).to(dtype) for s in shapes}
             subspace = Subspace(**bases, scale=group["scale"])
         state["step"] = step + 1
         self._update(weight, subspace.project(grad), subspace, state, group)
+        if postponed:
+            state["step"] = step  # The refresh stays due.
         if isinstance(param, Int8Weight):
             stochastic = group.get("stochastic_round", True)
             generator = _stream("round", index, step, group, param.device) if stochastic else None
@@ -207,7 +214,7 @@ class GaLoreOptimizer(Optimizer):
             left, right = randomized_svd(grad, rank, generator)
         bases = {side: left if side == "left" else right for side in sides}
         self._store_bases(bases, grad.dtype, state, group)
-        state.update(rank=rank, refreshes=state.get("refreshes", 0) + 1)
+        state["rank"] = rank
 
     def _working_dtype(self, param: Tensor) -> torch.dtype:
         """The dtype of the arithmetic, and of state that is not quantized."""
@@ -286,6 +293,10 @@ def _stream(
     """A generator seeded only by these arguments, so that checkpoints need not save its state."""
     name = f"{purpose} {group.get('seed', 0)} {index} {step}"
     return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+
+
+def _is_zero(grad: Tensor) -> bool:
+    return not torch.stack(grad.aminmax()).any()
 
 
 def _finite(grads: list[Tensor]) -> bool:

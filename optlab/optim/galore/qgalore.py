@@ -1,6 +1,7 @@
 """Q-GaLore: quantized bases, refreshed less often once they converge."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,22 @@ class QGaLoreAdamW8bit(GaLoreAdamW8bit):
     _rule = "q-galore"
     _projection_defaults = PROJECTION_DEFAULTS | Q_GALORE_DEFAULTS
 
+    def state_dict(self) -> dict[str, Any]:
+        """Queues are padded with None: torch.distributed.checkpoint needs lists of one length."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            for index in group["params"]:
+                if "cosines" in (state := saved["state"].get(index, {})):
+                    padding = [None] * (group["queue_size"] - len(state["cosines"]))
+                    saved["state"][index] = state | {"cosines": padding + state["cosines"]}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            if "cosines" in state:
+                state["cosines"] = [cosine for cosine in state["cosines"] if cosine is not None]
+
     def _store_bases(
         self, bases: dict[str, Tensor], dtype: torch.dtype, state: ParamState, group: ParamGroup
     ) -> None:
@@ -58,7 +75,7 @@ class QGaLoreAdamW8bit(GaLoreAdamW8bit):
 def _adapt_gap(vector: Tensor, state: ParamState, group: ParamGroup) -> None:
     gap = state.get("update_proj_gap", group["update_proj_gap"])
     cosines = state.get("cosines", [])
-    if "last_vector" in state:
+    if state.get("refreshes"):
         cosine = torch.cosine_similarity(state["last_vector"], vector, dim=0).item()
         cosines = [*cosines, cosine][-group["queue_size"] :]
     if (
