@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from optlab.optim.dtensors import gathered, is_sharded
 from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.packing import StateDict
 from optlab.optim.state import run_closure
-from optlab.optim.wrapper import StateDict, Wrapper
+from optlab.optim.wrapper import Wrapper
 
 HALF = (torch.float16, torch.bfloat16)
 AggregateNorm = Callable[[Tensor], Tensor]
@@ -52,6 +53,8 @@ class _Pending:
 class HalfPrecision(Wrapper):
     """Unscaling, `multiply_grads` and clipping become one factor, applied in fp32 by `step`.
 
+    The methods run eagerly inside `torch.compile`, which cannot trace the tensors' versions.
+
     Attributes:
         step_skipped: Whether the last `step()` found a non-finite gradient and changed nothing.
         skipped_steps: How many did so far.
@@ -80,6 +83,7 @@ class HalfPrecision(Wrapper):
         """Update with the gradients times `multiplier`. With `release`, free each once used."""
         raise NotImplementedError
 
+    @torch._disable_dynamo
     def backward(self, loss: Tensor, **options: Any) -> None:
         """`loss.backward(**options)` with the loss scale. Call it for every micro-batch."""
         pending = self._current()
@@ -98,6 +102,7 @@ class HalfPrecision(Wrapper):
             self._pending.scale = scale
             self._pending.remember(self._grads())
 
+    @torch._disable_dynamo
     def multiply_grads(self, c: float | Tensor) -> None:
         """Multiply the gradients by `c`. The product is taken in fp32, during `step`."""
         pending, grads = self._current(), self._grads()
@@ -106,6 +111,7 @@ class HalfPrecision(Wrapper):
             pending.norm = None
             pending.remember(grads)
 
+    @torch._disable_dynamo
     def clip_grad_norm(
         self, max_norm: float, aggregate_norm: AggregateNorm | None = None
     ) -> Tensor:
@@ -131,24 +137,28 @@ class HalfPrecision(Wrapper):
             pending.factor *= min(1.0, max_norm / (pending.norm + 1e-6))
         return norm
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, or skip on overflow. Gradients that are scaled or not finite are freed."""
         loss = run_closure(closure)
         self._check_still_frozen()
         pending = self._current()
         self.step_skipped = self.check_finite and not self._gradients_are_finite(pending)
+        unscaled = pending.scale is None and bool(self._grads())
+        # torch.distributed.checkpoint steps on zeros to create the state. That is no training.
+        scaler = None if unscaled and pending.norm == 0 else self.scaler
         if self.step_skipped:
             self.skipped_steps += 1
             self.zero_grad()
         else:
-            if self.scaler and pending.scale is None and self._grads():
+            if scaler and unscaled:
                 self._warn_unscaled()
             with torch.no_grad():
                 self._apply(pending.multiplier, release=pending.scale is not None)
             self._pending = _Pending()
             self._refresh_groups()
-        if self.scaler:
-            self.scaler.update(overflow=self.step_skipped)
+        if scaler:
+            scaler.update(overflow=self.step_skipped)
         return loss
 
     def _gradients_are_finite(self, pending: _Pending) -> bool:
@@ -157,6 +167,7 @@ class HalfPrecision(Wrapper):
             pending.norm = (pending.norm or 0.0) + self._true_norm(self.aggregate_norm).item()
         return math.isfinite(pending.norm + pending.multiplier)
 
+    @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._pending = _Pending()
@@ -188,6 +199,7 @@ class HalfPrecision(Wrapper):
         for param in params:
             param.register_post_accumulate_grad_hook(hook)
 
+    @torch._disable_dynamo
     def _on_gradient(self) -> None:
         if self._in_backward or self._pending.multiplier == 1.0:
             return
@@ -203,7 +215,7 @@ class HalfPrecision(Wrapper):
             warnings.warn(
                 "These gradients did not come from optimizer.backward(loss), so they count as "
                 "unscaled. The update is right, but the scaler does not guard against underflow.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def _save_scaling(self) -> StateDict:

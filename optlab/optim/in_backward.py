@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from optlab.optim.groups import ParamGroup, Params
+from optlab.optim.linked_group import LinkedGroup
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
+from optlab.optim.scaled_backward import backward_is_scaled, watch_grad_scalers
 from optlab.optim.state import run_closure
-from optlab.optim.wrapper import LinkedGroup, MakeOptimizer
+from optlab.optim.wrapper import MakeOptimizer
 
 # The hook on each parameter. An InBackward that is built for the same model, as on resuming, takes
 # the parameter over: the older one's hook would run first and leave it no gradient.
@@ -68,6 +70,7 @@ class InBackward(PerParameter):
         return linked
 
     def _attach(self, params: list[Tensor]) -> None:
+        watch_grad_scalers()
         # Weak, so that the model does not keep a discarded optimizer and its state alive.
         method = weakref.WeakMethod(self._on_gradient)
 
@@ -81,9 +84,16 @@ class InBackward(PerParameter):
             _HOOKS[param] = handle = param.register_post_accumulate_grad_hook(hook)
             self._handles.append(handle)
 
+    @torch._disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
         if param.grad is None:
             return
+        if backward_is_scaled():
+            param.grad = None
+            raise RuntimeError(
+                "InBackward cannot work under a GradScaler, which must see every gradient before "
+                "the first update. Use bf16 without a scaler, or call remove_hooks()."
+            )
         if param in self._updated:
             param.grad = None
             raise RuntimeError(
@@ -101,6 +111,7 @@ class InBackward(PerParameter):
         param.grad = None
         self._updated.add(param)
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """End an update. Gradients that were assigned by hand are applied here."""
         loss = run_closure(closure)
@@ -113,6 +124,7 @@ class InBackward(PerParameter):
         self._refresh_groups()
         return loss
 
+    @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Start a new update. Gradients are always freed, since that is the point."""
         self._refuse_late_gradients()

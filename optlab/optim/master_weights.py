@@ -1,83 +1,23 @@
 """fp32 master weights for an fp16 or bf16 model."""
 
-from collections import defaultdict
+import copy
+from collections import ChainMap, defaultdict
+from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from optlab.optim.dtensors import is_sharded, local
+from optlab.optim.dtensors import is_sharded
 from optlab.optim.groups import ParamGroup, Params
-from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
+from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled
+from optlab.optim.linked_group import LinkedGroup
 from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.master_copy import MasterCopy
+from optlab.optim.packing import MASTER, StateDict
 from optlab.optim.regrouping import regroup
-from optlab.optim.wrapper import (
-    LinkedGroup,
-    MakeOptimizer,
-    StateDict,
-    Wrapper,
-    build_inner,
-    load_inner,
-)
-
-
-class _Master:
-    """One fp32 master tensor, and the half-precision parameters that it mirrors."""
-
-    def __init__(self, params: list[Tensor], flat: bool) -> None:
-        self.params = params
-        self.flat = flat
-        if flat:
-            size = sum(param.numel() for param in params)
-            values = torch.empty(size, dtype=torch.float32, device=params[0].device)
-            for param, part in self.split(values):
-                part.copy_(param.detach())
-        self.tensor = nn.Parameter(values) if flat else widened(params[0])
-        self._seen = self._versions()
-
-    def _versions(self) -> list[tuple[int, int]]:
-        # Assigning to `.data` changes the address, and leaves the version alone.
-        return [(param._version, local(param).data_ptr()) for param in self.params]
-
-    def split(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter with its part of a tensor that is shaped like the master."""
-        if not self.flat:
-            return [(self.params[0], tensor)]
-        parts = tensor.split([param.numel() for param in self.params])
-        return [(p, part.view(p.shape)) for p, part in zip(self.params, parts, strict=True)]
-
-    def read_model(self) -> None:
-        """Copy in weights that were changed externally, such as by `model.load_state_dict`."""
-        if self._seen == (versions := self._versions()):
-            return
-        for param, part in self.split(self.tensor):
-            # Where the master still rounds to the weight, its low bits remain good.
-            part.copy_(torch.where(part.to(param.dtype) == param, part, param.float()))
-        self._seen = versions
-
-    def write_model(self) -> None:
-        for param, part in self.split(self.tensor):
-            param.copy_(part)
-        self._seen = self._versions()
-
-    def take_gradients(self, multiplier: float, release: bool) -> list[tuple[Tensor, Tensor]]:
-        """Set the master's gradient. Returns the parts without one, and their present values."""
-        if all(param.grad is None for param in self.params):
-            return []
-        idle = [(part, part.clone()) for p, part in self.split(self.tensor) if p.grad is None]
-        grad: Any = self.params[0].grad
-        if self.flat:
-            grad = torch.empty_like(self.tensor)
-            for param, part in self.split(grad):
-                if param.grad is None:
-                    part.zero_()
-                else:
-                    part.copy_(param.grad.to_dense())
-        self.tensor.grad = scaled(grad, multiplier)
-        for param in self.params if release else ():
-            param.grad = None
-        return idle
+from optlab.optim.wrapper import MakeOptimizer, Wrapper, build_inner, load_inner
 
 
 class MasterWeights(HalfPrecision):
@@ -126,7 +66,7 @@ class MasterWeights(HalfPrecision):
         self._configure(scaler, aggregate_norm)
         self.check_finite = check_finite
         self.flatten = flatten
-        self._masters: list[_Master] = []
+        self._masters: list[MasterCopy] = []
         self._make_optimizer = make_optimizer
         if not isinstance(params, Tensor):
             params = list(params)  # type: ignore[assignment]
@@ -145,9 +85,14 @@ class MasterWeights(HalfPrecision):
         return "MasterWeights(flatten=True)" if self.flatten else "MasterWeights"
 
     def _wrap(self, groups: list[ParamGroup]) -> list[LinkedGroup]:
-        masters: list[_Master] = []
+        masters: list[MasterCopy] = []
         copies = [self._copy_group(group, masters) for group in groups]
         first = len(self.param_groups) - len(groups)
+        # torch wants names in all groups or in none, and an empty group has none.
+        named = any("param_names" in g for g in (self._inner.param_groups if first else copies))
+        for group in copies:
+            given = group.pop("param_names", [""] * len(group["params"]))
+            group.update({"param_names": given} if named else {})
         if self._ready:
             self._inner.add_param_group(copies[0])
         else:
@@ -165,8 +110,8 @@ class MasterWeights(HalfPrecision):
         linked = []
         for index, inner in enumerate(self._inner.param_groups[first:], first):
             params = [param for each in inner["params"] for param in sources.get(each, [each])]
-            named = {"param_names": [names.get(param, "") for param in params]} if names else {}
-            linked.append(LinkedGroup({"params": params, **named}, [(self._inner, index)]))
+            own = {"param_names": [names.get(param, "") for param in params]} if names else {}
+            linked.append(LinkedGroup({"params": params, **own}, [(self._inner, index)]))
         return linked
 
     def _relink(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
@@ -181,11 +126,11 @@ class MasterWeights(HalfPrecision):
     def _as_given(self, copies: list[ParamGroup]) -> list[Any]:
         return copies if self._grouped else copies[0]["params"]
 
-    def _copy_group(self, group: ParamGroup, masters: list[_Master]) -> ParamGroup:
+    def _copy_group(self, group: ParamGroup, masters: list[MasterCopy]) -> ParamGroup:
         options = {key: value for key, value in group.items() if key != "param_names"}
         halves = [param for param in group["params"] if param.dtype in HALF]
         if not self.flatten:
-            own = {param: _Master([param], flat=False) for param in halves}
+            own = {param: MasterCopy([param], flat=False) for param in halves}
             masters += own.values()
             params = [own[p].tensor if p in own else p for p in group["params"]]
             return {**group, "params": params}
@@ -196,7 +141,7 @@ class MasterWeights(HalfPrecision):
             if is_sharded(param):
                 raise ValueError("flatten cannot join sharded (DTensor) parameters; switch it off")
             by_device[param.device].append(param)
-        flats = [_Master(params, flat=True) for params in by_device.values()]
+        flats = [MasterCopy(params, flat=True) for params in by_device.values()]
         masters += flats
         wide = [param for param in group["params"] if param.dtype not in HALF]
         return {**options, "params": [master.tensor for master in flats] + wide}
@@ -237,8 +182,67 @@ class MasterWeights(HalfPrecision):
             master.write_model()
 
     def _states(self) -> dict[Tensor, Any]:
+        saved = self._saved_states()
         owners: dict[Tensor, Tensor] = {m.tensor: m.params[0] for m in self._masters if not m.flat}
-        return {owners.get(key, key): state for key, state in self._inner.state.items()}
+        return {
+            owners.get(key, key): saved[owners[key]] if key in owners else state
+            for key, state in self._inner.state.items()
+        }
+
+    def _saved_states(self) -> dict[Tensor, Any]:
+        owners = self._owners()
+        states = {owners.get(key, key): state for key, state in self._inner.state.items()}
+        return {p: ChainMap(states.get(p, {}), {MASTER: x}) for p, x in self._copies().items()}
+
+    def _owners(self) -> dict[Tensor, Tensor]:
+        """The parameter that stands for each master. For a flat one, that is its first."""
+        return {master.tensor: master.params[0] for master in self._masters}
+
+    def _copies(self) -> dict[Tensor, Tensor]:
+        return dict(pair for each in self._masters for pair in each.split(each.tensor.detach()))
+
+    def _positions(self) -> list[list[int]]:
+        """The inner optimizer's groups, as the positions of their owners among the parameters."""
+        owners, positions = self._owners(), {p: index for index, p in enumerate(self._params())}
+        groups = self._inner.param_groups
+        return [[positions[owners.get(each, each)] for each in group["params"]] for group in groups]
+
+    def _fold(self, saved: StateDict) -> StateDict:
+        moves, groups, indices = {}, [], count()
+        for own, inner, positions in zip(
+            self.param_groups, saved["param_groups"], self._positions(), strict=True
+        ):
+            moves.update(zip(inner["params"], positions, strict=True))
+            groups.append({**inner, "params": [next(indices) for _ in own["params"]]})
+        state, copies = {moves.get(k, k): v for k, v in saved["state"].items()}, self._copies()
+        for index, param in enumerate(self._params()):
+            if param in copies:
+                state[index] = {**state.get(index, {}), MASTER: copies[param]}
+        shapes = [list(tensor.shape) for tensor in saved["master_weights"]]
+        rest = {key: value for key, value in saved.items() if key != "master_weights"}
+        return {**rest, "state": state, "param_groups": groups, "master_shapes": shapes}
+
+    def _unfold(self, folded: StateDict) -> StateDict:
+        folded = dict(folded)
+        state = {key: copy.copy(value) for key, value in folded["state"].items()}
+        copies = {p: state.get(i, {}).pop(MASTER, None) for i, p in enumerate(self._params())}
+        if "master_weights" not in folded:
+            self._check_master_shapes(folded.pop("master_shapes"))
+            folded["master_weights"] = [master.join(copies) for master in self._masters]
+        own, groups, indices = {k: v for k, v in state.items() if isinstance(k, str)}, [], count()
+        for inner, saved, positions in zip(
+            self._inner.param_groups, folded["param_groups"], self._positions(), strict=True
+        ):
+            members = [next(indices) for _ in positions]
+            own |= {i: state[at] for i, at in zip(members, positions, strict=True) if state.get(at)}
+            groups.append({**saved, "params": members})
+            if "param_names" not in inner:
+                groups[-1].pop("param_names", None)
+        return {**folded, "state": own, "param_groups": groups}
+
+    def _check_master_shapes(self, shapes: list[list[int]]) -> None:
+        if shapes != [list(tensor.shape) for tensor in self.master_params()]:
+            raise ValueError("state_dict was saved with other parameters in half precision")
 
     @torch.no_grad()
     def _save(self) -> StateDict:
@@ -253,8 +257,7 @@ class MasterWeights(HalfPrecision):
     @torch.no_grad()
     def _load(self, state_dict: StateDict) -> None:
         saved = state_dict.pop("master_weights")
-        if [each.shape for each in saved] != [each.shape for each in self.master_params()]:
-            raise ValueError("state_dict was saved with other parameters in half precision")
+        self._check_master_shapes([list(tensor.shape) for tensor in saved])
         self._load_scaling(state_dict.pop("scaling"))
         load_inner(self._inner, state_dict)
         for master, values in zip(self._masters, saved, strict=True):

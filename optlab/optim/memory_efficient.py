@@ -11,8 +11,9 @@ from optlab.optim.dtensors import local
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scaled, widened
 from optlab.optim.loss_scaler import DynamicLossScaler
+from optlab.optim.packing import StateDict
 from optlab.optim.per_parameter import PerParameter, sums_over_parameters
-from optlab.optim.wrapper import MakeOptimizer, StateDict, Wrapper
+from optlab.optim.wrapper import MakeOptimizer, Wrapper
 
 
 class MemoryEfficientFP16(HalfPrecision, PerParameter):

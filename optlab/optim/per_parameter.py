@@ -10,15 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
-from optlab.optim.wrapper import (
-    LinkedGroup,
-    MakeOptimizer,
-    StateDict,
-    Wrapper,
-    build_inner,
-    load_inner,
-    options_of,
-)
+from optlab.optim.linked_group import LinkedGroup, options_of
+from optlab.optim.packing import StateDict
+from optlab.optim.wrapper import MakeOptimizer, Wrapper, build_inner, load_inner
 
 
 class PerParameter(Wrapper):
@@ -80,6 +74,10 @@ class PerParameter(Wrapper):
         }
         return {param: state for param, state in states.items() if state}
 
+    def _saved_states(self) -> dict[Tensor, Any]:
+        wrappers = [each for each in self._optimizers.values() if isinstance(each, Wrapper)]
+        return {p: state for each in wrappers for p, state in each._saved_states().items()}
+
     @torch.no_grad()
     def _switch(self, mode: str) -> None:
         for param in self._optimizers:
@@ -106,6 +104,30 @@ class PerParameter(Wrapper):
             groups.append({**group, **options, "params": members})
         return {"state": state, "param_groups": groups, "inner": inner}
 
+    def _fold(self, saved: StateDict) -> StateDict:
+        """Keep of each inner optimizer only how it differs from its group."""
+        differences = []
+        for optimizer, inner, options in zip(
+            self._optimizers.values(), saved["inner"], _options_by_parameter(saved), strict=True
+        ):
+            (own,) = inner["param_groups"]
+            # A wrapper's `state` and `param_groups` hold all of it.
+            rest = {"state": inner["state"]} if isinstance(optimizer, Wrapper) else inner
+            changed = {k: v for k, v in own.items() if k not in options or not _same(options[k], v)}
+            absent = [key for key in options if key not in own]
+            differences.append({**rest, "param_groups": (changed, absent)})
+        return {**saved, "inner": None, "differences": differences}
+
+    def _unfold(self, folded: StateDict) -> StateDict:
+        if "differences" not in folded:
+            return folded
+        inner = []
+        for rest, options in zip(folded["differences"], _options_by_parameter(folded), strict=True):
+            changed, absent = rest["param_groups"]
+            group = {key: value for key, value in options.items() if key not in absent} | changed
+            inner.append({**rest, "param_groups": [group]})
+        return {**folded, "inner": inner}
+
     def _load(self, state_dict: StateDict) -> None:
         state, inner = state_dict["state"], state_dict["inner"]
         for index, param in enumerate(self._optimizers):
@@ -119,6 +141,10 @@ class PerParameter(Wrapper):
             for key, value in options_of(saved).items():
                 if key not in first or not _same(first[key], value):
                     group[key] = copy.deepcopy(value)
+
+
+def _options_by_parameter(state_dict: StateDict) -> list[ParamGroup]:
+    return [options_of(group) for group in state_dict["param_groups"] for _ in group["params"]]
 
 
 def _innermost(optimizers: list[Optimizer]) -> list[Optimizer]:
@@ -150,6 +176,10 @@ def sums_over_parameters(optimizer: Optimizer) -> bool:
 
 
 def _same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return torch.equal(torch.as_tensor(first).cpu(), torch.as_tensor(second).cpu())
     return bool(first == second)

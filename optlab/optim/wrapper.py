@@ -8,59 +8,38 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
+from optlab.optim.linked_group import LinkedGroup, options_of
+from optlab.optim.packing import PACKED, StateDict, is_packed, is_standard, pack, unpack
 from optlab.optim.regrouping import adopt_saved_groups
 from optlab.optim.schedules import is_schedule_free
 from optlab.optim.state import load_state_exactly
 
 MakeOptimizer = Callable[[Any], Optimizer]
-StateDict = dict[str, Any]
 
 _VERSION = 1
-# These describe a group's tensors, which differ between a wrapper and its inner optimizers.
-_OWN_KEYS = frozenset({"params", "param_names", "param_offset"})
 
 
-class LinkedGroup(dict[str, Any]):
-    """A group of the model's parameters whose options are those of some inner groups.
+class _State(defaultdict[Tensor, Any]):
+    """Lists the inner optimizers' state, and finds the master weights that are saved with it.
 
-    A write reaches them at once, so the lr that a scheduler sets and logs is the one in use. They
-    are found by position, because loading a state replaces an optimizer's group dictionaries.
+    torch.distributed.checkpoint looks up the names to load here. But it creates the inner state
+    only while this is empty, so a parameter is not listed for its master weight alone.
     """
 
-    def __init__(self, group: ParamGroup, links: list[tuple[Optimizer, int]]) -> None:
-        super().__init__(group)
-        self.links = links
+    def __init__(self, listed: dict[Tensor, Any], saved: Callable[[], dict[Tensor, Any]]) -> None:
+        super().__init__(dict, listed)
+        self._saved = saved
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        if key not in _OWN_KEYS:
-            for optimizer, index in self.links:
-                optimizer.param_groups[index][key] = value
+    def __missing__(self, param: Tensor) -> Any:
+        return self._saved().get(param, {})
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
 
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        return self[key]
+    __copy__ = copy
 
-    def refresh(self) -> None:
-        """Copy back what the inner optimizer wrote, such as its defaults or Prodigy's `d`."""
-        for optimizer, index in self.links[:1]:
-            super().update(options_of(optimizer.param_groups[index]))
-
-    def share_tensors(self) -> None:
-        """Give all inner groups one tensor lr, since schedulers change such an lr in place."""
-        self.update({key: value for key, value in self.items() if isinstance(value, Tensor)})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self), self.links)
-
-
-def options_of(group: ParamGroup) -> ParamGroup:
-    return {key: value for key, value in group.items() if key not in _OWN_KEYS}
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
 
 
 class Wrapper(Optimizer):
@@ -96,10 +75,22 @@ class Wrapper(Optimizer):
         """The inner optimizers' state, by the parameter that it belongs to."""
         raise NotImplementedError
 
+    def _saved_states(self) -> dict[Tensor, Any]:
+        """The state of the parameters that have a master weight, with that weight."""
+        raise NotImplementedError
+
     def _save(self) -> StateDict:
         raise NotImplementedError
 
     def _load(self, state_dict: StateDict) -> None:
+        raise NotImplementedError
+
+    def _fold(self, saved: StateDict) -> StateDict:
+        """What `_save` gave, numbered as the model's parameters are, with all bulk in `state`."""
+        raise NotImplementedError
+
+    def _unfold(self, folded: StateDict) -> StateDict:
+        """Undo `_fold`, for `_load`."""
         raise NotImplementedError
 
     def _switch(self, mode: str) -> None:
@@ -111,7 +102,7 @@ class Wrapper(Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        return defaultdict(dict, self._states())
+        return _State(self._states(), self._saved_states)
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
@@ -158,6 +149,7 @@ class Wrapper(Optimizer):
                 group.update({**self.defaults, **group})
             group.refresh()
             group.share_tensors()
+            group[PACKED] = self._kind()  # torch loads the keys that the live group has.
 
     def _refresh_groups(self) -> None:
         for group in self.param_groups:
@@ -191,6 +183,8 @@ class Wrapper(Optimizer):
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         state_dict = {**self._save(), "wrapper": self._header()}
+        if is_standard(state_dict):
+            state_dict |= pack(self._fold(state_dict), self.param_groups)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -207,6 +201,8 @@ class Wrapper(Optimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
+        if packed := is_packed(state_dict):
+            state_dict = unpack(state_dict)
         adopt_saved_groups(self, state_dict)
         self._check_header(state_dict.pop("wrapper", None))
         overrides = dict(overrides or {})
@@ -215,7 +211,7 @@ class Wrapper(Optimizer):
             raise ValueError(
                 f"overrides names {min(unknown)!r}, which is not an option of any group"
             )
-        self._load(state_dict)
+        self._load(self._unfold(state_dict) if packed else state_dict)
         for group in self.param_groups:
             group.refresh()
             for key in overrides.keys() & group.keys():

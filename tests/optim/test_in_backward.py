@@ -148,3 +148,32 @@ def test_autocast_does_not_reach_the_update():
     with torch.autocast("cpu"):
         update(optimizer, mlp_loss(model))
     assert seen == [False] * 6
+
+
+@pytest.mark.parametrize(
+    "scaled", [lambda s, loss: s.scale(loss) / 2, lambda s, loss: s.scale([loss])[0]]
+)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_grad_scaler_is_refused_before_any_update(scaled, reentrant):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = InBackward(model.parameters(), AdamW)
+    inputs = torch.ones(8, requires_grad=True)
+    loss = checkpoint(model, inputs, use_reentrant=reentrant).sum()
+    with pytest.raises(RuntimeError, match="InBackward cannot work under a GradScaler") as caught:
+        scaled(scaler, loss).backward()
+    optimizer.step()
+    assert_same(model.parameters(), mlp().parameters())
+    # The error is still alive, and the next, unscaled pass is not taken for the same one.
+    update(optimizer, mlp_loss(model))
+    assert caught.value.__traceback__
+    assert not torch.equal(model[0].weight, mlp()[0].weight)
+
+
+def test_a_grad_scaler_that_is_off_or_serves_another_model_is_no_obstacle():
+    model, other, scaler = mlp(), mlp(), torch.amp.GradScaler("cpu")
+    optimizer = InBackward(model.parameters(), AdamW)
+    plain, off = AdamW(other.parameters()), torch.amp.GradScaler("cpu", enabled=False)
+    for each, stepped, net in (scaler, plain, other), (off, optimizer, model):
+        each.scale(mlp_loss(net)).backward()
+        each.step(stepped)
+    assert_same(model.parameters(), other.parameters())

@@ -96,7 +96,11 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
             group["train_mode"] = train_mode
 
     def _gather(self) -> list[Any]:
-        if not all(group["train_mode"] for group in self.param_groups):
+        # torch.distributed.checkpoint creates the state by a step at lr 0. Until the first real
+        # step, both modes have the same weights.
+        if not all(group["train_mode"] for group in self.param_groups) and (
+            self.state or any(group["lr"] != 0 for group in self.param_groups)
+        ):
             raise RuntimeError("call optimizer.train() before step(), and eval() to evaluate")
         return super()._gather()
 

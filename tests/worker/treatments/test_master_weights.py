@@ -100,7 +100,7 @@ def test_masters_that_lose_their_low_bits_are_inactive(monkeypatch):
         master.params[0].copy_(master.tensor)
         master.tensor.copy_(master.params[0])
 
-    monkeypatch.setattr(master_weights._Master, "write_model", write_and_round)
+    monkeypatch.setattr(master_weights.MasterCopy, "write_model", write_and_round)
     assert "0 of them with extra precision" in inactive(precision="bf16-master")
 
 
