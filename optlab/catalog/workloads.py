@@ -6,6 +6,7 @@ from typing import Any
 from optlab.catalog.host import Host, Need, cuda, package
 from optlab.catalog.option import Option, Options
 from optlab.catalog.technique import Technique
+from optlab.catalog.traits import Trait
 
 
 def _count(help: str) -> Option:
@@ -24,6 +25,34 @@ _TEXT = {
         "str", "uint16", "The type of a .bin file", ("uint8", "uint16", "uint32", "int32", "int64")
     ),
     "context": _count("Tokens in a sample"),
+}
+# None has a default, since defaults are part of a trial's id.
+_FINE_TUNING = {
+    "task": Option(
+        "str",
+        help="What the model learns; causal or seq2seq, by its config, unless set",
+        choices=("causal", "seq2seq", "classification", "masked"),
+    ),
+    "format": Option(
+        "str",
+        help="How records are read; by the first one's keys unless set",
+        choices=("text", "pairs", "messages", "alpaca"),
+    ),
+    "messages_field": Option("str", help="The key of a chat; messages or conversations unless set"),
+    "input_field": Option("str", help="The key of an Alpaca record's input; input unless set"),
+    "label_field": Option("str", help="The key of a text's class; label unless set"),
+    "pair_field": Option("str", help="The key of a classifier's second text"),
+    "template": Option("str", help="The chat template: tokenizer, chatml or a Jinja file"),
+    "loss_on": Option(
+        "str", help="The tokens that count; assistant unless set", choices=("assistant", "all")
+    ),
+    "packing": Option("bool", help="Fill each sample with several whole records"),
+    "pad_multiple": _count("Pad a batch to a multiple of this many tokens; 8 unless set"),
+    "mask_probability": Option("float", help="For task: masked; 0.15 unless set", above=0, below=1),
+    "subset": Option("str", help="The configuration of a Hugging Face data set"),
+    "split": Option("str", help="Its split to train on, such as train[:1000]; train unless set"),
+    "val_split": Option("str", help="Its split to validate on, in place of a held-out part"),
+    "data_revision": Option("str", help="Its branch, tag or commit on the hub"),
 }
 _IMAGES = {
     "data": Option("str", "digits", "digits, fashion-mnist, or an .npz or HDF5 file"),
@@ -123,7 +152,10 @@ _HF_SIZES = _table("context", {"tiny": (16,), "small": (64,), "medium": (256,), 
 _TRANSFORMERS = package("transformers", 'pip install "torch-optlab[hf]"')
 
 
-def _needs(options: Options) -> Iterator[Need]:
+def _needs(options: Options) -> Iterator[Need | Trait]:
+    if "quantized" in options:
+        yield from (Trait.REPLACES_LINEARS, Trait.FREEZES_WEIGHTS, Trait.PACKS_WEIGHTS)
+        yield package("bitsandbytes")
     files = (str(options.get(key, "")).lower() for key in ("data", "val_data"))
     if any(name.endswith((".h5", ".hdf5")) for name in files):
         yield package("h5py")
@@ -164,6 +196,12 @@ def _heads_fit_rotary(options: Options) -> str | None:
 def _whole_stages(options: Options) -> str | None:
     if not options["stages"] or any(count % 1 for count in options["stages"]):
         return "stages must list a whole number of blocks for each stage, such as [2, 2, 2]"
+    return None
+
+
+def _masks_only_if_masked(options: Options) -> str | None:
+    if "mask_probability" in options and options.get("task") != "masked":
+        return "mask_probability needs task: masked"
     return None
 
 
@@ -265,10 +303,11 @@ ENTRIES: tuple[Technique, ...] = (
     ),
     _workload(
         "hf",
-        "A causal or sequence-to-sequence model from Hugging Face, on text",
+        "A language model or classifier from Hugging Face, on text, chats or images",
         _HF_SIZES,
         {
             **_TEXT,
+            **_FINE_TUNING,
             "model": Option("str", "distilbert/distilgpt2", "A name on the hub, or a folder"),
             "revision": Option("str", help="A branch, tag or commit on the hub"),
             "pretrained": Option("bool", True, "Load its weights; otherwise start from its config"),
@@ -276,11 +315,13 @@ ENTRIES: tuple[Technique, ...] = (
             "tokenizer": Option("str", help="char, byte, a name or a folder; its own unless set"),
             "attention": _ATTENTION,
             "trust_remote_code": Option("bool", False, "Run code that comes with the model"),
+            "quantized": Option("str", help="Read from the checkpoint", choices=("4bit", "8bit")),
             "keep_logits": Option(
                 "bool", help="Hold the logits through backward, as a loop that keeps outputs does"
             ),
         },
         locate="hf",
         needs=(_TRANSFORMERS,),
+        validate=_masks_only_if_masked,
     ),
 )

@@ -1,8 +1,9 @@
 """Tokenized text, split into training and validation sets."""
 
 import inspect
+from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,8 +66,8 @@ class Corpus:
 
 
 def load(
-    data: str,
-    val_data: str | None = None,
+    data: str | Source,
+    val_data: str | Source | None = None,
     *,
     tokenizer: str | hub.Snapshot = "char",
     field: str | None = None,
@@ -74,11 +75,18 @@ def load(
     completion_field: str = Fields.completion,
     token_dtype: str = "uint16",
     trust_remote_code: bool = False,
+    pairs: bool | None = None,
 ) -> Corpus:
-    """The corpus that a workload's options name. Text is tokenized once, and kept in the cache."""
-    sources = [find(name, TEXT_NAMES) for name in (data, val_data) if name is not None]
+    """The corpus that a workload's options name. Text is tokenized once, and kept in the cache.
+
+    `pairs` says whether records are read as pairs, where they could be read either way.
+    """
+    given = [each for each in (data, val_data) if each is not None]
+    sources = [each if isinstance(each, Source) else find(each, TEXT_NAMES) for each in given]
     fields = Fields(field or Fields.text, prompt_field, completion_field)
     kind = kind_of(sources, fields)
+    if pairs is not None and kind != "token ids":
+        kind = "pairs" if pairs else "text"
     if kind == "token ids":
         read = [token_files.read(source, dtype=token_dtype, field=field) for source in sources]
         parts = [TokenSplit(ids, f"{s.name}:") for s, (ids, _) in zip(sources, read, strict=True)]
@@ -88,7 +96,7 @@ def load(
             tokenizer = hub.tokenizer(tokenizer)
         job = _Tokenization(sources, fields, kind == "pairs", tokenizer, trust_remote_code)
         parts, vocab = job.parts()
-    train, val = parts if val_data else TokenSplit(parts[0].tokens, data, parts[0].lengths).split()
+    train, val = parts if val_data else replace(parts[0], origin=sources[0].name).split()
     return Corpus(train, val, vocab)
 
 
@@ -128,7 +136,9 @@ class _Tokenization:
     trust_remote_code: bool
 
     def parts(self) -> tuple[list[TokenSplit], int]:
-        tokenizer = self.tokenizer if isinstance(self.tokenizer, str) else self.tokenizer.digest
+        tokenizer = (
+            self.tokenizer if isinstance(self.tokenizer, str) else self.tokenizer.files_digest
+        )
         key = ["text", [s.digest for s in self.sources], self._keys, tokenizer]
         path, facts = prepared(key, self._write)
         parts, last = [], FileArray(path, "u1", (0,))
@@ -150,11 +160,8 @@ class _Tokenization:
         return {"vocab": tokenizer.vocab, "dtype": dtype, "counts": counts}
 
     def _load_tokenizer(self) -> tokenizers.Tokenizer:
-        if isinstance(self.tokenizer, hub.Snapshot):
-            name, folder = self.tokenizer.name, self.tokenizer.folder
-            return tokenizers.Pretrained(name, folder, trust_remote_code=self.trust_remote_code)
-        if self.tokenizer == "byte":
-            return tokenizers.Bytes()
+        if self.tokenizer != "char":
+            return tokenizers.load(self.tokenizer, trust_remote_code=self.trust_remote_code)
         return tokenizers.Characters(text for s in self.sources for text in self._texts(s))
 
     def _texts(self, source: Source) -> Iterator[str]:
@@ -165,16 +172,16 @@ class _Tokenization:
     def _append(
         self, source: Source, tokenizer: tokenizers.Tokenizer, dtype: str, file: BinaryIO
     ) -> tuple[int, int]:
-        lengths = []
+        total, lengths = 0, array("q")
         for ids in self._encoded(source, tokenizer):
             file.write(ids.astype(dtype).tobytes())
-            lengths.append(len(ids))
-        if not sum(lengths):
+            total += len(ids)
+            if self.pairs:
+                lengths.append(len(ids))
+        if not total:
             raise InputError(f"{source.name}: is empty")
-        if not self.pairs:
-            return sum(lengths), 0
         file.write(np.array(lengths, "<i8").tobytes())
-        return sum(lengths), len(lengths) // 2
+        return total, len(lengths) // 2
 
     def _encoded(self, source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[np.ndarray]:
         """Chunks of tokens in order. For pairs, each prompt is followed by its completion."""

@@ -19,6 +19,12 @@ _SMALL_FILES = (
     "merges.txt",
     "*.py",
 )
+_RARE_VOCABULARIES = (
+    *("bpe.codes", "byte_maps.json", "dict.txt", "emoji.json", "normalizer.json", "*.tokenizer"),
+    *("*_vocab.json", "vocab-*.json", "word_pronunciation.json", "word_shape.json"),
+)
+_PROCESSING = ("chat_template.jinja", "chat_template.json", "preprocessor_config.json")
+"""These are part of a trial's identity only where chats or images are read."""
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
@@ -35,6 +41,15 @@ class Snapshot:
     def digest(self) -> str:
         """A hash of the config and tokenizer files, without the weights."""
         return self.commit or self._digest(_SMALL_FILES)
+
+    @property
+    def files_digest(self) -> str:
+        """The same with rarer vocabularies, the chat template and the image processor."""
+        return self.commit or self._digest((*_SMALL_FILES, *_RARE_VOCABULARIES, *_PROCESSING))
+
+    @property
+    def has_rare_vocabulary(self) -> bool:
+        return bool(self.files(_RARE_VOCABULARIES))
 
     def model_digest(self, pretrained: bool) -> str:
         return key_of([self.digest, pretrained and self.weights_digest])
@@ -74,7 +89,7 @@ def tokenizer(name: str, *, folder: Path = Path(), refresh: bool = False) -> Sna
 
 def with_tokenizer(found: Snapshot) -> Snapshot:
     # Without these files, transformers silently builds a tokenizer with no vocabulary.
-    if not found.files((*_VOCABULARIES, "tokenizer_config.json")):
+    if not found.files((*_VOCABULARIES, *_RARE_VOCABULARIES, "tokenizer_config.json")):
         raise InputError(
             f"{found.name}: holds no tokenizer. Set tokenizer to char, byte, or the name or "
             "folder of one."
@@ -96,7 +111,7 @@ def _find(name: str, revision: str | None, folder: Path, refresh: bool) -> Snaps
             found = snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=list(_SMALL_FILES),
+                allow_patterns=[*_SMALL_FILES, *_RARE_VOCABULARIES, *_PROCESSING],
                 ignore_patterns="*/*",
                 local_files_only=cached,
             )

@@ -73,21 +73,26 @@ def load(data: str, val_data: str | None = None) -> ImageSet:
     sources = [find(name, IMAGE_NAMES) for name in (data, val_data) if name is not None]
     key = ["images", [source.digest for source in sources]]
     path, facts = prepared(key, lambda out: _write(sources, out))
+    return stored(path, facts)
+
+
+def stored(path: Path, facts: Facts) -> ImageSet:
+    """The set in a cache file, which holds each split's images and then its labels."""
     shape, parts, last = tuple(facts["shape"]), [], FileArray(path, "u1", (0,))
     for count, dtype in facts["splits"]:
         images = last.followed_by(dtype, (count, *shape))
         last = images.followed_by("<i8", (count,))
         parts.append(ImageSplit(images, last, np.arange(count)))
     if len(parts) == 1:
-        held = _held_out(len(last))
+        held = held_out(len(last))
         parts = [ImageSplit(images, last, np.flatnonzero(rows)) for rows in (~held, held)]
     return ImageSet(parts[0], parts[1], shape, facts["classes"], facts["mean"], facts["std"])
 
 
-def _held_out(count: int) -> np.ndarray:
-    """A fixed random fifth for validation, since files are often sorted by class."""
+def held_out(count: int, one_in: int = 5) -> np.ndarray:
+    """A fixed random share for validation, since files are often sorted by class."""
     # RandomState's stream, unlike Generator's, is the same in every release of NumPy.
-    return np.random.RandomState(0).permutation(count) < max(count // 5, 1)
+    return np.random.RandomState(0).permutation(count) < max(count // one_in, 1)
 
 
 @dataclass(frozen=True)
@@ -173,7 +178,7 @@ def _convert(splits: list[_RawSplit], path: Path) -> Facts:
     labels = [split.class_numbers() for split in splits]
     if len(np.unique(labels[0])) < 2:
         raise InputError(f"{train.origin}: every image has the same label. Give two classes.")
-    trains = ~_held_out(len(labels[0])) if val is train else np.ones(len(labels[0]), bool)
+    trains = ~held_out(len(labels[0])) if val is train else np.ones(len(labels[0]), bool)
     sums = np.zeros((2, shape[0]))
     with path.open("wb") as file:
         for split, numbers in zip(splits, labels, strict=True):

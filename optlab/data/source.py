@@ -24,6 +24,7 @@ _FORMATS = {
     ".json": "jsonl",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".parquet": "parquet",
     ".bin": "bin",
     ".npy": "npy",
     ".npz": "npz",
@@ -39,7 +40,7 @@ class Source:
     name: str
     """A known name, or an absolute path."""
     format: str
-    """text, jsonl, bin, npy, npz or hdf5; for a known set of images, its name."""
+    """text, jsonl, csv, parquet, bin, npy, npz, hdf5 or images; or a known set's name."""
     paths: tuple[Path, ...]
     content: str
     """A hash of the contents."""
@@ -51,9 +52,8 @@ class Source:
 
 def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
     """The built-in data set of that name, or else the file at that path from `folder`."""
-    for spelling, name in names.items():
-        if canonical(spelling) == canonical(value):
-            return _named(name)
+    if name := built_in_name(value, names):
+        return _named(name)
     path = path_from(folder, value)
     if path.is_dir():
         raise InputError(f"{path}: is a folder. Name one file.")
@@ -64,6 +64,10 @@ def find(value: str, names: Mapping[str, str], folder: Path = Path()) -> Source:
         )
     form = _FORMATS.get(path.suffix.lower(), "text")
     return Source(str(path), form, (path,), cached_digest(path))
+
+
+def built_in_name(value: str, names: Mapping[str, str]) -> str | None:
+    return next((name for key, name in names.items() if canonical(key) == canonical(value)), None)
 
 
 def _named(name: str) -> Source:

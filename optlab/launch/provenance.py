@@ -8,6 +8,7 @@ from optlab import __version__
 from optlab.catalog.host import Host
 from optlab.config.user_code import find_user_code
 from optlab.data.cache import cached_digest
+from optlab.data.datasets import folder_digest
 from optlab.data.hub import Snapshot
 from optlab.data.inputs import source_digest
 from optlab.errors import InputError
@@ -63,6 +64,8 @@ def _edited(choice: Choice) -> Iterator[str]:
 def _digest(choice: Choice, name: str, path: Path) -> str:
     if not path.is_dir():
         return cached_digest(path)
+    if name in ("data", "val_data"):
+        return folder_digest(path)
     folder = Snapshot(str(path), path)
     return folder.model_digest(choice.options["pretrained"]) if name == "model" else folder.digest
 

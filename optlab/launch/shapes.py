@@ -2,7 +2,7 @@
 
 from optlab.errors import InputError
 from optlab.launch.workers import Workers
-from optlab.schema.shapes import Shapes, Tensors
+from optlab.schema.shapes import Refusal, Shapes, Tensors
 from optlab.schema.trial import Cell
 
 
@@ -11,12 +11,12 @@ def take_shapes(workers: Workers, cells: list[Cell]) -> list[Shapes | str]:
     payload = {"cells": [cell.model_dump(mode="json") for cell in cells]}
     try:
         timeout = cells[0].train.timeout
-        answers = workers.call("optlab.worker.estimate.shapes:shapes", payload, timeout)["shapes"]
+        reply = workers.call("optlab.worker.estimate.shapes:shapes", payload, timeout)
     except InputError as error:
         return [str(error).splitlines()[0]] * len(cells)
     return [
-        answer
+        (Refusal(answer) if refused else answer)
         if isinstance(answer, str)
         else Shapes([Tensors(tuple(shape), *rest) for shape, *rest in answer[0]], *answer[1:])
-        for answer in answers
+        for answer, refused in zip(reply["shapes"], reply["refused"], strict=True)
     ]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlab.nn.casting import kept_in_fp32
 from optlab.nn.surgery import is_embedding
 
 # Where GPTQ and AWQ, HQQ, AQLM and EETQ keep their codes and scales.
@@ -19,7 +20,8 @@ def prepare_kbit(model: nn.Module, *, input_grads: bool = True) -> nn.Module:
 
     It freezes everything but LoRA's weights, and keeps the norms in fp32; they still return the
     dtype that they are given. Nothing else is cast, so quantized layers (bitsandbytes, GPTQ, AQLM,
-    EETQ, HQQ) keep their codes and scales. It does not switch checkpointing on.
+    EETQ, HQQ) keep their codes and scales. It does not switch checkpointing on. It switches
+    transformers' hub kernels off, which would undo the norms' casts at each `train` or `eval`.
 
     Reentrant checkpointing drops all gradients of a block whose inputs need none, which is so
     behind a frozen embedding. `input_grads` makes them need one. `checkpoint_blocks` works without.
@@ -28,6 +30,8 @@ def prepare_kbit(model: nn.Module, *, input_grads: bool = True) -> nn.Module:
         if not any(part.startswith("lora_") for part in name.split(".")):
             parameter.requires_grad_(False)
     for module in _unquantized(model):
+        if getattr(module, "use_kernels", False) and hasattr(module, "set_use_kernels"):
+            module.set_use_kernels(False)  # type: ignore[operator]
         if _is_norm(module) and not _runs_in_fp32(module):
             module.float()
             module.forward = partial(_in_fp32, module.forward)
@@ -46,18 +50,20 @@ def cast_trainable(model: nn.Module, frozen_dtype: torch.dtype = torch.bfloat16)
 
     Run the model under autocast to `frozen_dtype`. Parameters keep their identity, and so their
     ties. Frozen weights stay as they are in quantized layers, in norms that `prepare_kbit` has put
-    in fp32, and beside running statistics, whose dtype they must share.
+    in fp32, beside running statistics, whose dtype they must share, and where a transformers
+    model asks for fp32.
     """
     if frozen_dtype not in (torch.bfloat16, torch.float16):
         raise ValueError(
             f"frozen_dtype must be torch.bfloat16 or torch.float16, not {frozen_dtype!r}"
         )
+    asked = kept_in_fp32(model, frozen_dtype)
     for module in _unquantized(model):
         keep = _runs_in_fp32(module) or getattr(module, "running_mean", None) is not None
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad and keep:
                 module.float()
-            elif parameter.is_floating_point() and not keep:
+            elif parameter.is_floating_point() and not keep and id(parameter) not in asked:
                 dtype = torch.float32 if parameter.requires_grad else frozen_dtype
                 parameter.data = parameter.data.to(dtype)
                 if parameter.grad is not None:

@@ -15,6 +15,15 @@ from optlab.nn.roles import find_heads, is_inside
 from optlab.nn.surgery import Replacement
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TASK_MODEL = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice)")
+_TASK_HEADS = (
+    "classifier",
+    "score",
+    "qa_outputs",
+    "classification_head",
+    "logits_proj",
+    "sequence_summary",
+)
 
 
 def add_lora(
@@ -35,6 +44,9 @@ def add_lora(
     every convolution in a model that has no other linear layers. `modules_to_save` stay trainable
     in full. They are trained where they are: peft would train a copy, which ends a tie between
     head and embedding and stores the weight twice.
+
+    The head of a transformers classifier is new, so it trains in full unless `targets` names it.
+    Experts that are fused into one tensor are adapted only if `targets` names them.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive whole number, not {rank!r}")
@@ -44,12 +56,17 @@ def add_lora(
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout!r}")
     if any(hasattr(module, "lora_A") for module in model.modules()):
         raise ValueError("model already has LoRA adapters")
+    targets = None if targets is None else checked_patterns(model, "targets", targets)
     saved = checked_patterns(model, "modules_to_save", modules_to_save)
+    saved += [f"^{name}" for name in task_heads(model) if not matches(name, targets or ())]
     in_full = _parameters_to_save(model, saved)
     chosen, skipped = _choose(model, targets, saved)
     report = Replacement("lora", tuple(names[0] for names in chosen), skipped)
     if not chosen:
         raise ValueError(f"targets: no layer can take an adapter ({report})")
+
+    if dropout and any(_expert_weights(model.get_submodule(name)) for name in report.replaced):
+        raise ValueError("dropout: peft has none for fused experts. Set it to 0.")
 
     dtype = _weight_dtype(model)
     _inject(model, report.replaced, r=rank, lora_alpha=alpha or 2 * rank, lora_dropout=dropout)
@@ -80,6 +97,24 @@ def lora_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def task_heads(model: nn.Module) -> list[str]:
+    """The unquantized modules that a transformers classifier adds to its pretrained base."""
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        if hasattr(module, "base_model_prefix") and _TASK_MODEL.search(type(module).__name__)
+        for name, child in module.named_children()
+        if name.endswith(_TASK_HEADS) and not any(map(is_quantized, child.modules()))
+    ]
+
+
+def _expert_weights(module: nn.Module) -> list[str]:
+    """The parameters in which a mixture keeps one matrix for each of its experts."""
+    if "expert" not in type(module).__name__.lower():
+        return []
+    return [name for name, param in module.named_parameters(recurse=False) if param.ndim == 3]
+
+
 def _is_dense(module: nn.Module) -> bool:
     packed = is_quantized(module) and not surgery.is_embedding(module)
     return surgery.is_linear(module) or _is_te_linear(module) or packed
@@ -90,7 +125,8 @@ def _is_te_linear(module: nn.Module) -> bool:
 
 
 def _is_adaptable(module: nn.Module) -> bool:
-    return _is_dense(module) or surgery.is_embedding(module) or isinstance(module, _CONVOLUTIONS)
+    is_layer = _is_dense(module) or surgery.is_embedding(module)
+    return is_layer or isinstance(module, _CONVOLUTIONS) or bool(_expert_weights(module))
 
 
 def _choose(
@@ -106,6 +142,7 @@ def _choose(
         candidates = surgery.aliases(model, _is_dense)
         if all(map(in_head, candidates)):
             candidates += surgery.aliases(model, lambda module: isinstance(module, _CONVOLUTIONS))
+        candidates += surgery.aliases(model, lambda module: bool(_expert_weights(module)))
     else:
         patterns = checked_patterns(model, "targets", targets)
         candidates = [
@@ -119,6 +156,8 @@ def _choose(
             return "it is trained in full"
         if in_head(names):
             return "it is the head; name it in targets or modules_to_save to train it"
+        if targets is None and _expert_weights(model.get_submodule(names[0])):
+            return "its experts are fused into one tensor; name it in targets to adapt them"
         if getattr(model.get_submodule(names[0]), "groups", 1) != 1:
             return "it is a grouped convolution"
         return surgery.why_not_called(model, names[0])
@@ -162,7 +201,12 @@ def _inject(model: nn.Module, names: tuple[str, ...], **settings: Any) -> None:
         ) from error
 
     # One exact expression: in a list, peft would match each name against the end of every other.
-    config = peft.LoraConfig(target_modules="|".join(map(re.escape, names)), **settings)
+    experts = {name: _expert_weights(model.get_submodule(name)) for name in names}
+    layers = "|".join(re.escape(name) for name in names if not experts[name])
+    fused = [f"{name}.{weight}" for name in names for weight in experts[name]]
+    config = peft.LoraConfig(
+        target_modules=layers or [], target_parameters=fused or None, **settings
+    )
     te_classes = {type(module) for module in model.modules() if _is_te_linear(module)}
     if te_classes:  # Only recent releases of peft know Transformer Engine's layers.
         config._register_custom_module(dict.fromkeys(te_classes, peft.tuners.lora.Linear))

@@ -5,6 +5,7 @@ from typing import Any
 from optlab.catalog.host import Host
 from optlab.plan.memory import Prediction, TakeShapes, predict_all
 from optlab.plan.rules import judge
+from optlab.schema.shapes import Refusal
 from optlab.schema.trial import Cell
 
 
@@ -17,7 +18,11 @@ def plan_rows(
         valid = [index for index, row in enumerate(rows) if row["status"] != "invalid"]
         predictions = predict_all([cells[index] for index in valid], take_shapes)
         for index, prediction in zip(valid, predictions, strict=True):
-            rows[index] |= vars(prediction)
+            reason = prediction.memory_reason
+            if isinstance(reason, Refusal) and rows[index]["status"] == "runnable":
+                rows[index] |= {"status": "invalid", "reason": str(reason)}
+            else:
+                rows[index] |= vars(prediction)
     return rows
 
 

@@ -25,6 +25,7 @@ def judge(cell: Cell, host: Host) -> Verdict:
         for need in choice.needs
         if (cause := need.unmet_reason(host))
     ]
+    unmet += _engine_lacks_fp16(cell, host)
     if not conflicts and not unmet:
         return Verdict("runnable")
     reason = " ".join(dict.fromkeys(conflicts + unmet))
@@ -34,6 +35,15 @@ def judge(cell: Cell, host: Host) -> Verdict:
 def conflicts_of(cell: Cell) -> list[str]:
     """The conflicts that make a cell invalid on any machine."""
     return list(_unused(cell)) or list(_conflicts(cell))
+
+
+def _engine_lacks_fp16(cell: Cell, host: Host) -> list[str]:
+    """torch emulates fp16 on any CPU, but DeepSpeed asks for the instructions."""
+    in_fp16 = cell.choices["precision"].technique.fixed.get("weights") == "float16"
+    emulated = host.device == "cpu" and "float16" not in host.native_dtypes
+    if in_fp16 and emulated and Trait.ENGINE in cell.choices["parallel"].traits:
+        return ["deepspeed needs fp16 instructions, which this CPU lacks. Use bf16-master."]
+    return []
 
 
 def _choices(cell: Cell) -> tuple[Choice, ...]:

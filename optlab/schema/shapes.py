@@ -30,6 +30,10 @@ class Shapes(NamedTuple):
     buffer_bytes: int
 
 
+class Refusal(str):
+    """In place of a cell's shapes: the reason for which a run would refuse it while building it."""
+
+
 def model_key(cell: Cell) -> tuple[Any, ...]:
     """Equal for cells whose models have the same tensors."""
     precision, adapter = cell.choices["precision"].technique.fixed, cell.choices["adapter"]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
+from optlab.data.summary import Summary
+
 TensorTuple = tuple[Tensor, ...]
 
 
@@ -30,6 +32,11 @@ def collate(samples: Any) -> TensorTuple:
 
 class ArrayDataset(Dataset[TensorTuple]):
     """Its tensors come from NumPy, so they are on the CPU whatever torch's default device is."""
+
+    summary: Summary | None = None
+    """Of a training set whose records may have been cut."""
+    warning: str | None = None
+    """A doubt about how its file was read."""
 
     def __len__(self) -> int:
         raise NotImplementedError

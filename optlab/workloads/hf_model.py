@@ -1,4 +1,4 @@
-"""Loading a Hugging Face language model in fp32, with checks where transformers only warns."""
+"""Loading a Hugging Face model in fp32, with checks where transformers only warns."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from optlab.data.hub import Snapshot, first_line
 from optlab.errors import InputError, UnavailableError, suggest
+from optlab.nn.lora import task_heads
+from optlab.nn.patterns import matches
+from optlab.workloads import hf_quantized
 from optlab.workloads.transformer import with_kernel
 
 
@@ -28,31 +31,55 @@ def load_config(found: Snapshot, changes: Mapping[str, Any], *, trust_remote_cod
         if key in unused:
             hint = suggest(key, config.to_dict())
             raise InputError(f"{found.name}: its config has no '{key}'. {hint}")
-    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:
-        # transformers would give it a causal head, and only warn.
-        raise InputError(
-            f"{found.name}: is an encoder, which sees the tokens that it should predict. "
-            "Choose a causal or sequence-to-sequence model."
-        )
     return config
 
 
+def auto_class(found: Snapshot, config: Any, task: str | None, *, images: bool) -> Any:
+    """The class of transformers that gives this model the task's head."""
+    if task == "classification":
+        kind = "Image" if images else "Sequence"
+        return getattr(transformers, f"AutoModelFor{kind}Classification")
+    if task == "masked":
+        return transformers.AutoModelForMaskedLM
+    seq2seq = config.is_encoder_decoder
+    decodes = seq2seq or getattr(config, "is_decoder", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:
+        # transformers would give it a causal head, and only warn.
+        raise InputError(
+            f"{found.name}: is an encoder, which sees the tokens that it should predict. Set task "
+            "to masked or classification, or choose a causal or sequence-to-sequence model."
+        )
+    if task not in (None, own := "seq2seq" if seq2seq else "causal"):
+        raise InputError(f"task is {task}, but {found.name} is a {own} model")
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+
+
 def load_model(
-    found: Snapshot, config: Any, *, pretrained: bool, attention: str, trust_remote_code: bool
+    found: Snapshot,
+    config: Any,
+    auto: Any,
+    *,
+    pretrained: bool,
+    attention: str,
+    trust_remote_code: bool,
 ) -> Any:
     """On the meta device the config alone is used, so no weights are read or downloaded."""
-    seq2seq = config.is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    quantization = dict(getattr(config, "quantization_config", None) or {})
+    is_bnb = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
     shared = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     if attention != "auto":
         shared["attn_implementation"] = _register(attention)
     try:
         with _without_progress_bars():
             if pretrained and torch.get_default_device().type != "meta":
-                model = _with_weights(auto, found, config, shared)
+                placed = {"device_map": "cpu"} if is_bnb else {}  # or it takes the GPU
+                model = _with_weights(auto, found, config, shared | placed)
+                if is_bnb:
+                    hf_quantized.make_trainable(model)
             else:
                 model = auto.from_config(config, **shared)
+                if is_bnb:
+                    hf_quantized.quantize_as_configured(model, quantization)
     except InputError:
         raise
     except (ValueError, KeyError, ImportError, SafetensorError, UnpicklingError) as error:
@@ -95,6 +122,7 @@ def _with_weights(auto: Any, found: Snapshot, config: Any, shared: Mapping[str, 
             config=config,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # or it swaps in kernels from the hub, which no cell asked for
             **shared,
         )
     except OSError as error:
@@ -103,7 +131,10 @@ def _with_weights(auto: Any, found: Snapshot, config: Any, shared: Mapping[str, 
             "offline mode off, or set pretrained to false."
         ) from None
     # transformers fills these with random numbers, and only warns.
-    if missing := sorted([*report["missing_keys"], *(m[0] for m in report["mismatched_keys"])]):
+    drawn = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
+    if heads := task_heads(model):  # A classifier's head and pooler are meant to be new.
+        drawn = [name for name in drawn if not matches(name, ["pooler", *(f"^{x}" for x in heads)])]
+    if missing := sorted(drawn):
         raise InputError(
             f"{found.name}: has no weights of the right shape for {missing[0]} "
             f"({len(missing)} in all). Undo the changes in config, or set pretrained to false."
@@ -127,7 +158,7 @@ def _refusal(found: Snapshot, error: Exception) -> InputError:
         return InputError(
             f"{found.name}: comes with code of its own. Read it, then set trust_remote_code."
         )
-    return InputError(f"{found.name}: cannot be loaded as a language model: {first_line(error)}")
+    return InputError(f"{found.name}: cannot be loaded for this task: {first_line(error)}")
 
 
 @contextmanager

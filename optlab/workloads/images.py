@@ -1,6 +1,6 @@
 """Samples of labelled images, and the workload that classifies them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,9 @@ from optlab.workloads.workload import Workload
 class Images(ArrayDataset):
     """Images with channels first, standardised as the training set is, and their labels."""
 
-    def __init__(self, images: ImageSet, part: ImageSplit) -> None:
-        self.part = part
+    def __init__(self, images: ImageSet, part: ImageSplit, numbers: Sequence[int] = ()) -> None:
+        """`numbers` gives each class another output than its own number."""
+        self.part, self.numbers = part, np.array(numbers or range(images.classes), np.int64)
         self.mean, self.std = np.array([images.mean, images.std], np.float32)[..., None, None]
 
     def __len__(self) -> int:
@@ -27,7 +28,7 @@ class Images(ArrayDataset):
     def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
         rows = self.part.rows[indices]
         pixels = (np.asarray(self.part.images.array[rows]) - self.mean) / self.std
-        return pixels, np.array(self.part.labels.array[rows], np.int64)
+        return pixels, self.numbers[self.part.labels.array[rows]]
 
 
 class StoredImages(Images):
@@ -35,11 +36,12 @@ class StoredImages(Images):
 
     def __init__(self, images: Images) -> None:
         self.part, self.mean, self.std = images.part, images.mean, images.std
+        self.numbers = images.numbers
         self._statistics: dict[torch.device, Tensor] = {}
 
     def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
         rows = self.part.rows[indices]
-        labels = np.array(self.part.labels.array[rows], np.int64)
+        labels = self.numbers[self.part.labels.array[rows]]
         return np.asarray(self.part.images.array[rows]), labels
 
     def standardized(self, pixels: Tensor) -> Tensor:
@@ -74,25 +76,28 @@ def _logits(model: Any, batch: TensorTuple) -> Tensor:
     return model(batch[0])
 
 
-def _loss(model: Any, batch: TensorTuple) -> Tensor:
-    return F.cross_entropy(_logits(model, batch).float(), batch[1])
-
-
-def _metrics(model: Any, batch: TensorTuple) -> dict[str, Tensor]:
-    return {"accuracy": (_logits(model, batch).argmax(-1) == batch[1]).float().mean()}
-
-
 def classifier_workload(
     model: nn.Module, images: ImageSet, blocks: Sequence[nn.Module]
 ) -> Workload:
     """Batches are `(images, labels)`."""
+    return classifying(model, Images(images, images.train), Images(images, images.val), blocks)
+
+
+def classifying(
+    model: nn.Module,
+    train: ArrayDataset,
+    val: ArrayDataset,
+    blocks: Sequence[nn.Module] | None,
+    logits: Callable[[Any, TensorTuple], Tensor] = _logits,
+) -> Workload:
+    """A batch ends in its labels."""
+
+    def loss(model: Any, batch: TensorTuple) -> Tensor:
+        return F.cross_entropy(logits(model, batch).float(), batch[-1])
+
+    def metrics(model: Any, batch: TensorTuple) -> dict[str, Tensor]:
+        return {"accuracy": (logits(model, batch).argmax(-1) == batch[-1]).float().mean()}
+
     return Workload(
-        model,
-        _loss,
-        Images(images, images.train),
-        Images(images, images.val),
-        metrics=_metrics,
-        predict=_logits,
-        collate=collate,
-        blocks=blocks,
+        model, loss, train, val, metrics=metrics, predict=logits, collate=collate, blocks=blocks
     )

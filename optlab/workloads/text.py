@@ -1,6 +1,7 @@
 """Samples of text, and the workload that predicts each next token."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optlab.data.corpus import Corpus, TokenSplit
+from optlab.data.summary import Summary, kept_of_prompt
 from optlab.workloads.batches import ArrayDataset, TensorTuple, collate
 from optlab.workloads.workload import Workload
 
@@ -43,6 +45,21 @@ class Pairs(ArrayDataset):
         self.tokens, self.context = part.tokens, context
         self.prompts, self.completions = np.array(part.lengths.array).T
         self.boundaries = np.cumsum(self.prompts + self.completions) - self.completions
+        whole, (prompts, completions) = self.prompts + self.completions, self.kept(slice(None))
+        self.summary = Summary(
+            part.origin.removesuffix(":"),
+            context,
+            records=len(whole),
+            cut=int((prompts + completions < whole).sum()),
+            longest=int(whole.max(initial=0)),
+            tokens=int((prompts + completions).sum()),
+            loss_tokens=int(completions.sum()),
+        )
+
+    def kept(self, indices: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The lengths of these prompts and completions, once they are cut."""
+        prompts, completions = self.prompts[indices], self.completions[indices]
+        return np.minimum(prompts, self.context), np.minimum(completions, self.context)
 
     def __len__(self) -> int:
         return len(self.boundaries)
@@ -61,10 +78,13 @@ class JoinedPairs(Pairs):
     cut below half of the context.
     """
 
+    def kept(self, indices: Any) -> tuple[np.ndarray, np.ndarray]:
+        prompts = kept_of_prompt(self.prompts[indices], self.completions[indices], self.context)
+        return prompts, np.minimum(self.completions[indices], self.context + 1 - prompts)
+
     def fetch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-        room, completion = self.context + 1, self.completions[indices]
-        prompt = np.minimum(self.prompts[indices], np.maximum(room - completion, room // 2))
-        lengths = np.minimum(prompt + completion, room) - 1
+        prompt, completion = self.kept(indices)
+        lengths = prompt + completion - 1
         starts = self.boundaries[indices] - prompt
         targets = self._padded_slices(starts + 1, lengths, IGNORED)
         targets[np.arange(self.context) < prompt[:, None] - 1] = IGNORED
@@ -109,14 +129,28 @@ def next_token_workload(
 ) -> Workload:
     """Batches are `(inputs, targets)`, and `predict` gives the logits."""
     corpus.require(context + 1)
-    pairs = corpus.train.lengths is not None
+    if corpus.train.lengths is not None:
+        train, val = (JoinedPairs(part, context) for part in (corpus.train, corpus.val))
+        return token_workload(model, train, val, blocks, predict)
+    windows = Windows(corpus.train, context, stride=1), Windows(corpus.val, context, stride=context)
+    return replace(token_workload(model, *windows, blocks, predict), count=None, tokens=context)
+
+
+def token_workload(
+    model: nn.Module,
+    train: ArrayDataset,
+    val: ArrayDataset,
+    blocks: Sequence[nn.Module] | None,
+    predict: Callable[[Any, TensorTuple], Tensor],
+) -> Workload:
+    """A batch ends in its targets, of which some are IGNORED."""
     return Workload(
         model,
         lambda model, batch: cross_entropy(predict(model, batch), batch[-1]),
-        JoinedPairs(corpus.train, context) if pairs else Windows(corpus.train, context, stride=1),
-        JoinedPairs(corpus.val, context) if pairs else Windows(corpus.val, context, stride=context),
-        count=count_targets if pairs else None,
-        tokens=_count_unpadded if pairs else context,
+        train,
+        val,
+        count=count_targets,
+        tokens=_count_unpadded,
         perplexity=True,
         predict=predict,
         collate=collate,

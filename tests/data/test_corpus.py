@@ -128,7 +128,7 @@ PAIR = b'{"prompt": "a", "completion": "b"}\n'
         ("a.jsonl", PAIR + PAIR.replace(b'"a"', b'""'), r"a\.jsonl:2: 'prompt' is empty"),
         ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}', r"a\.jsonl:2: 'text' is set twice"),
         ("a.jsonl", GOOD + b'{"text": "a"},', r"a\.jsonl:2: is not JSON \(Extra data"),
-        ("a.json", b"[\n" + GOOD + b"]", r"a\.json:1: is not JSON .*From an array: jq"),
+        ("a.json", b"[\n" + GOOD + GOOD + b"]", r"a\.json:3: is not JSON \(Expecting ','"),
         ("a.txt.gz", gzip.compress(b"text"), r"a\.txt\.gz:1: .* is compressed"),
         ("a.bin", b"", r"a\.bin: is empty"),
         ("a.bin", b"odd", r"a\.bin: its 3 bytes are not a whole number of uint16"),

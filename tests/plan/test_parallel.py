@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from support.trials import cell, host, verdict
 
+from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.plan.rules import judge
 
@@ -98,3 +99,9 @@ def test_a_bad_config_names_its_file_and_key(tmp_path, text, words):
     (path := tmp_path / "ds.json").write_text(text)
     with pytest.raises(InputError, match=words):
         cell(parallel=zero(1, ds_config=str(path)))
+
+
+@pytest.mark.parametrize(("native", "status"), [((), "unavailable"), (("float16",), "runnable")])
+def test_deepspeed_takes_fp16_only_on_a_cpu_that_has_it(native, status):
+    machine = Host("cpu", native_dtypes=native, packages={"deepspeed": "0.19"})
+    assert judge(cell(parallel=zero(0), precision="fp16-master"), machine).status == status

@@ -13,9 +13,9 @@ from optlab.catalog import OptimizerTechnique
 from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.host import Host
 from optlab.catalog.traits import Trait
-from optlab.errors import InvalidError
+from optlab.errors import InputError, InvalidError
 from optlab.optim.factory import construct, group_model
-from optlab.schema.shapes import Shapes, Tensors, model_key
+from optlab.schema.shapes import Refusal, Shapes, Tensors, model_key
 from optlab.schema.trial import Cell, Trial
 from optlab.worker.estimate.fake import FakeTensors
 from optlab.worker.estimate.stand_ins import without_kernels, without_weights
@@ -34,7 +34,8 @@ _NEVER = 2**62
 
 
 def shapes(job: Job) -> dict[str, Any]:
-    return {"shapes": shapes_of([Cell.model_validate(cell) for cell in job.payload["cells"]])}
+    found = shapes_of([Cell.model_validate(cell) for cell in job.payload["cells"]])
+    return {"shapes": found, "refused": [isinstance(each, Refusal) for each in found]}
 
 
 def shapes_of(cells: list[Cell]) -> list[Shapes | str]:
@@ -46,8 +47,12 @@ def shapes_of(cells: list[Cell]) -> list[Shapes | str]:
             with fake.loading_workload():
                 workload = make_workload(without_weights(choice), seed=0)
             if any(map(nn.parameter.is_lazy, workload.model.parameters())):
-                raise InvalidError("its lazy layers need a first batch. Use `optlab estimate`")
+                cause = "its lazy layers need a first batch. Use `optlab estimate`"
+                return [f"building {choice.label} failed: {cause}"] * len(cells)
         except (Exception, SystemExit) as error:
+            # A user's own code may object to the fake tensors, and run well on real ones.
+            if isinstance(error, InputError) and not choice.target:
+                return [Refusal(classify(error)[1])] * len(cells)
             return [f"building {choice.label} failed: {classify(error)[1]}"] * len(cells)
         models: dict[tuple[Any, ...], nn.Module] = {}
         found: list[Shapes | str] = []
@@ -56,6 +61,8 @@ def shapes_of(cells: list[Cell]) -> list[Shapes | str]:
                 if (key := model_key(cell)) not in models:
                     models[key] = _model(cell, workload)
                 found.append(_describe(models[key], cell))
+            except InvalidError as error:
+                found.append(Refusal(classify(error)[1]))
             except Exception as error:
                 found.append(str(error) if type(error) is ValueError else classify(error)[1])
     return found

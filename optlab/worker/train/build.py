@@ -1,6 +1,7 @@
 """The one order in which a trial is put together."""
 
 from contextlib import nullcontext
+from dataclasses import asdict
 
 import torch
 
@@ -17,6 +18,7 @@ from optlab.worker.train.dry_run import dry_run
 from optlab.worker.train.evaluation import warn_of_long_evaluation
 from optlab.worker.train.placement import counting_as_build, move_after_adapters
 from optlab.worker.train.run import Run
+from optlab.workloads.batches import ArrayDataset
 from optlab.workloads.workload import Workload
 
 
@@ -40,6 +42,7 @@ def start(context: TrialContext) -> Run:
     run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
     if run.cell.measure.name == "train" and context.trial.purpose not in ("calibrate", "count"):
         warn_of_long_evaluation(run)
+    _report_data(run)
     if not run.trains:
         run.model.eval()
     elif run.model.training:
@@ -53,6 +56,22 @@ def start(context: TrialContext) -> Run:
     run.feed.first()
     context.inputs.note_open_files()
     return run
+
+
+def _report_data(run: Run) -> None:
+    """How many records were cut and how many tokens count, with a warning where it matters."""
+    if not isinstance(data := run.workload.train, ArrayDataset):
+        return
+    warnings = [data.warning] if data.warning else []
+    if summary := data.summary:
+        run.recorder.details["data"] = {k: x for k, x in asdict(summary).items() if k != "name"}
+        if summary.cut or summary.dropped:
+            warnings.append(f"{summary}{' Raise context to keep them whole.' * bool(summary.cut)}")
+        else:
+            run.recorder.notes.append(str(summary))
+    for warning in warnings:
+        run.recorder.notes.append(warning)
+        run.context.warn(warning)
 
 
 def make_workload(choice: Choice, seed: int) -> Workload:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlab.nn.casting import cast_weights, main_dtype
+from optlab.catalog.traits import Trait
+from optlab.nn.casting import cast_weights, kept_in_fp32, main_dtype
 from optlab.worker.meters.storage import dtype_name
 from optlab.worker.process.outcome import is_out_of_memory
 from optlab.worker.train.placement import move_after_cast
@@ -29,6 +30,13 @@ def cast_model(run: Run, dtype: torch.dtype) -> None:
     if run.device.type == "mps":  # which has no float64
         run.model.float()
     cast_weights(run.model, dtype)
+    if run.has(Trait.SHARDS_WEIGHTS) and (kept := kept_in_fp32(run.model, dtype)):
+        for param in (each for each in run.model.parameters() if id(each) in kept):
+            param.data = param.data.to(dtype)
+        run.recorder.notes.append(
+            f"The model asks to keep some weights in float32. Sharding needs one dtype in a block, "
+            f"so they are in {dtype_name(dtype)} too."
+        )
     move_after_cast(run)
     run.weight_dtype = dtype
     named = (*run.model.named_parameters(), *run.model.named_buffers())

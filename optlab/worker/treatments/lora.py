@@ -5,6 +5,7 @@ from collections import Counter
 from optlab.errors import InvalidError
 from optlab.nn import add_lora, cast_trainable, prepare_kbit
 from optlab.nn.kbit import is_quantized
+from optlab.nn.lora import task_heads
 from optlab.nn.patterns import matches
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
@@ -41,7 +42,7 @@ class LoRA(Treatment):
 
     def _frozen_evidence(self) -> Evidence:
         model, params = self.run.model, self.run.updater.params
-        saved = self.options.get("modules_to_save", ())
+        saved = [*self.options.get("modules_to_save", ()), *(f"^{x}" for x in task_heads(model))]
         allowed = {
             id(param)
             for name, param in model.named_parameters(remove_duplicate=False)
