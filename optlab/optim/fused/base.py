@@ -119,7 +119,10 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"max_grad_norm must be above zero, or None; got {max_grad_norm!r}")
         loss = run_closure(closure)
         with torch.no_grad():
-            work = self._gather()
+            try:
+                work = self._gather()
+            except ValueError as error:
+                raise ValueError(f"{type(self).__name__} cannot step: {error}") from None
             scalars = Scalars(self._scalar_device(work))
             factor = scalars.of(grad_factor)
             if (scale := getattr(self, "grad_scale", None)) is not None:
@@ -216,7 +219,7 @@ class FusedOptimizer(Optimizer):
         """A parameter's state: complete, on its device, and safe for a kernel to write."""
         self._check_dtype(param)
         if param.grad is not None and param.grad.layout != torch.strided:
-            raise ValueError(f"{type(self).__name__} does not take sparse gradients")
+            raise ValueError("it does not take sparse gradients")
         if type(local(param).data) is not Tensor:
             raise ValueError(f"params must be plain tensors or DTensors; got {type(param.data)}")
         if param.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -37,6 +37,8 @@ static void run(int instructions, int rule, int type, int rounding, int bits) {
     int32_t owners[2] = {0, 0};
     double sums[4] = {0}, totals[2];
     Row row = {at[0], at[1], SIZE, 0, 5, (uintptr_t)&step, at[2], {at[3], at[4], at[5], at[6]}};
+    if (rounding == NEAREST) /* also as channels-last filters */
+        row.positions = 9, row.channels[0] = row.channels[1] = 37, row.size = 50 * 37 * 9;
     Job job = {
         &row,     owners, sums,
         1,        2,      1,

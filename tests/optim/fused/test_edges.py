@@ -139,7 +139,7 @@ def test_freed_or_shrunk_storage_is_refused_before_any_weight_changes(name, layo
         kept = storage.clone()
         for size in (kept.nbytes() // 2, 0):
             storage.resize_(size)
-            with pytest.raises(ValueError, match="freed"):
+            with pytest.raises(ValueError, match=f"{type(optimizer).__name__}.*freed"):
                 optimizer.step()
         storage.resize_(kept.nbytes()).copy_(kept)
     assert_identical(snapshot(optimizer), before)
