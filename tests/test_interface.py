@@ -85,6 +85,8 @@ ARGUMENTS = {
     optim.MemoryEfficientFP16: "params make_optimizer scaler",
     optim.InBackward: "params make_optimizer",
     optim.CompactAdamW: "params lr betas eps weight_decay amsgrad",
+    optim.CompactAdamW.torch_state_dict: "self",
+    optim.CompactSGD.load_torch_state_dict: "self state_dict",
     optim.CompactMuon: "params lr betas eps weight_decay",
     optim.CompactSGD: "params lr momentum dampening weight_decay nesterov",
     nn.replace_linear: "model kind",
