@@ -12,6 +12,7 @@ from optlab.optim.groups import ParamGroup
 from optlab.optim.state import run_closure
 
 Make = Callable[[list[Any]], Optimizer]
+_SINGLE_GROUP = "takes a single group, so any weight decay reaches biases and norms too."
 
 
 def build_limited(
@@ -27,14 +28,17 @@ def build_limited(
     try:
         return make(groups), None
     except Exception as error:
-        for attempt, change in _other_forms(make, untouched, model, may_merge, str(error)):
+        for attempt, change in _other_forms(make, untouched, model, str(error)):
             with suppress(Exception):
-                return attempt(), change
+                optimizer = attempt()
+                if change == _SINGLE_GROUP and not may_merge:
+                    break
+                return optimizer, change
         raise
 
 
 def _other_forms(
-    make: Make, groups: list[ParamGroup], model: nn.Module | None, may_merge: bool, refusal: str
+    make: Make, groups: list[ParamGroup], model: nn.Module | None, refusal: str
 ) -> Iterator[tuple[Callable[[], Optimizer], str | None]]:
     def bare() -> list[ParamGroup]:
         return [{key: x for key, x in each.items() if key != "param_names"} for each in groups]
@@ -46,10 +50,9 @@ def _other_forms(
     if "use_muon" in refusal:
         marked = [g | {"use_muon": True} for g in hidden] + [g | {"use_muon": False} for g in rest]
         yield lambda: make(marked), "asks for use_muon, which was set for the hidden matrices."
-    if may_merge and len(groups) > 1:
+    if len(groups) > 1:
         params = [param for group in groups for param in group["params"]]
-        change = "takes a single group, so any weight decay reaches biases and norms too."
-        yield lambda: make([{"params": params}]), change
+        yield lambda: make([{"params": params}]), _SINGLE_GROUP
     if hidden and any(param.ndim != 2 for group in rest for param in group["params"]):
         change = (
             "takes matrices only. It updates the hidden ones, and AdamW updates the other "
@@ -85,7 +88,8 @@ class WithAdamW(Optimizer):
 
     def __init__(self, matrices: Optimizer, groups: list[ParamGroup]) -> None:
         shared = {k: x for k, x in matrices.defaults.items() if k in ("lr", "weight_decay")}
-        self._parts = (matrices, AdamW(groups, **{"weight_decay": 0.0} | shared))
+        shared.setdefault("weight_decay", 0.0)
+        self._parts = (matrices, AdamW(groups, **shared))
         self._first_adamw_group = len(matrices.param_groups)
         super().__init__([group for part in self._parts for group in part.param_groups], {})
         self.defaults = dict(matrices.defaults)
