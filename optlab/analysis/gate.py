@@ -10,7 +10,7 @@ from optlab.analysis.changes import changes
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Entry, log_time
 from optlab.analysis.intervals import Variance, critical_t, paired_gap, variance_of
-from optlab.analysis.noise import measure_noise
+from optlab.analysis.noise import measure_noise, rerun_deviation
 from optlab.analysis.units import as_bytes, as_gap, as_loss, listing
 from optlab.schema.settings import Effect, MinEffect, effect_size
 
@@ -207,7 +207,9 @@ def _check_loss(matches: list[Match], max_increase: Effect) -> None:
             error = math.sqrt(estimate.variance * (1 / len(before) + 1 / len(after)))
             noise = critical_t(estimate.degrees, len(matches), sides=1) * error
             source = "the spread between seeds, which the two runs do not share"
-        if least > (clear := _clear_gap(list(before.values()), limit)) and new - old <= noise:
+        siblings = (other.old for other in matches if other.old.group == match.old.group)
+        clear = max(_clear_gap(list(before.values()), limit), 2 * rerun_deviation(siblings))
+        if least > clear and new - old <= noise:
             noise, source = clear, _EVERY_SEED
         match.checks["val_loss"] = Check(old, new, new - old, limit, noise, source)
 
@@ -274,7 +276,9 @@ def _notes(matches: list[Match], across_hardware: list[Match]) -> list[str]:
 
 
 def _data_differs(match: Match) -> bool:
-    """Whether the workload's data, or a file other than code that both runs read, has changed."""
+    """Whether the data, the validation samples or a file other than code has changed."""
+    if len({e.cell.train.eval_samples for e in (match.old, match.new) if e.cell}) > 1:
+        return True
     old, new = (
         {name: digest for name, digest in e.samples[0].inputs.items() if not name.endswith(".py")}
         | {

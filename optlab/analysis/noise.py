@@ -1,4 +1,4 @@
-"""Timing noise, from the baseline's control trials and from the scatter of timed blocks."""
+"""Noise, from the baseline's control trials and from the scatter of timed blocks."""
 
 import math
 from collections.abc import Iterable
@@ -42,3 +42,14 @@ def measure_noise(entries: Iterable[Entry]) -> Noise:
         control=math.sqrt(fmean(gap**2 for gap in gaps)) if gaps else None,
         blocks=math.sqrt(2) * median(errors) if errors else None,
     )
+
+
+def rerun_deviation(entries: Iterable[Entry]) -> float:
+    """The root mean square gap in loss between control trials and the trials that they repeat."""
+    gaps = [
+        control.val_loss - entry.losses[control.seed]
+        for entry in entries
+        for control in entry.controls
+        if control.status == "ok" and control.val_loss is not None and control.seed in entry.losses
+    ]
+    return math.sqrt(fmean(gap**2 for gap in gaps)) if gaps else 0.0

@@ -181,18 +181,32 @@ def test_changed_data_is_named_beside_a_loss_that_rose(gate):
     assert (outcome.passed, "The data changed" in outcome.notes[-1]) == (False, True)
 
 
-def loss_failure_rate(seeds, deviation, runs=1000):
+def loss_failure_rate(seeds, deviation, runs=1000, controls=False):
     """Reruns of one cell at a loss of 2, whose trials do not repeat exactly, as on a GPU."""
 
     def run(losses):
         samples = [Sample(seed=seed, val_loss=loss) for seed, loss in enumerate(losses)]
         entry = Entry(label="", id="", group="", slot=(), source="", names={}, samples=samples)
+        if controls:
+            entry.controls = [Sample(seed=n, val_loss=rng.normal(2, deviation)) for n in (0, 1)]
         entry.row, entry.names = cell_row(entry), {"workload": "", "device": "cpu"}
         return SimpleNamespace(entries=[entry], not_run=[])
 
-    pairs = np.random.default_rng(0).normal(2, deviation, size=(runs, 2, seeds)).tolist()
+    rng = np.random.default_rng(0)
+    pairs = rng.normal(2, deviation, size=(runs, 2, seeds)).tolist()
     return np.mean([not compare(run(old), run(new), Limits()).passed for old, new in pairs])
 
 
 def test_reruns_whose_losses_scatter_by_the_threshold_rarely_fail():
     assert loss_failure_rate(3, 0.01) <= 0.06
+
+
+def test_control_trials_tell_scattered_reruns_from_uneven_damage(gate):
+    assert loss_failure_rate(2, 0.05, controls=True) <= 0.06 < loss_failure_rate(2, 0.05)
+    exact = repeats(A, [2.0, 2.1], purpose="control")
+    assert not gate([*repeats(A, [2.0, 2.1]), *exact], repeats(A, [2.05, 2.4])).passed
+
+
+def test_other_validation_samples_are_named_beside_a_loss_that_rose(gate):
+    old, new = (result(A.with_train(eval_samples=n), loss=x) for n, x in ((64, 2.0), (32, 3.0)))
+    assert "The data changed" in gate([old], [new]).notes[-1]
