@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from optlab.analysis import bottlenecks
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import BUDGET_TOLERANCE, Group
-from optlab.analysis.intervals import MOST_SEEDS
+from optlab.analysis.intervals import MOST_SEEDS, Gap
 from optlab.analysis.target import seconds_at
 from optlab.analysis.units import as_seconds, counted, listing
 
@@ -94,6 +94,7 @@ def notes_on(group: Group) -> Iterator[str]:
             f"{as_seconds(group.equal_seconds)}. Compile time is {counts} (train.count_compile)."
         )
     yield from _fairness(group)
+    yield from _replaced_min_effect(group)
     if emulated := [entry.label for entry in group.ok if entry.emulated]:
         yield f"Emulated on this hardware, so not ranked by speed: {listing(emulated)}."
     if elsewhere := [entry.label for entry in group.ok if entry.hardware != group.hardware]:
@@ -107,6 +108,23 @@ def notes_on(group: Group) -> Iterator[str]:
     for note, noted in labels.items():
         everywhere = len(group.ok) > 1 and {entry.label for entry in group.ok} <= set(noted)
         yield note if everywhere else f"{listing(noted)}: {note}"
+
+
+def _replaced_min_effect(group: Group) -> Iterator[str]:
+    stored = group.baseline.run and group.baseline.run.replaced_min_effect
+    called = [entry.row for entry in group.ok if entry.row["loss_gap_high"] is not None]
+    changed = [
+        f"{row['label']} ({call})"
+        for row in called
+        if stored
+        and (call := Gap(row["loss_gap"], row["loss_gap_high"] - row["loss_gap"]).call(stored))
+        != row["loss_call"]
+    ]
+    if changed:
+        yield (
+            f"The stored min_effect.loss of {stored} was an earlier default, and is read as "
+            f"{group.min_effect.loss}. If your suite set it, these calls hold: {listing(changed)}."
+        )
 
 
 def _fairness(group: Group) -> Iterator[str]:

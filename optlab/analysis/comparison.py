@@ -9,7 +9,7 @@ from pathlib import Path
 from optlab.analysis import caveats
 from optlab.analysis.benchmarks import read_benchmarks
 from optlab.analysis.entry import Entry, Row
-from optlab.analysis.folders import read_folder, split_by_hardware
+from optlab.analysis.folders import read_folder, split_by_hardware, without_repeated_tables
 from optlab.analysis.group import Group, build_group
 from optlab.analysis.rows import KEYS, TRIAL_KEYS, trial_row
 from optlab.analysis.settings import budget_of
@@ -55,14 +55,17 @@ def read_comparison(
     """Merge result folders and pytest-benchmark files. `warn` is called for each corrupt file."""
     names = []
     same: dict[str, list[Entry]] = defaultdict(list)
+    firsts: dict[tuple[str, str], Entry] = {}
     for path in {Path(path).resolve(): Path(path) for path in paths}.values():
         name, found = _read(path, warn, whole_curves)
         names.append(name)
         for entry in found:
             same[entry.id].append(entry)
+            firsts.setdefault((entry.group, entry.id), entry)
     requested: dict[str, list[Entry]] = defaultdict(list)
-    for copies in same.values():
-        requested[copies[0].group].extend(split_by_hardware(copies))
+    for first in without_repeated_tables(list(firsts.values())):
+        copies = [first, *(entry for entry in same[first.id] if entry is not first)]
+        requested[first.group].extend(split_by_hardware(copies))
 
     for cells in requested.values():
         _disambiguate_labels(cells)

@@ -22,43 +22,44 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     # A search's answer is about its own finalists, so it is shown alone.
     searched = any(run.search for run in list(runs.values())[:1])
     runs = dict(list(runs.items())[:1]) if searched else runs
-    entries: dict[str, Entry] = {}
+    entries: dict[tuple[str, str], Entry] = {}  # by group and id: two tables may share a cell
     slots: set[tuple[str, ...]] = set()
     superseded: dict[str, Cell] = {}
     for run_path, run in runs.items():
         tunings = {id_: t for t in run.tunings for id_ in t.cells}
         for cell in run.cells:
-            if cell.id in entries:
-                continue
             if cell.slot in slots:
                 superseded.setdefault(cell.id, cell)
-                continue
-            entries[cell.id] = _entry(cell, path, run)
-            entries[cell.id].tuning = tunings.get(cell.id)
-            entries[cell.id].run_path = run_path
+            elif (cell.group, cell.id) not in entries:
+                entries[cell.group, cell.id] = added = _entry(cell, path, run)
+                added.tuning, added.run_path = tunings.get(cell.id), run_path
         slots.update(cell.slot for cell in run.cells)
+    asked = without_repeated_tables(list(entries.values()))
+    by_id: dict[str, list[Entry]] = defaultdict(list)
+    for entry in asked:
+        by_id[entry.id].append(entry)
 
     orphans: dict[str, Entry] = {}
     hidden: dict[tuple[str, ...], dict[str, Cell]] = defaultdict(dict)
     hosts: dict[str, Host] = {}
     for result in folder.results(warn):
         cell, purpose = result.trial.cell, result.trial.purpose
-        if result.trial.is_preliminary or (searched and cell.id not in entries):
+        if result.trial.is_preliminary or (searched and cell.id not in by_id):
             continue
-        entry = entries.get(cell.id) or orphans.get(cell.id)
-        if entry is None:
+        if cell.id not in by_id and cell.id not in orphans:
             cell = superseded.get(cell.id, cell)
             if cell.slot in slots:
                 if result.status not in REFUSED:
                     hidden[cell.slot][cell.id] = cell
                 continue
-            entry = orphans[cell.id] = _entry(cell, path, None)
-        kept = entry.samples if purpose == "measure" else entry.controls
-        kept.append(summarize(result, whole_curves, hosts))
+            orphans[cell.id] = _entry(cell, path, None)
+        sample = summarize(result, whole_curves, hosts)
+        for entry in by_id.get(cell.id) or [orphans[cell.id]]:
+            (entry.samples if purpose == "measure" else entry.controls).append(sample)
 
-    for entry in entries.values():
+    for entry in asked:
         entry.missing_seeds = len(set(entry.run.seeds if entry.run else ()) - entry.seeds)
-    found = [*entries.values(), *_latest_of_each_slot(list(orphans.values()))]
+    found = [*asked, *_latest_of_each_slot(list(orphans.values()))]
     for entry in orphans.values():
         if entry.samples and entry.cell and entry not in found:
             hidden[entry.slot][entry.id] = entry.cell
@@ -67,6 +68,21 @@ def read_folder(path: Path, warn: Warn, whole_curves: bool) -> tuple[str, list[E
     if not found:
         raise InputError(f"{path}: holds no results. {_hint(path)}")
     return next((run.name for run in runs.values()), path.resolve().name), found
+
+
+def without_repeated_tables(entries: list[Entry]) -> list[Entry]:
+    """Drop each group whose cells are all in one other group. Of equal groups, the first stays.
+
+    A cell is in several groups when suites reach the same settings in different ways: by `train`
+    and by an axis, or by different budgets.
+    """
+    ids: dict[str, set[str]] = defaultdict(set)
+    for entry in entries:
+        ids[entry.group].add(entry.id)
+    for group in reversed(list(ids)):
+        if any(ids[group] <= others for name, others in ids.items() if name != group):
+            del ids[group]
+    return [entry for entry in entries if entry.group in ids]
 
 
 def _entry(cell: Cell, path: Path, run: RunRecord | None) -> Entry:
@@ -106,7 +122,7 @@ def _hint(path: Path) -> str:
 def split_by_hardware(same: list[Entry]) -> Iterator[Entry]:
     """Pool one cell's trials from every source, with an entry for each kind of hardware."""
     samples = [sample for entry in same for sample in entry.samples]
-    controls = [sample for entry in same for sample in entry.controls]
+    controls = list({id(sample): sample for entry in same for sample in entry.controls}.values())
     if any(sample.status != "unavailable" for sample in samples):
         # The cell has run since, or on another machine, so its `unavailable` results are obsolete.
         samples = [sample for sample in samples if sample.status != "unavailable"]

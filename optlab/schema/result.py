@@ -181,6 +181,8 @@ class RunRecord(Stored):
     """The resolved suite, which can be run as it is."""
     seeds: list[int]
     min_effect: MinEffect = MinEffect()
+    replaced_min_effect: float | None = None
+    """The `min_effect.loss` that a file of format 1 holds, if it was read as the default."""
     cells: list[Cell]
     """In the suite's order. The first of each group is its baseline."""
     tunings: list[Tuning] = Field(default_factory=list)
@@ -191,7 +193,8 @@ class RunRecord(Stored):
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 wrote out its default `min_effect.loss` of 0.01, which suits only losses near 2.
 
-    That value is read as today's default. Otherwise format 2 only adds keys with defaults.
+    That value is read as today's default. A user may have typed it, so a report says where the
+    reading changes a call. Otherwise format 2 only adds keys with defaults.
     """
 
     def upgraded(holder: Any) -> Any:
@@ -200,4 +203,6 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
             return holder | {"min_effect": effect | {"loss": MinEffect().loss}}
         return holder
 
-    return upgraded(stored) | ({"suite": upgraded(stored["suite"])} if "suite" in stored else {})
+    if upgraded(stored) is not stored:
+        stored = upgraded(stored) | {"replaced_min_effect": 0.01}
+    return stored | ({"suite": upgraded(stored["suite"])} if "suite" in stored else {})

@@ -8,6 +8,7 @@ from support.results import OTHER_HOST, cell, read, repeats, result, rows, write
 import optlab
 from optlab.analysis.comparison import read_comparison
 from optlab.errors import InputError
+from optlab.schema.trial import Setting
 
 
 def test_cells_keep_the_order_and_labels_of_the_record(tmp_path):
@@ -155,3 +156,31 @@ def test_metrics_whose_sum_overflows_have_their_mean(tmp_path):
     scores = enumerate([1e308, 1.5e308])
     write(tmp_path, [result(cell("a"), seed, metrics={"score": x}) for seed, x in scores])
     assert rows(tmp_path)["a"]["score"] == pytest.approx(1.25e308)
+
+
+def with_batch_axis(of, size):
+    varied = {"batch_size": Setting(label=f"batch_size={size}", first=size == 16)}
+    return of.with_train(batch_size=size).replace(label=f"{of.label} {size}", varied=varied)
+
+
+@pytest.mark.parametrize("folders", [["one", "one"], ["one", "two"], ["two", "one"]])
+@pytest.mark.parametrize("rivals", [["sgd"], []])
+def test_a_cell_that_two_tables_share_is_the_baseline_of_both(tmp_path, folders, rivals):
+    plain = [*repeats(cell()), *(r for x in rivals for r in repeats(cell(x), [3.0, 3.1, 3.2]))]
+    write(tmp_path / folders[0], plain)
+    sizes = [r for size in (16, 32) for r in repeats(with_batch_axis(cell(), size))]
+    write(tmp_path / folders[1], sizes)
+    found = rows(*(tmp_path / name for name in sorted(folders)))
+    calls = {"adamw 16": "baseline", "adamw 32": "same"}
+    calls |= {"adamw": "baseline", "sgd": "worse"} if rivals else {}
+    assert {label: row["loss_call"] for label, row in found.items()} == calls
+
+
+@pytest.mark.parametrize(("scale", "noted"), [(1.0, False), (1e-3, True)])
+def test_a_call_that_format_1s_min_effect_would_change_is_noted(tmp_path, scale, noted):
+    losses = {"a": [2.0, 2.1, 2.2], "b": [3.0, 3.1, 3.2]}
+    scaled = [r for x, own in losses.items() for r in repeats(cell(x), [scale * y for y in own])]
+    write(tmp_path, scaled, format=1, min_effect={"loss": 0.01})
+    [group] = read(tmp_path).groups
+    assert group.entries[1].row["loss_call"] == "worse"
+    assert any("these calls hold: b (same)" in note for note in group.notes) == noted
