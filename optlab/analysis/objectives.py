@@ -194,12 +194,18 @@ def by_throughput(group: Group) -> Ranking:
         """Per sample, since cells may differ in batch size and in ranks."""
         return 1 / row["samples_per_second"] if row["samples_per_second"] else row["step_seconds"]
 
+    def won(row: Row) -> str:
+        sizes = {entry.samples[0].samples_per_step for entry in group.ok}
+        rate = row["samples_per_second"] if len(sizes) > 1 else None
+        per_sample = f"{rate:,.{0 if rate >= 100 else 2}f} samples a second, at " if rate else ""
+        return f"is the fastest: {per_sample}{as_seconds(row['step_seconds'])} a step"
+
     return Ranking(
         score=lambda row: _log(seconds(row)),
         by_seed=lambda entry: entry.log_times,
         min_effect=lambda best: group.min_effect.log_speed,
         timed=True,
-        won=lambda row: f"is the fastest: {as_seconds(row['step_seconds'])} a step",
+        won=won,
         behind=lambda row, best: f"takes {seconds(row) / seconds(best):.2f} times as long",
     )
 

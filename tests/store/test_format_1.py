@@ -9,12 +9,16 @@ import pytest
 import torch
 from support import saved_states
 from support.command import optlab
+from support.results import read, write
 from support.saved_states import CASES, ENDS_AFTER, LATER_CASES, SAVED_AFTER
 from support.trials import host
 
 from optlab import optim
+from optlab.analysis.gate import Limits, compare
 from optlab.config.suite import load_suite
+from optlab.plan.cells import expand
 from optlab.schema.result import Result
+from optlab.schema.trial import Trial
 from optlab.store import ResultFolder
 from optlab.store.formats import read_stored
 from optlab.worker.process.outcome import run_trial
@@ -69,6 +73,31 @@ def test_the_folder_reports_its_statuses_and_tuned_figures(tmp_path):
         assert (row["lr"], row["val_loss"]) == pytest.approx((tuning["best"]["lr"], mean(losses)))
     assert optlab("report", RESULTS, "-o", tmp_path / "report.html")[0] == 0
     assert "diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_the_folder_gives_code_that_trains():
+    status, code, _ = optlab("recommend", RESULTS, "--workload", "mlp", "--format", "python")
+    assert status == 0
+    assert "NOT INCLUDED" not in code
+    exec(code, names := {})
+    torch.manual_seed(0)
+    trainer = names["Trainer"](torch.nn.Linear(2, 1), lambda model, x: model(x).square().mean())
+    losses = [float(trainer.step(torch.ones(1, 2))) for _ in range(names["STEPS"])]
+    assert (len(losses), min(losses) < losses[0]) == (9, True)
+
+
+def test_the_folder_compares_with_a_new_run_of_its_own_record(tmp_path):
+    [record] = RESULTS.glob("runs/tuned-*.json")
+    suite = load_suite(record)
+    first = expand(suite, host())[0]
+    [tuning] = [x for x in raw("runs")[record.stem]["tunings"] if x["optimizer"] == "adamw"]
+    optimizer = first.choices["optimizer"].with_options(**tuning["best"])
+    cell = first.replace(choices=first.choices | {"optimizer": optimizer})
+    trials = [Trial(cell=cell, seed=seed) for seed in suite.seeds]
+    write(tmp_path, [run_trial(TrialContext(x, host(), torch.device("cpu"))) for x in trials])
+    [match] = compare(read(RESULTS), read(tmp_path), Limits()).matches
+    loss = match.checks["val_loss"]
+    assert (match.label, loss.new) == ("mlp: adamw / fp32", pytest.approx(loss.old, rel=1e-4))
 
 
 def test_the_checkpoint_resumes(tmp_path):

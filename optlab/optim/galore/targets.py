@@ -91,7 +91,10 @@ def _block_linears(model: nn.Module, layers: list[_Layer]) -> list[_Layer]:
 
 
 def _hidden_linears(layers: list[_Layer]) -> list[_Layer]:
-    """Every linear but the head, which is taken to be the last one."""
+    """Every linear but the last one.
+
+    Saved states list their parameters by this rule, so it must not follow `optlab.nn.roles`.
+    """
     linears = [layer for layer in layers if layer.is_linear]
     if not linears:
         return []
