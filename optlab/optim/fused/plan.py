@@ -52,8 +52,9 @@ class GroupTensors:
     def signature(self) -> list[list[Any]]:
         """Everything about these tensors that a kernel relies on, but their addresses."""
         readers = (Tensor.numel, Tensor.get_device, _DTYPE)
-        read = [list(map(f, tensors)) for tensors in (self.weights, self.grads) for f in readers]
-        for tensors in (self.weights, self.grads):
+        both = self.weights, self.grads
+        read: list[list[Any]] = [list(map(f, tensors)) for tensors in both for f in readers]
+        for tensors in both:
             contiguous = list(map(Tensor.is_contiguous, tensors))
             others = () if all(contiguous) else compress(tensors, map(not_, contiguous))
             read += [contiguous, [(tensor.shape, tensor.stride()) for tensor in others]]
