@@ -19,7 +19,7 @@ OFFLOADS = {
 ZERO_OPTIONS = {
     "reduce_bucket_size": Option("int", help="gradient values reduced at once", minimum=1),
     "allgather_bucket_size": Option("int", help="weight values gathered at once", minimum=1),
-    "sub_group_size": Option("int", help="stage 3: values updated at once", minimum=1),
+    "sub_group_size": Option("int", help="stage 3: values updated at once"),
     "overlap_comm": Option("bool", help="reduce gradients during the backward pass"),
     "contiguous_gradients": Option("bool", help="copy gradients into one buffer"),
     "reduce_scatter": Option("bool", help="in place of all-reduce"),

@@ -16,13 +16,18 @@ def convert(
         typer.Option(
             "--from",
             metavar="KIND",
-            help="deepspeed, hf, swift, fairseq or vall-e; by default detected from the keys.",
+            help="deepspeed, hf, trl, axolotl, llama-factory, swift, fairseq or vall-e; "
+            "by default detected from the keys.",
         ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the suite here.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing output.")] = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Exit with 1 if the suite trains otherwise than the config."),
+    ] = False,
 ) -> None:
     """Turn another tool's config into a suite, and list every key that does not carry over."""
     from optlab.convert import convert_file
@@ -33,6 +38,8 @@ def convert(
     else:
         _write(output, conversion.text(), file, force)
     typer.echo("\n".join(conversion.remarks()), err=True)
+    if strict and conversion.warnings:
+        raise typer.Exit(1)
 
 
 def _write(output: Path, text: str, source: Path, force: bool) -> None:

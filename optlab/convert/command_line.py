@@ -1,5 +1,6 @@
 """Reading the options of a command line or shell script. Nothing in it is run."""
 
+import operator
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,21 @@ _TOKEN = re.compile(
     rf"""|(?P<word>(?:{_QUOTED}|\$\([^)\n]{{0,500}}\)+|[^\s'"\\;|&<>()])+)|(?P<stray>.)""",
     re.DOTALL,
 )
+_CONTINUED = re.compile(r"[ \t\r]+[^\s#;&|]")
 _PIECE = re.compile(rf"""{_QUOTED}|[^'"\\]+""", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]{0,500}))?\})")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _OPTION = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+*([a-z_]+)\.(\w+)=(.*)")
 """Hydra's `section.key=value`."""
+_ARITHMETIC = re.compile(
+    r"\$\((?:expr +|\( *)(\d{1,18}) *\\?([-+*/]) *([1-9]\d{0,17}) *\)\)?(?!\))"
+)
+"""`$(expr 16 / 2)` or `$((16 / 2))`: one operation on whole numbers, and nothing more."""
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_BLOCKS = dict.fromkeys(("if", "case", "for", "while", "until"), 1)
+_BLOCKS |= dict.fromkeys(("fi", "esac", "done"), -1)
+_BEFORE_COMMAND = ("export", "local", "readonly", "declare", "then", "else", "do")
 _LONGEST_VALUE = 10_000
 
 
@@ -34,6 +44,8 @@ class Command:
     """Where the script's other commands with options start."""
     repeats: list[str] = field(default_factory=list)
     """A note for each repeated option. As in argparse, the last value wins."""
+    open_lines: list[int] = field(default_factory=list)
+    """Where a variable of unknown value stands between options."""
 
 
 def looks_like_arguments(text: str) -> bool:
@@ -63,9 +75,12 @@ def _commands(text: str, source: str) -> tuple[list[list[tuple[str, int]]], dict
     commands: list[list[tuple[str, int]]] = [[]]
     variables: dict[str, str] = {}
     line, characters, words = 1, 0, 0
+    depth, chained = 0, False
     for token in _TOKEN.finditer(re.sub(r"\\[ \t]*\n", _JOINED, text)):
         if token["stray"] in ("'", '"'):
             raise InputError(f"{source}:{line}: a quotation mark is never closed")
+        if token["end"]:
+            chained = token["end"] in "&|"
         if token["end"] and commands[-1]:
             commands.append([])
         elif token["word"]:
@@ -80,8 +95,14 @@ def _commands(text: str, source: str) -> tuple[list[list[tuple[str, int]]], dict
                     f"{source}:{line}: {TOO_MANY if words > MAX_WRITTEN else TOO_LONG}"
                 )
             if not commands[-1] and (assignment := _ASSIGNMENT.fullmatch(word)):
-                variables[assignment[1]] = assignment[2]
-            elif commands[-1] or word != "export":
+                # Whether a branch is taken is not known, so its variables stay unknown, unless
+                # they are set for the command that follows them there.
+                sure = not (depth or chained) or _CONTINUED.match(token.string, token.end())
+                variables[assignment[1]] = assignment[2] if sure else f"${assignment[1]}"
+            elif commands[-1] or word not in _BEFORE_COMMAND:
+                depth = max(0, depth + (0 if commands[-1] else _BLOCKS.get(word, 0)))
+                if [each for each, _ in commands[-1]] == ["for"]:
+                    variables[word] = f"${word}"
                 if not commands[-1] and word.startswith("-") and len(commands) > 1:
                     commands.pop()  # a file of options, one on each line
                 # As in a shell, a variable outside quotation marks may hold several words.
@@ -104,6 +125,10 @@ def _expanded(word: str, variables: dict[str, str]) -> str:
 
     if len(word) > _LONGEST_VALUE:
         raise OverflowError
+    if found := re.fullmatch(r'"?(\$\([^\'"]*\))"?', word):
+        names = re.sub(r"(?<![\w${])([A-Za-z_]\w*)", r"$\1", found[1]) if "((" in word else found[1]
+        if sum_ := _ARITHMETIC.fullmatch(_VARIABLE.sub(value, names)):
+            return str(_OPERATIONS[sum_[2]](int(sum_[1]), int(sum_[3])))
     pieces = []
     for piece in _PIECE.findall(word):
         if piece[0] in "'\\":
@@ -132,6 +157,9 @@ def _options(words: list[tuple[str, int]], source: str) -> Command:
             _note_repeat(command, (section, key), line)
             options[section][key], name = value, None
             command.document.places[(section, key)] = f"{source}:{line}"
+        elif options and word.startswith("$") and (name is None or options[name] is not True):
+            command.open_lines.append(line)
+            name = None
         elif name is None or word == "-m" or word.endswith(".py"):
             command.words.append(word)
             name = None

@@ -3,6 +3,7 @@
 from optlab.catalog.option import Option
 from optlab.convert.config import FLAG, WHOLE, Config
 from optlab.convert.draft import STAND_IN_MODULES, Draft
+from optlab.convert.unread import Harmless
 
 _BITS = Option("int", minimum=1)
 
@@ -49,7 +50,7 @@ def _activations(activations: Config, draft: Draft) -> None:
     shared = activations.section("shared_parameters")
     if not shared.take("enabled", FLAG):
         for section in (shared, activations):
-            section.drop_rest("activation_quantization is not enabled")
+            section.drop_rest(Harmless("activation_quantization is not enabled"))
         return
     draft.axes["layers"]["activation_bits"] = 8
     _symmetric(shared)

@@ -8,6 +8,7 @@ from typing import Any
 from optlab.catalog.option import Option, canonical, comma_fault, has_decimal_comma
 from optlab.config.document import Document, Key, parse_document, read_loose
 from optlab.config.ds_config import is_auto
+from optlab.convert.unread import Harmless, why_unread
 from optlab.errors import InputError
 
 FLAG = Option("bool")
@@ -15,14 +16,12 @@ TEXT = Option("str")
 COUNT = Option("int", minimum=1)
 WHOLE = Option("int")
 AMOUNT = Option("float")
+POSITIVE = Option("float", above=0)
 SHARE = Option("float", maximum=1)
 ANY = Option("any")
 
-_VARIABLE = re.compile(r"\$[\w{(]|`|^\?\?\?$")
-_BOOKKEEPING = re.compile(
-    r"(^|_)(log|logs|logging|logger|report|wandb|tensorboard|output|hub|tqdm|print|verbose|"
-    r"run_name|save_dir|wall_clock|profiler|monitor)($|_)"
-)
+_VARIABLE = re.compile(r"\$[\w{(@*]|`|^\?\?\?$")
+_UNKNOWN = "its value comes from a variable or a command, and is known only when the tool runs"
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class LeftOut:
     place: str
     key: str
     why: str
+    changes_training: bool = True
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Config:
         key, raw = (*self.path, name), self.at(name).value
         if not self.has(name):
             if any(map(_is_variable, raw if isinstance(raw, list) else [raw])):
-                self.outcomes[key] = "its value is a variable that the file does not set"
+                self.outcomes[key] = _UNKNOWN
             elif raw != "auto" or default is not None:
                 self.outcomes[key] = None
             if default not in (None, False):
@@ -114,7 +114,7 @@ class Config:
         )
 
     def drop(self, why: str, *names: str) -> None:
-        """Record why these keys are not converted. Absent keys are ignored."""
+        """Record why these keys are not converted: as a warning, unless `why` is `Harmless`."""
         present = self.value if isinstance(self.value, dict) else {}
         for name in filter(present.__contains__, names):
             self.outcomes[(*self.path, name)] = why
@@ -132,7 +132,7 @@ class Config:
         return self._left_out({key[:n] for key in self.outcomes for n in range(len(key) + 1)})
 
     def _left_out(self, touched: set[Key]) -> Iterator[LeftOut]:
-        value, last = self.value, str(self.path[-1]) if self.path else ""
+        value = self.value
         read_within = self.path in touched
         why = self.outcomes.get(self.path)
         if why is None and isinstance(value, dict) and self.path not in self.outcomes:
@@ -148,15 +148,12 @@ class Config:
             for index in range(len(value)):
                 yield from self.at(index)._left_out(touched)
             return
+        key = _dotted(self.path)
         if self.path not in self.outcomes:
-            if value == "auto":
-                why = "it is auto, so optlab's own choice applies"
-            elif any(_BOOKKEEPING.search(str(part)) for part in (last, *self.path)):
-                why = "it concerns logs or output files, and changes no result"
-            else:
-                why = "optlab has no such setting"
+            why = why_unread(re.sub(r"^(train\w+_arg\w+|deepspeed)\.", "", key), value)
         if why:
-            yield LeftOut(self.document.place(self.path), _dotted(self.path), why)
+            harmless = isinstance(why, Harmless) or value in (None, "", [])
+            yield LeftOut(self.document.place(self.path), key, str(why), not harmless)
 
     def _parsed(self, name: str, text: str) -> Any:
         if text.lstrip().startswith("{"):

@@ -3,7 +3,8 @@
 import io
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from optlab.config.limits import MAX_BYTES
 from optlab.convert import deepspeed, fairseq, trainer, valle
 from optlab.convert.command_line import looks_like_arguments, parse_arguments
 from optlab.convert.config import Config, LeftOut
+from optlab.convert.detect import detect
 from optlab.convert.draft import Draft
+from optlab.convert.tools import TOOLS
 from optlab.errors import InputError, suggest
 from optlab.files import read_text
 
 KINDS: dict[str, tuple[str, Callable[[Config, Draft], None]]] = {
     "deepspeed": ("DeepSpeed", deepspeed.convert),
     "hf": ("Hugging Face's Trainer", trainer.convert),
-    "swift": ("ms-swift", trainer.convert_swift),
+    **{x.kind: (x.title, partial(trainer.convert, tool=x)) for x in TOOLS if x.kind != "hf"},
     "fairseq": ("fairseq", fairseq.convert),
     "vall-e": ("a VALL-E-style trainer", valle.convert),
 }
@@ -37,13 +40,26 @@ class Conversion:
     notes: list[str]
     """What was chosen for the user, and why."""
     left_out: list[LeftOut]
+    differences: list[str] = field(default_factory=list)
+    """Those of the notes that tell of a difference in the training."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """Every way in which the suite trains otherwise than the config, as far as is known."""
+        return self.differences + [_line(each) for each in self.left_out if each.changes_training]
 
     def remarks(self) -> list[str]:
         """Notes that are safe to print and to write as comments. They quote no dropped value."""
         lines = [f"Converted from {self.source}, as a config for {KINDS[self.kind][0]}."]
-        lines += [f"- {note}" for note in self.notes]
-        lines.append("Not carried over:" if self.left_out else "Every key was carried over.")
-        lines += [f"- {each.key} ({each.place}): {each.why}." for each in self.left_out]
+        for heading, items in {
+            "Warnings. These differences can change the training:": self.warnings,
+            "Notes:": [note for note in self.notes if note not in self.differences],
+            "Not carried over: keys that do not change the training.": [
+                _line(each) for each in self.left_out if not each.changes_training
+            ],
+        }.items():
+            lines += [heading, *(f"- {item}" for item in items)] if items else []
+        lines += [] if self.left_out else ["Every key was carried over."]
         return ["".join(x if x.isprintable() else ascii(x)[1:-1] for x in line) for line in lines]
 
     def text(self) -> str:
@@ -68,22 +84,32 @@ class Conversion:
         return "\n".join([*comments, "", body.getvalue()])
 
 
+def _line(each: LeftOut) -> str:
+    return f"{each.key} ({each.place}): {each.why}."
+
+
 def convert_file(path: Path, kind: str | None = None) -> Conversion:
     """`kind` is a key of KINDS, and by default is detected from the file's keys."""
     text, draft = read_text(path, MAX_BYTES), Draft(path.absolute().parent)
     command = None
     if path.suffix.lower() not in (".json", ".yaml", ".yml") and looks_like_arguments(text):
         command = parse_arguments(text, str(path))
-        draft.notes += [f"The command on line {n} is not read." for n in command.other_lines]
+        draft.programs = [Path(word).name for word in command.words]
         draft.notes += command.repeats
+        for line in command.other_lines:
+            draft.warn(f"The command on line {line} is not read.")
+        for line in command.open_lines:
+            draft.warn(
+                f"A variable on line {line} may add options, which are known only when it runs."
+            )
     whole = Config(command.document if command else parse_document(text, str(path)))
     if not whole.names():
         raise InputError(f"{path}: holds no settings: no mapping, and no command with options")
     config = _arguments_section(whole)
-    kind = _known(kind) if kind else _detect(config, command.words if command else [])
+    kind = _known(kind) if kind else detect(config, draft.programs, KINDS)
     if kind == "fairseq" and command:
         fairseq.fix_switch_values(config)
-    KINDS[kind][1](config if kind in ("hf", "swift") else whole, draft)
+    KINDS[kind][1](config if kind in [tool.kind for tool in TOOLS] else whole, draft)
     if all(whole.at(*key).value is None for key in whole.outcomes):
         raise InputError(f"{path}: has no setting for {KINDS[kind][0]} that optlab knows")
     if draft.axes.get("parallel", {}).get("ranks") == 1:
@@ -93,11 +119,11 @@ def convert_file(path: Path, kind: str | None = None) -> Conversion:
     if defaults := [f"{key} {x}" for each in configs for key, x in each.defaults.items()]:
         draft.notes.append(f"Defaults that the suite writes out: {', '.join(defaults)}.")
     left_out = [
-        LeftOut(each.place.removeprefix(f"{path.parent}/"), each.key, each.why)
+        replace(each, place=each.place.removeprefix(f"{path.parent}/"))
         for config in configs
         for each in config.left_out()
     ]
-    return Conversion(path.name, kind, suite, draft.notes, left_out)
+    return Conversion(path.name, kind, suite, draft.notes, left_out, draft.warnings)
 
 
 def _known(kind: str) -> str:
@@ -111,30 +137,3 @@ def _arguments_section(config: Config) -> Config:
     """Some projects keep Trainer's arguments under a key of their own."""
     name = config.first("training_args", "training_arguments", "trainer_args")
     return config.at(name) if config.at(name).names() else config
-
-
-def _detect(config: Config, words: list[str]) -> str:
-    source, names = config.document.source, set(config.names())
-    if "workload" in names:
-        raise InputError(f"{source}: is a suite already. Run it with: optlab run")
-    programs = [Path(word).name for word in words]
-    if any(program.startswith("fairseq") for program in programs):
-        return "fairseq"
-    if "swift" in programs:
-        return "swift"
-    sections = {name for name in names if isinstance(config.peek(name), dict | list)}
-    scores = {
-        "vall-e": 2 * len(sections & valle.KEYS),
-        "deepspeed": len(names & deepspeed.KEYS)
-        + len(sections & {"fp16", "bf16"})
-        + sum(config.at(name).has("type") for name in ("optimizer", "scheduler")),
-        "fairseq": len(names & fairseq.KEYS),
-        "hf": sum(bool(trainer.KEYS.fullmatch(name)) for name in names),
-    }
-    best = max(scores, key=scores.__getitem__)
-    if list(scores.values()).count(scores[best]) > 1:
-        raise InputError(
-            f"{source}: its keys do not tell which tool it is for. "
-            f"Name one with --from: {', '.join(KINDS)}."
-        )
-    return "swift" if best == "hf" and trainer.is_swift(config) else best

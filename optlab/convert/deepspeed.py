@@ -4,10 +4,11 @@ from typing import Any
 
 from optlab.catalog.option import Option, as_switch, canonical
 from optlab.catalog.parallel import OFFLOADS, SCHEDULERS, ZERO_OPTIONS
-from optlab.config.ds_config import is_auto
+from optlab.config.ds_config import OLD_OFFLOADS, dtype_of, is_auto
 from optlab.convert.compression import convert_compression
-from optlab.convert.config import AMOUNT, COUNT, FLAG, SHARE, TEXT, WHOLE, Config
+from optlab.convert.config import AMOUNT, COUNT, FLAG, POSITIVE, SHARE, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
+from optlab.convert.unread import Harmless
 
 KEYS = frozenset(
     {
@@ -25,6 +26,18 @@ _OPTIMIZERS = {name: name for name in ("adam", "adamw", "adagrad", "sgd", "muon"
     name.lower(): f"torch.optim:{name}"
     for name in ("Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop")
 }
+_OPTIMIZERS["lion"] = "lion"
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sgd": {"momentum": 0.0},
+    "adagrad": {"lr": 0.01},
+    "lion": {"betas": [0.9, 0.999]},
+    "muon": {"lr": 0.02, "momentum": 0.95, "betas": [0.9, 0.95], "eps": 1e-10},
+    "torch.optim:Adadelta": {"lr": 1.0},
+    "torch.optim:Adamax": {"lr": 0.002},
+    "torch.optim:NAdam": {"lr": 0.002},
+    "torch.optim:RMSprop": {"lr": 0.01},
+}
+"""Beside an lr of 0.001 and no weight decay."""
 _SHAPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _TRAINER = {"batch_size": 8, "lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8}
 """Trainer's defaults, which "auto" takes when no training arguments are given."""
@@ -32,7 +45,7 @@ _TRAINER = {"batch_size": 8, "lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8}
 
 def convert(config: Config, draft: Draft) -> None:
     if _has_auto(config.value):
-        draft.notes.append(
+        draft.warn(
             'Values that are "auto" take the defaults of Hugging Face\'s Trainer. Convert the '
             "training arguments that name this file to get your own."
         )
@@ -40,7 +53,7 @@ def convert(config: Config, draft: Draft) -> None:
     draft.set_train("clip", config, "gradient_clipping", AMOUNT, 1.0)
     draft.choose("optimizer", "adamw", lr=_TRAINER["lr"], weight_decay=0.0)
     if not config.has("optimizer"):
-        draft.notes.append("The config names no optimizer, so Trainer's default adamw stands in.")
+        draft.warn("The config names no optimizer, so Trainer's default adamw stands in.")
     apply(config, draft)
 
 
@@ -56,14 +69,17 @@ def apply(config: Config, draft: Draft) -> None:
         draft.set_train("clip", config, "gradient_clipping", AMOUNT, draft.train.get("clip"))
     if config.has("optimizer"):
         _optimizer(config.section("optimizer"), draft)
+        draft.decay_everything()  # DeepSpeed is handed one flat list of parameters.
     scheduler = config.section("scheduler")
     set_scheduler(draft, scheduler, "type", scheduler.section("params"))
     _precision(config, draft)
     convert_compression(config.section("compression_training"), draft)
     for key in ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"):
-        config.drop("optlab sets it, so that any optimizer runs", key)
+        config.drop(Harmless("optlab sets it, so that any optimizer runs"), key)
     config.drop(
-        "it only tunes checkpoints that the model's code asks for; use checkpointing: recompute",
+        Harmless(
+            "it only tunes checkpoints that the model's code asks for; use checkpointing: recompute"
+        ),
         "activation_checkpointing",
     )
 
@@ -126,10 +142,15 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
             if peak != optimizer.get("lr"):
                 draft.notes.append(f"{kind} overrides the optimizer's lr, and peaks at {peak:g}.")
                 optimizer["lr"] = peak
+            if kind == "WarmupDecayLR" or "warmup_max_lr" in params.names():  # one lr for all
+                optimizer.pop("adamw_lr", None)
+                for group in optimizer.get("param_groups", {}).values():
+                    group.pop("lr", None)
+                    group.pop("lr_scale", None)
             if floor := params.take("warmup_min_lr", AMOUNT, 0):
                 given["warmup_min_lr"] = floor
         total = params.take("total_num_steps", COUNT)
-        if total and draft.train.setdefault("steps", total) != total:
+        if total and not draft.has_length(total):
             given["total_num_steps"] = total
     if params.has("warmup_type"):
         given["warmup_type"] = params.take_word("warmup_type", ())
@@ -139,30 +160,31 @@ def set_scheduler(draft: Draft, config: Config, key: str, params: Config) -> Non
         draft.axes["parallel"]["scheduler"] = {"type": kind} | ({"params": given} if given else {})
     else:
         params.drop("it needs DeepSpeed's own scheduler", *given.keys() - {"cos_min_ratio"})
-        draft.notes.append(f"{kind} becomes a {_SHAPES[kind]} schedule with a linear warm-up.")
+        draft.warn(f"{kind} becomes a {_SHAPES[kind]} schedule with a linear warm-up.")
 
 
 def _zero(zero: Config, draft: Draft) -> None:
     stage = zero.take("stage", Option("int", choices=(0, 1, 2, 3)), 0)
     offloaded = []
-    for key, oldest, least in (
-        ("offload_optimizer", "cpu_offload", 1),
-        ("offload_param", "cpu_offload_params", 3),
-    ):
+    for (key, oldest), least in zip(OLD_OFFLOADS.items(), (1, 3), strict=True):
         section = zero.section(key)
         device = "cpu" if zero.take(oldest, FLAG) else _device(section)
         if device == "cpu" and stage >= least:
             offloaded.append(key)
         elif device == "cpu":
-            zero.drop(f"DeepSpeed ignores it at stage {stage}", key, oldest)
+            zero.drop(Harmless(f"DeepSpeed ignores it at stage {stage}"), key, oldest)
         elif device != "none":
             zero.drop(f"optlab offloads only to host memory, not to {device}", key)
-        section.drop("optlab pins offloaded memory wherever there is an accelerator", "pin_memory")
+        section.drop(
+            Harmless("optlab pins offloaded memory wherever there is an accelerator"), "pin_memory"
+        )
     start_engine(draft, stage, next(k for k, keys in OFFLOADS.items() if list(keys) == offloaded))
     for name in filter(zero.has, ZERO_OPTIONS):
         draft.set_option("parallel", name, zero, name)
     zero.drop(
-        "the suite has no option for it; keep it in a file that the option ds_config names",
+        Harmless(
+            "the suite has no option for it; keep it in a file that the option ds_config names"
+        ),
         *(
             n
             for n in zero.names()
@@ -205,12 +227,21 @@ def _optimizer(section: Config, draft: Draft) -> None:
     if name == "adam" and params.take("adam_w_mode", FLAG, True):
         name = "adamw"
     draft.choose_optimizer(name, section, "type")
-    params.drop("optlab runs torch's optimizers, not DeepSpeed's compiled ones", "torch_adam")
-    own = {"lr": 1e-3, "weight_decay": 0.0} | ({"momentum": 0.0} if name == "sgd" else {})
+    params.drop(
+        Harmless("optlab runs torch's optimizers, not DeepSpeed's compiled ones"), "torch_adam"
+    )
+    own = {"lr": 1e-3, "weight_decay": 0.0} | _DEFAULTS.get(name or "", {})
     for key in dict.fromkeys([*own, *params.names()]):
         if key not in ("adam_w_mode", "torch_adam"):
             auto = params.at(key).value == "auto"
             draft.set_option("optimizer", key, params, key, (before if auto else own).get(key))
+    if name == "muon":
+        chosen = draft.axes["optimizer"]
+        shared = chosen["lr"] if "lr" in params.names() else 3e-4
+        chosen["adamw_lr"] = params.take("adam_lr", POSITIVE) or shared
+        chosen["lr"] = params.take("muon_lr", POSITIVE) or chosen["lr"]
+        chosen["adjust_lr_fn"] = "original"
+        params.drop(Harmless("both methods compute the same iteration"), "ns_method")
 
 
 def _precision(config: Config, draft: Draft) -> None:
@@ -229,14 +260,17 @@ def _precision(config: Config, draft: Draft) -> None:
     if enabled:
         set_half(draft, enabled[0], sections["fp16"])
     elif autocast.take("enabled", FLAG):
-        name = "bf16-mixed" if "bf" in autocast.take_word("dtype", (), "float16") else "fp16-mixed"
+        dtype = dtype_of(autocast.take("dtype", TEXT, "float16"))
         draft.axes.pop("precision", None)
-        draft.attempt("precision", {"name": name}, config, "torch_autocast")
+        if name := {"bfloat16": "bf16-mixed", "float16": "fp16-mixed"}.get(dtype):
+            draft.attempt("precision", {"name": name}, config, "torch_autocast")
+        else:
+            autocast.drop("optlab's autocast is to bf16 or fp16, so fp32 stands in", "dtype")
     elif draft.name_of("precision").endswith("-mixed"):
         set_half(draft, draft.name_of("precision")[:4], sections["fp16"])
-    for half, section in sections.items():
-        if half not in enabled:
-            section.drop_rest(f"{half} is not enabled")
+    for half, section in (*sections.items(), ("autocast", autocast)):
+        if half not in enabled and not as_switch(section.peek("enabled")):
+            section.drop_rest(Harmless(f"{half} is not enabled"))
 
 
 def _has_auto(value: Any) -> bool:

@@ -6,9 +6,12 @@ from typing import Any
 from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.catalog.option import Option
+from optlab.catalog.param_groups import PARAM_GROUPS
 from optlab.config.suite import load_suite
 from optlab.convert.config import COUNT, WHOLE, Config
+from optlab.convert.unread import Harmless
 from optlab.errors import InputError
+from optlab.files import existing
 from optlab.plan.cells import expand
 from optlab.plan.rules import conflicts_of
 from optlab.schema.settings import Train
@@ -16,6 +19,8 @@ from optlab.schema.settings import Train
 STAND_IN = {"name": "gpt", "size": "small"}
 STAND_IN_MODULES = ("blocks", "attn", "qkv", "mlp")
 """Module names of the stand-in model that a config may also refer to."""
+_SAME_TRAINING = ("checkpointing", "cross_entropy", "compile")
+"""The axes that change only speed and memory."""
 
 
 class Draft:
@@ -27,12 +32,45 @@ class Draft:
         self.axes: dict[str, dict[str, Any]] = {}
         self.seed: int | None = None
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        """The notes that tell of a difference in the training."""
+        self.programs: list[str] = []
+        """The positional words of the config's command, without their folders."""
         self.included: list[Config] = []
         """Other files that the config names, and that were read too."""
 
     @property
     def stands_in(self) -> bool:
         return bool(self.workload["name"] == STAND_IN["name"])
+
+    def warn(self, note: str) -> None:
+        self.notes.append(note)
+        self.warnings.append(note)
+
+    def existing(self, name: str | Path) -> Path | None:
+        """A path that the config names, from its own folder or else the current one."""
+        path = existing(self.folder, str(name)) or existing(Path.cwd(), str(name))
+        return path and path.resolve()
+
+    def has_length(self, steps: int) -> bool:
+        """Whether the run has so many steps. It gets them if it has no length yet."""
+        return "epochs" not in self.train and bool(self.train.setdefault("steps", steps) == steps)
+
+    def set_group(self, selector: str, **options: Any) -> None:
+        self.axes["optimizer"].setdefault(PARAM_GROUPS, {})[selector] = options
+
+    def decay_everything(self) -> None:
+        """For a tool that decays biases and norms, which a suite spares unless told."""
+        chosen = self.axes["optimizer"]
+        if not (decay := chosen.get("weight_decay")) or self.name_of("adapter") == "lora":
+            return
+        before = self.conflicts(self.axes)
+        self.set_group("vectors", weight_decay=decay)
+        if self.conflicts(self.axes) == before:
+            self.notes.append("The weight decay reaches biases and norms too, by param_groups.")
+        else:
+            del chosen[PARAM_GROUPS]
+            self.warn("The tool decays biases and norms too, and the suite does not.")
 
     def name_of(self, axis: str) -> str:
         return str(self.axes.get(axis, {}).get("name", catalog.default(axis).name))
@@ -53,7 +91,10 @@ class Draft:
         chosen, name = self.axes.setdefault(axis, {"name": self.name_of(axis)}), self.name_of(axis)
         if "target" in chosen:
             name = chosen["target"]
-            known = Option("float") if option in ("lr", "weight_decay") else None
+            known = Option("float") if option in ("lr", "weight_decay", "eps") else None
+            if known is None and config.has(key):
+                chosen[option] = config.take_loose(key)
+                return
         else:
             known = catalog.find(axis, name).options.get(option)
         if known is None:
@@ -97,9 +138,10 @@ class Draft:
         if not fault:
             self.axes[axis] = choice
         elif key in config.names():
-            config.drop(fault, key)
+            config.drop(Harmless(fault) if axis in _SAME_TRAINING else fault, key)
         else:
-            self.notes.append(f"{axis}: {choice['name']} is left out: {fault}.")
+            say = self.notes.append if axis in _SAME_TRAINING else self.warn
+            say(f"{axis}: {choice['name']} is left out: {fault}.")
         return not fault
 
     def attempt_workload(self, options: dict[str, Any], config: Config, *keys: str) -> bool:
@@ -117,7 +159,8 @@ class Draft:
         """Why no machine could run these techniques together."""
         try:
             # Leave out the config's own model, since loading it would contact the hub.
-            suite = {"workload": STAND_IN, "train": self.train, "matrix": axes}
+            train = {key: value for key, value in self.train.items() if key != "epochs"}
+            suite = {"workload": STAND_IN, "train": train, "matrix": axes}
             loaded = load_suite(suite, backends=lambda *_: [axes["compile"]["name"]])
         except InputError as error:
             return [str(error).removeprefix("suite: ")]
@@ -125,7 +168,7 @@ class Draft:
 
     def suite(self) -> dict[str, Any]:
         train: dict[str, Any] = {"eval_samples": "auto"} | self.train
-        if "steps" not in train:
+        if not {"steps", "epochs"} & train.keys():
             starts = (
                 train["schedule"].get("warmup", 0),
                 self.axes.get("layers", {}).get("start_step", 0),
@@ -140,7 +183,8 @@ class Draft:
                 "The config names no model that optlab can build, so a small GPT stands in. "
                 "Replace the workload with your own.",
             )
-        self.notes += [f"It cannot run as it is: {x}" for x in self.conflicts(self.axes)]
+        for conflict in self.conflicts(self.axes):
+            self.warn(f"It cannot run as it is: {conflict}")
         matrix = {
             axis: [chosen["name"] if list(chosen) == ["name"] else chosen]
             for axis in catalog.AXES

@@ -6,6 +6,7 @@ from typing import Any
 from optlab.catalog.option import Option, comma_fault, read_bool
 from optlab.convert.config import AMOUNT, ANY, COUNT, FLAG, TEXT, WHOLE, Config
 from optlab.convert.draft import Draft
+from optlab.convert.unread import Harmless
 
 _SCALER = {
     "init_scale": ("fp16_init_scale", 128),
@@ -69,11 +70,8 @@ def convert(config: Config, draft: Draft) -> None:
     options = _Options(config)
     draft.set_train("batch_size", *options("batch_size", "max_sentences"), COUNT)
     if "batch_size" not in draft.train:
-        draft.notes.append(
-            "The config gives no batch size in samples, so optlab's default applies."
-        )
+        draft.warn("The config gives no batch size in samples, so optlab's default applies.")
     options.drop("optlab's batches count samples; set train.batch_size", "max_tokens")
-    options.drop("optlab counts updates; set train.steps", "max_epoch")
     draft.train["accumulation"] = options.of_first_epoch("update_freq", COUNT, 1)
     draft.set_train("clip", *options("clip_norm"), AMOUNT)
     for setting, name in (
@@ -84,11 +82,17 @@ def convert(config: Config, draft: Draft) -> None:
     ):
         if value := options.take(name, WHOLE):
             draft.train[setting] = value
+    if epochs := options.take("max_epoch", WHOLE):
+        if "steps" in draft.train:
+            options.drop("the suite stops at max_update alone", "max_epoch")
+        else:
+            draft.train["epochs"] = epochs
     draft.set_seed(options("seed")[0])
     _optimizer(options, draft)
     _schedule(options, draft)
     _precision(options, draft)
     draft.set_ranks(*options("distributed_world_size"))
+    draft.decay_everything()
     for name, key in (("offload", "offload_activations"), ("recompute", "checkpoint_activations")):
         if options.take(key, FLAG) and draft.name_of("checkpointing") == "none":
             draft.attempt("checkpointing", {"name": name}, *options(key))
@@ -116,7 +120,7 @@ def _optimizer(options: _Options, draft: Draft) -> None:
     section, key = options.named("optimizer")
     written = section.take(key, TEXT)
     if written is None:
-        draft.notes.append("The config names no optimizer, so adamw stands in for fairseq's adam.")
+        draft.warn("The config names no optimizer, so adamw stands in for fairseq's adam.")
     name = _OPTIMIZERS.get((written or "adam").lower())
     draft.choose_optimizer(name, section, key)
     if lr := options.of_first_epoch(
@@ -140,7 +144,10 @@ def _schedule(options: _Options, draft: Draft) -> None:
     kind = section.take_word(key, (*_SHAPES, "inverse_sqrt"), "fixed")
     warmup = options.take("warmup_updates", WHOLE, 4000 if kind == "inverse_sqrt" else 0)
     schedule = draft.train["schedule"] = {"name": _SHAPES.get(kind, "constant"), "warmup": warmup}
-    options.drop("optlab's warm-up starts at zero", "warmup_init_lr")
+    if warmup and kind != "fixed":
+        schedule["from_zero"] = True
+    if options.take("warmup_init_lr", Option("float", minimum=None)) not in (None, 0, -1):
+        options.drop("optlab's warm-up starts at zero", "warmup_init_lr")
     if kind not in _SHAPES:
         why = f"optlab has no {kind} schedule, so a constant one stands in after the warm-up"
         section.drop(why, key)
@@ -149,11 +156,17 @@ def _schedule(options: _Options, draft: Draft) -> None:
         name = "min_lr" if kind == "cosine" else "end_learning_rate"
         if lr and (floor := options.take(name, Option("float", maximum=lr))):
             schedule["min_ratio"] = float(f"{floor / lr:.12g}")
+            if (
+                warmup
+                and kind == "cosine"
+                and not options("warmup_init_lr")[0].has("warmup_init_lr")
+            ):
+                draft.warn("fairseq's warm-up starts at min_lr, and the suite's at zero.")
     if kind == "polynomial_decay":
         if options.take("power", AMOUNT, 1.0) != 1:
             options.drop("optlab's decay is linear, which is power 1", "power")
         total = options.take("total_num_update", COUNT)
-        if total and draft.train.setdefault("steps", total) != total:
+        if total and not draft.has_length(total):
             options.drop("optlab's decay ends with the run", "total_num_update")
 
 
@@ -179,7 +192,7 @@ def _precision(options: _Options, draft: Draft) -> None:
         if not lean:
             draft.axes["precision"]["flatten"] = not apart
         return
-    options.drop("it only applies with fp16", *(name for name, _ in _SCALER.values()))
+    options.drop(Harmless("it only applies with fp16"), *(name for name, _ in _SCALER.values()))
     if bf16 or lean_bf16:
         draft.choose("precision", "bf16-master")  # fairseq never flattens these masters
         if lean_bf16:
@@ -187,5 +200,9 @@ def _precision(options: _Options, draft: Draft) -> None:
             options.drop(why, "memory_efficient_bf16")
     elif amp:
         draft.choose("precision", "fp16-mixed")
-        draft.set_option("precision", "init_scale", *options("amp_init_scale"), 128)
-        draft.set_option("precision", "growth_interval", *options("amp_scale_window"))
+        # fairseq starts from fp16_init_scale, and takes amp_init_scale for the window.
+        draft.set_option("precision", "init_scale", *options("fp16_init_scale"), 128)
+        if options.take("amp_scale_window", COUNT):
+            draft.set_option("precision", "growth_interval", *options("amp_init_scale"), 128)
+        else:
+            options.drop(Harmless("fairseq ignores it without amp_scale_window"), "amp_init_scale")

@@ -22,6 +22,7 @@ def convert(tmp_path):
             train=done.suite["train"],
             axes={k: {"name": x} if isinstance(x, str) else x for k, [x] in matrix.items()},
             left={each.key: each.why for each in done.left_out},
+            warnings=" ".join(done.warnings),
             notes=" ".join(done.notes),
         )
 

@@ -73,6 +73,21 @@ def test_offload(convert, stage, device, offload, left):
     assert (got.axes["parallel"].get("offload"), len(got.left)) == (offload, left)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("bf16", "bf16-mixed"), ("torch.bfloat16", "bf16-mixed"), ("fp32", None)]
+)
+def test_autocast(convert, dtype, name):
+    got = convert({"torch_autocast": {"enabled": True, "dtype": dtype}})
+    assert got.axes.get("precision", {}).get("name") == name
+
+
+def test_the_older_keys_for_offloading(convert):
+    got = convert(
+        {"zero_optimization": {"stage": 3, "cpu_offload_param": True, "sub_group_size": 0}}
+    )
+    assert (got.axes["parallel"]["offload"], got.left) == ("parameters", {})
+
+
 def test_compression_becomes_qat(convert):
     def section(shared, params):
         groups = {"one": {"params": params, "modules": ["attention.self"]}, "two": {}}

@@ -44,12 +44,23 @@ def test_every_form_gives_the_same_suite(convert, config):
         ("--memory-efficient-fp16", {"name": "fp16-lean", "init_scale": 128}, []),
         ("--bf16 --fp16-init-scale 4", {"name": "bf16-master"}, ["fp16_init_scale"]),
         ("--memory-efficient-bf16", {"name": "bf16-master"}, ["memory_efficient_bf16"]),
+        (
+            "--amp --fp16-init-scale 4 --amp-init-scale 2",
+            {"name": "fp16-mixed", "init_scale": 4},
+            ["amp_init_scale"],
+        ),
         ("--amp", {"name": "fp16-mixed", "init_scale": 128}, []),
     ],
 )
 def test_precision(convert, options, expected, left):
     got = convert(f"fairseq-train data {options}")
     assert (got.axes["precision"], list(got.left)) == (expected, left)
+
+
+def test_biases_and_norms_decay_too(convert):
+    got = convert("fairseq-train data --optimizer adam --weight-decay 0.3 --max-epoch 2 --fp16")
+    assert got.axes["optimizer"]["param_groups"] == {"vectors": {"weight_decay": 0.3}}
+    assert got.train["epochs"] == 2
 
 
 def test_what_stands_in_is_said(convert):
@@ -71,5 +82,10 @@ def test_hydras_components(convert):
     )
     adam = {"lr": 0.002, "weight_decay": 0.0, "eps": 1e-6, "betas": [0.8, 0.9]}
     assert got.axes["optimizer"] == {"name": "adamw", **adam}
-    assert got.train["schedule"] == {"name": "cosine", "warmup": 9, "min_ratio": 0.25}
+    assert got.train["schedule"] == {
+        "name": "cosine",
+        "warmup": 9,
+        "min_ratio": 0.25,
+        "from_zero": True,
+    }
     assert list(got.left) == ["dataset.batch_size"]

@@ -15,6 +15,9 @@ KIND_OF = {
     "ds_config.json": "deepspeed",
     "training_args.yaml": "hf",
     "swift.sh": "swift",
+    "trl.yaml": "trl",
+    "axolotl.yaml": "axolotl",
+    "factory.yaml": "llama-factory",
     "fairseq.sh": "fairseq",
     "valle.yaml": "vall-e",
 }
@@ -23,7 +26,17 @@ FURTHER_KEYS = """
     lora_rank warmup_steps fp16 bf16 amp nproc_per_node torch_autocast zero_optimization min_lr
     total_num_update end_learning_rate size heads layers optimizer_params scheduler_params compile
     scheduler warmup_min_lr cos_min_ratio initial_scale_power train_file distributed_world_size
+    fsdp fsdp_config plugins dataset_mixture activation_offloading quantization_bit optimizer
 """.split()  # noqa: SIM905
+OWN_NAMES = (
+    "optim_args",
+    "training",
+    "base_model",
+    "model_name_or_path",
+    "datasets",
+    "dataset_name",
+    "lora_target",
+)
 each_sample = pytest.mark.parametrize("sample", KIND_OF)
 
 
@@ -79,7 +92,7 @@ def test_a_config_with_any_values_converts_or_is_refused(tmp_path, sample, seeds
 def respelled(value, yes, no, word):
     if isinstance(value, dict):
         # Modules and paths are the user's own names, in which case matters.
-        own = [key for key in value if "modules" in key or key in ("optim_args", "training")]
+        own = [key for key in value if "modules" in key or key in OWN_NAMES]
         loose = {key: respelled(item, yes, no, word) for key, item in value.items()}
         return loose | {key: value[key] for key in own}
     if isinstance(value, list):

@@ -38,20 +38,21 @@ def test_defaults_are_those_of_the_installed_trainer(convert):
         ("cosine_with_min_lr", {"min_lr_rate": 0.3}),
         ("cosine_with_restarts", {"num_cycles": 1}),
         ("polynomial", {"lr_end": 0.01}),
+        ("polynomial", {}),
         (
             "warmup_stable_decay",
-            {"num_decay_steps": 12, "decay_type": "linear", "min_lr_ratio": 0.1},
+            {"num_decay_steps": 12, "decay_type": "linear"},
         ),
     ],
 )
-def test_schedules_follow_trainers_after_the_warm_up(convert, kind, extra):
+def test_schedules_follow_trainers(convert, kind, extra):
     transformers = pytest.importorskip("transformers")
     arguments = {"max_steps": 40, "warmup_steps": 5, "learning_rate": 0.1}
     got = convert(arguments | {"lr_scheduler_type": kind, "lr_scheduler_kwargs": json.dumps(extra)})
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
     [theirs] = transformers.get_scheduler(kind, optimizer, 5, 40, dict(extra)).lr_lambdas
-    ours = [lr_factor(update, steps=40, **got.train["schedule"]) for update in range(5, 40)]
-    assert ours == pytest.approx(list(map(theirs, range(5, 40))))
+    ours = [lr_factor(update, steps=40, **got.train["schedule"]) for update in range(40)]
+    assert ours == pytest.approx(list(map(theirs, range(40))))
     assert list(got.left) == ["warmup_steps"] * (kind == "constant")
 
 
@@ -92,7 +93,10 @@ def test_every_galore_key_is_carried(convert):
     }
     switches = {"quantization": True, "optim_per_parameter": True}
     config = {f"galore_{key}": value for key, value in (options | switches).items()}
-    got = convert(config | {"model": "some-org/some-model", "max_grad_norm": 0})
+    got = convert(
+        config
+        | {"model": "some-org/some-model", "max_grad_norm": 0, "gradient_accumulation_steps": 1}
+    )
     assert got.axes["optimizer"].items() >= {"name": "q-galore", **options}.items()
     assert (got.axes["update"], got.left) == ({"name": "in-backward"}, {})
     assert got.workload == {"name": "hf", "model": "some-org/some-model"}
@@ -145,7 +149,8 @@ def test_a_named_deepspeed_file_takes_its_auto_values_from_the_arguments(convert
         "--per_device_train_batch_size 3 --gradient_accumulation_steps 5"
     )
     adam = {"lr": 2e-5, "weight_decay": 0.2, "betas": [0.9, 0.9], "eps": 1e-8}
-    assert got.axes["optimizer"] == {"name": "adamw", **adam}
+    vectors = {"vectors": {"weight_decay": 0.2}}
+    assert got.axes["optimizer"] == {"name": "adamw", **adam, "param_groups": vectors}
     assert got.axes["precision"] == {"name": "bf16-master"}
     assert (got.axes["parallel"]["ranks"], got.axes["parallel"]["stage"]) == (4, 3)
     assert [got.train[key] for key in ("batch_size", "accumulation", "clip")] == [3, 5, 0.3]

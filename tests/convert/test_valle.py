@@ -48,6 +48,45 @@ def test_precision(convert, trainer, precision):
     assert convert({"trainer": trainer}).axes["precision"]["name"] == precision
 
 
+def test_the_generations_have_their_own_defaults(convert):
+    late, early = (
+        convert(FP32 | {key: {"linear": False}}) for key in ("optimizations", "bitsandbytes")
+    )
+    assert (late.train["clip"], late.train["steps"], "2025" in late.notes) == (1, 1_000_000, True)
+    assert (early.train["clip"], early.train["steps"], "2024" in early.notes) == (
+        100,
+        100_000,
+        True,
+    )
+    staged = convert(
+        {"trainer": {"backend": "deepspeed", "deepspeed": {"zero_optimization_level": 2}}}
+    )
+    assert "offload" not in staged.axes["parallel"]
+
+
+@pytest.mark.parametrize(
+    ("hyper", "backend", "options", "warmup"),
+    [
+        ({}, "local", {"betas": [0.9, 0.96], "eps": 1e-7, "weight_decay": 0.01}, 0),
+        ({"scheduler": "warmup"}, "local", {"lr": 0.3, "weight_decay": 0.01}, 7),
+        ({"scheduler": "WarmupLR"}, "deepspeed", {"lr": 0.3, "weight_decay": 0}, 7),
+        ({"torch_optimizer": True}, "deepspeed", {"eps": 1e-7}, 0),
+        ({"optimizer": "Prodigy"}, "local", {"lr": 1, "d_coef": 0.3, "weight_decay": 0}, 0),
+        (
+            {"scheduler": "ScheduleFree"},
+            "local",
+            {"name": "schedulefree-adamw", "weight_decay": 0},
+            7,
+        ),
+    ],
+)
+def test_the_optimizer_is_the_one_that_the_backend_builds(convert, hyper, backend, options, warmup):
+    hyper = hyper | {"learning_rate": 0.3, "warmup_steps": 7}
+    got = convert({"hyperparameters": hyper, "trainer": {"backend": backend}})
+    assert got.axes["optimizer"].items() >= options.items()
+    assert got.train["schedule"].get("warmup", 0) == warmup
+
+
 def test_fp8(convert):
     assert convert({"optimizations": {"fp8": True}}).axes["precision"] == {"name": "fp8-te"}
 

@@ -1,0 +1,11 @@
+model_name_or_path: some-org/some-model
+stage: sft
+finetuning_type: lora
+lora_target: q_proj,v_proj
+quantization_bit: 8
+dataset: notes
+max_samples: 40
+cutoff_len: 128
+learning_rate: 0.0001
+bf16: true
+plot_loss: true

@@ -1,0 +1,167 @@
+"""TRL, axolotl, LLaMA-Factory and ms-swift, and the tools that are refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from optlab.config.document import read_document
+from optlab.errors import InputError
+
+MODEL = {"name": "hf", "model": "some-org/some-model"}
+SWIFT = "swift sft --model some-org/some-model --max_length 64 --torch_dtype bfloat16"
+
+
+def sample(name):
+    return read_document(Path(__file__).parent / "samples" / f"{name}.yaml").value
+
+
+def test_trl(convert):
+    got = convert(sample("trl"))
+    data = {"data": "some-org/some-chats", "format": "messages", "packing": True}
+    assert (got.kind, got.workload) == ("trl", MODEL | {"revision": "v2", "context": 1024} | data)
+    lora = {"rank": 4, "alpha": 32, "dropout": 0.05, "targets": ["q_proj", "v_proj"]}
+    assert got.axes["adapter"] == {"name": "lora", **lora, "cast_frozen": True}
+    assert got.axes["layers"] == {"name": "nf4", "double_quant": False}
+    assert got.axes["optimizer"]["lr"] == 2e-5
+    names = [got.axes[axis]["name"] for axis in ("precision", "checkpointing", "cross_entropy")]
+    assert (names, list(got.left)) == (["bf16-mixed", "recompute", "chunked"], ["logging_steps"])
+    assert "adapter" not in convert(sample("trl") | {"use_peft": False, "load_in_4bit": False}).axes
+    assert "peft picks" in convert(sample("trl") | {"lora_target_modules": None}).warnings
+
+
+@pytest.mark.parametrize(
+    ("record", "form", "loss_on"),
+    [
+        ({"messages": []}, "messages", "all"),
+        ({"prompt": ""}, "pairs", None),
+        ({"text": ""}, "text", None),
+    ],
+)
+def test_trl_takes_its_loss_from_the_form_of_the_records(convert, tmp_path, record, form, loss_on):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    got = convert(
+        sample("trl") | {"dataset_name": "a.jsonl", "assistant_only_loss": False}
+    ).workload
+    assert (got["format"], got.get("loss_on"), "packing" in got) == (form, loss_on, form != "text")
+
+
+def test_axolotl(convert):
+    got = convert(sample("axolotl"))
+    assert (got.kind, got.warnings, list(got.left)) == ("axolotl", "", ["wandb_project"])
+    assert got.workload == MODEL | {
+        "context": 256,
+        "data": "some-org/some-chats",
+        "format": "messages",
+        "split": "train[:500]",
+        "messages_field": "turns",
+        "packing": True,
+        "loss_on": "all",
+    }
+    assert [got.train[key] for key in ("epochs", "batch_size", "accumulation")] == [2, 2, 4]
+    schedule = {"name": "cosine", "warmup": 0.1, "from_zero": True, "min_ratio": 0.2}
+    assert got.train["schedule"] == schedule
+    assert got.axes["adapter"] == {"name": "lora", "rank": 32, "alpha": 16, "cast_frozen": True}
+    assert got.axes["layers"] == {"name": "nf4", "double_quant": True}
+    optimizer = {"name": "paged-adamw-8bit", "param_groups": {"lora_B": {"lr_scale": 4}}}
+    assert got.axes["optimizer"].items() >= optimizer.items()
+
+
+@pytest.mark.parametrize(
+    ("steps", "ratio", "warmup"), [(50, None, 2), (9000, None, 100), (39, 0.1, 3)]
+)
+def test_axolotls_warm_up(convert, steps, ratio, warmup):
+    got = convert(sample("axolotl") | {"max_steps": steps, "warmup_ratio": ratio})
+    assert got.train["schedule"]["warmup"] == warmup
+
+
+def test_llama_factory(convert, tmp_path):
+    assert "dataset_info.json" in convert(sample("factory")).warnings
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/notes.json").write_text("[]")
+    entry = {"file_name": "notes.json", "columns": {"prompt": "question"}}
+    (tmp_path / "data/dataset_info.json").write_text(
+        json.dumps({"notes": entry, "other": {"a": 1}})
+    )
+    got = convert(sample("factory"))
+    assert (got.kind, got.warnings, got.train["epochs"]) == ("llama-factory", "", 3)
+    assert got.workload == MODEL | {
+        "context": 128,
+        "data": str(tmp_path / "data/notes.json"),
+        "format": "alpaca",
+        "prompt_field": "question",
+        "split": "train[:40]",
+    }
+    lora = {"name": "lora", "rank": 8, "targets": ["q_proj", "v_proj"], "cast_frozen": True}
+    assert (got.axes["adapter"], got.axes["layers"]) == (lora, {"name": "int8", "threshold": 6})
+
+
+@pytest.mark.parametrize(
+    ("config", "precision"),
+    [
+        ({"finetuning_type": "full", "bf16": True}, "bf16-mixed"),
+        ({"finetuning_type": "full", "pure_bf16": True}, "bf16-true"),
+        ({"base_model": "a/b"}, "bf16-true"),
+        ({"base_model": "a/b", "fsdp": ["full_shard"]}, "bf16-mixed"),
+        ({"base_model": "a/b", "bf16": False, "tf32": True}, "tf32"),
+        ({"use_peft": False, "fp16": True}, "fp16-mixed"),
+        ("swift sft --model a/b --tuner_type full", "bf16-true"),
+    ],
+)
+def test_each_tool_has_its_own_precision(convert, config, precision):
+    assert convert(config).axes["precision"]["name"] == precision
+
+
+def test_llama_factorys_galore(convert):
+    config = {"finetuning_type": "full", "galore_update_interval": 9, "galore_layerwise": True}
+    got = convert(config | {"use_galore": True})
+    options = {"rank": 16, "update_proj_gap": 9, "scale": 2, "target_modules": ["all-linear"]}
+    assert got.axes["optimizer"].items() >= options.items()
+    assert (got.axes["update"], got.train["clip"]) == ({"name": "in-backward"}, 0)
+    assert convert(config).axes["optimizer"]["name"] == "adamw-fused"
+
+
+def test_swift(convert):
+    got = convert(f"NPROC_PER_NODE=2 {SWIFT} --per_device_train_batch_size 3 --optimizer muon")
+    assert (got.train["accumulation"], got.axes["optimizer"]["name"]) == (3, "muon")
+    assert convert(f"{SWIFT} --quant_method bnb --quant_bits 4").axes["layers"]["double_quant"]
+    assert "bitsandbytes" in convert(f"{SWIFT} --quant_method hqq --quant_bits 4").warnings
+    assert "data" not in convert(f"{SWIFT} --dataset a/b").workload
+    assert convert(f"{SWIFT} --dataset a/b --use_hf true").workload["data"] == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("axolotl", {"rl": "dpo"}), ("factory", {"stage": "rm"}), ("trl", {"beta": 0.1})],
+)
+def test_another_loss_is_the_first_warning(convert, name, change):
+    got = convert(sample(name) | change)
+    assert got.warnings.startswith("The config trains with another loss")
+    assert "data" not in got.workload
+
+
+def test_a_key_that_is_not_known_is_a_warning_and_is_not_said_to_be_missing(convert):
+    assert convert({"max_steps": 1, "mystery": 1}).warnings.endswith("does not read it.")
+
+
+def test_trainers_schedule_on_a_schedule_free_optimizer_is_a_warning(convert):
+    config = {"optim": "schedule_free_adamw", "warmup_steps": 4}
+    assert "linear schedule" in convert(config).warnings
+    plain = convert(config | {"lr_scheduler_type": "constant"})
+    assert (plain.warnings, plain.train["schedule"]["warmup"]) == ("", 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"output_dir": "o", "optimizer": {"_component_": "torch.optim.SGD"}}, "for torchtune"),
+        ("tune run lora --config a.yaml", "for torchtune"),
+        ("megatron sft --model a/b --lr 1e-4", "for Megatron-SWIFT"),
+        ({"compute_environment": "LOCAL_MACHINE", "num_processes": 2}, "Accelerate's launcher"),
+        ({"model": "a/b", "train_dataset": "c", "learning_rate": 1}, "v1 trainer"),
+        ("swift infer --model a/b --max_length 5", "trains nothing"),
+    ],
+)
+def test_other_tools_are_refused_by_name(convert, config, message):
+    with pytest.raises(InputError, match=message):
+        convert(config)
