@@ -1,6 +1,7 @@
 """Trainer's `optim` and its options, and the GaLore and Muon of the tools built on it."""
 
 import re
+from typing import Any
 
 from optlab import catalog
 from optlab.catalog.option import Option
@@ -49,7 +50,7 @@ _OPTIM_ARGS = {
 }
 """The `optim_args` that Trainer passes on. It ignores the others."""
 _TRAINER_GALORE = {"rank": 128, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
-_GALORE_CLASS = {
+_GALORE_CLASS: dict[str, dict[str, Any]] = {
     "galore-adamw": {"betas": [0.9, 0.999], "eps": 1e-6, "weight_decay": 0.0},
     "galore-adamw-8bit": {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01},
     "galore-adafactor": {"weight_decay": 0.0},

@@ -37,7 +37,7 @@ def convert_schedule(args: Arguments, draft: Draft) -> None:
         draft.warn(f"Trainer's {kind} falls one update earlier than the suite's cosine.")
     elif warmup:
         schedule["from_zero"] = True
-    extra, lr = args.section("lr_scheduler_kwargs"), draft.axes["optimizer"].get("lr")
+    extra, lr = args.section("lr_scheduler_kwargs"), draft.axes["optimizer"]["lr"]
     cycles = 1 if "restarts" in kind else 0.5
     if kind not in _SHAPES:
         why = f"optlab has no {kind} schedule, so a constant one stands in after the warm-up"

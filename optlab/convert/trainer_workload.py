@@ -23,6 +23,7 @@ _SUPERVISED = {"stage": ("sft", "pt"), "task_type": ("causal_lm", "seq_cls")}
 """Values of these keys that keep to a loss that the workload has."""
 _OTHER_LOSS = ("rl", "rlhf_type", "reward_model", "process_reward_model", "beta", "num_generations")
 _ONE_DATA_SET = "the workload reads one data set, the first"
+_WHOLE_FILE = "the workload reads the whole of a file"
 _SCRIPTS = {"run_mlm.py": "masked", "run_glue.py": "classification"}
 _SCRIPTS |= {"run_classification.py": "classification"}
 _HUB_NAME = re.compile(
@@ -120,8 +121,16 @@ def _set_source(draft: Draft, option: str, config: Config, key: str, hub: bool =
 def _set_options(draft: Draft, config: Config, options: dict[str, str]) -> None:
     """`options` maps the config's keys to the workload's."""
     for key, option in options.items():
-        if not draft.stands_in and (value := config.take(key, TEXT)):
+        if draft.stands_in or not (value := config.take(key, TEXT)):
+            continue
+        if option.endswith("field") or not _reads_file(draft):
             draft.workload[option] = value
+        elif (option, value) != ("split", "train"):
+            config.drop(_WHOLE_FILE, key)
+
+
+def _reads_file(draft: Draft) -> bool:
+    return bool((path := draft.existing(draft.workload["data"])) and path.is_file())
 
 
 def _first_entry(config: Config, key: str) -> Config | None:
@@ -159,6 +168,8 @@ def _data(args: Arguments, draft: Draft) -> None:
 
 
 def _format_of_file(path: Path) -> str | None:
+    if path.suffix == ".txt":
+        return "text"
     if path.suffix not in (".json", ".jsonl") or not path.is_file():
         return None
     with suppress(OSError), path.open(errors="replace") as file:
@@ -214,7 +225,9 @@ def _factory_data(args: Arguments, draft: Draft) -> None:
     entry.drop(Harmless("it is another copy of the data"), "ms_hub_url", "om_hub_url")
     draft.included.append(entry)
     args.drop(_ONE_DATA_SET, *["dataset"] * bool(others))
-    if most := args.take("max_samples", COUNT):
+    if _reads_file(draft):
+        args.drop(_WHOLE_FILE, "max_samples")
+    elif most := args.take("max_samples", COUNT):
         draft.workload["split"] = f"{draft.workload.get('split', 'train')}[:{most}]"
 
 

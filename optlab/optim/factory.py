@@ -51,19 +51,26 @@ def create(name: str, model_or_params: nn.Module | Params, **options: Any) -> Op
         return builder(builder.param_groups())
     given = set(options)
     entry, options = _resolve(name, options)
-    own = {PARAM_GROUPS} if group_rules(entry, options) else set()
-    if needing_model := given & {*entry.grouping_options, *own}:
-        raise ValueError(
-            f"{min(needing_model)} needs the model, not its parameters. Pass the model, or pass "
-            "the option to param_groups() alone."
-        )
     if isinstance(model_or_params, Tensor):
         raise TypeError(
             "model_or_params must be a model or an iterable of parameters, not a tensor"
         )
     items: list[Any] = list(model_or_params)
-    if items and not isinstance(items[0], dict):
-        items = split_by_decay(item[1] if isinstance(item, tuple) else item for item in items)
+    rules, grouped = group_rules(entry, options), bool(items) and isinstance(items[0], dict)
+    # The shape of a tensor tells whether it is one of the vectors.
+    own = {PARAM_GROUPS} if rules and (grouped or list(rules) != ["vectors"]) else set()
+    if needing_model := given & {*entry.grouping_options, *own}:
+        raise ValueError(
+            f"{min(needing_model)} needs the model, not its parameters. Pass the model, or pass "
+            "the option to param_groups() alone."
+        )
+    if items and not grouped:
+        params = [item[1] if isinstance(item, tuple) else item for item in items]
+        items = split_by_decay(params)
+        if rules:
+            vectors = {str(at): param for at, param in enumerate(params) if param.ndim < 2}
+            present = options | {"lr": base_lr(entry, options)}
+            items = split_groups(entry, items, {"vectors": vectors}, rules, present)
         _warn_of_unknown_head(entry, None)
     return construct(entry, items, options)
 

@@ -36,6 +36,7 @@ OWN_NAMES = (
     "datasets",
     "dataset_name",
     "lora_target",
+    "model_revision",
 )
 each_sample = pytest.mark.parametrize("sample", KIND_OF)
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from support import tiny_hub
+from support.trials import trial
 
 from optlab.config.document import read_document
 from optlab.errors import InputError
@@ -78,8 +80,7 @@ def test_axolotls_warm_up(convert, steps, ratio, warmup):
 def test_llama_factory(convert, tmp_path):
     assert "dataset_info.json" in convert(sample("factory")).warnings
     (tmp_path / "data").mkdir()
-    (tmp_path / "data/notes.json").write_text("[]")
-    entry = {"file_name": "notes.json", "columns": {"prompt": "question"}}
+    entry = {"hf_hub_url": "some-org/notes", "columns": {"prompt": "question"}}
     (tmp_path / "data/dataset_info.json").write_text(
         json.dumps({"notes": entry, "other": {"a": 1}})
     )
@@ -87,7 +88,7 @@ def test_llama_factory(convert, tmp_path):
     assert (got.kind, got.warnings, got.train["epochs"]) == ("llama-factory", "", 3)
     assert got.workload == MODEL | {
         "context": 128,
-        "data": str(tmp_path / "data/notes.json"),
+        "data": "some-org/notes",
         "format": "alpaca",
         "prompt_field": "question",
         "split": "train[:40]",
@@ -110,6 +111,36 @@ def test_llama_factory(convert, tmp_path):
 )
 def test_each_tool_has_its_own_precision(convert, config, precision):
     assert convert(config).axes["precision"]["name"] == precision
+
+
+@pytest.mark.parametrize(
+    "name", ["axolotl", *(pytest.param(x, marks=pytest.mark.slow) for x in ("trl", "factory"))]
+)
+def test_a_converted_suite_trains_on_its_own_data(convert, tmp_path, name):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    record = {"instruction": "Count", "output": "1 2 3"}
+    if name != "factory":
+        turns = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "1 2 3"}]
+        record = {"turns" if name == "axolotl" else "messages": turns}
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(record)}\n" * 60)
+    (tmp_path / "dataset_info.json").write_text('{"notes": {"file_name": "a.jsonl"}}')
+    config = sample(name) | {"max_steps": 6}
+    config["base_model" if name == "axolotl" else "model_name_or_path"] = tiny_hub.llama(
+        tmp_path / "m"
+    )
+    if name == "axolotl":
+        config["datasets"][0]["path"] = "a.jsonl"
+        config |= {"optimizer": "adamw_torch", "sequence_len": 64, "gradient_accumulation_steps": 1}
+    elif name == "trl":
+        config |= {"dataset_name": "a.jsonl", "max_length": 64, "per_device_train_batch_size": 2}
+        del config["model_revision"]
+    else:
+        config |= {"dataset_dir": ".", "cutoff_len": 64}
+    got = convert(config)
+    assert ("the whole of a file" in got.warnings) == (name != "trl")
+    result = trial(got.workload, got.train, **got.axes)
+    assert (result.status, len(result.losses)) == ("ok", 6), result.reason
 
 
 def test_llama_factorys_galore(convert):

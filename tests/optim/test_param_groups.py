@@ -172,6 +172,12 @@ def test_bad_groups_are_refused(name, groups, message):
         optim.create(name, model, param_groups=groups)
 
 
+def test_vectors_are_found_without_the_model():
+    params, rules = nn.Linear(3, 2).parameters(), {"vectors": {"weight_decay": 0.3}}
+    groups = optim.create("adamw", params, weight_decay=0.1, param_groups=rules).param_groups
+    assert [(x["params"][0].ndim, x["weight_decay"]) for x in groups] == [(2, 0.1), (1, 0.3)]
+
+
 def test_groups_need_the_model():
     with pytest.raises(ValueError, match="param_groups needs the model"):
         optim.create("adamw", Net().parameters(), param_groups={"bias": {"lr": 1}})
