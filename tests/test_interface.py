@@ -64,7 +64,7 @@ FLAGS = {
     "report": "--format --trials -o --output --target-loss",
     "recommend": "--memory --target-loss --objective --workload --format",
     "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
-    "convert": "--from -o --output --force",
+    "convert": "--from -o --output --force --strict",
     "doctor": "--device",
     "list": "",
     "init": "",
