@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -126,6 +127,7 @@ class _Writer:
         self.tokenizer = tokenizers.load(tokenizer, trust_remote_code=trusted)
         self.counts: Counter[str] = Counter()
         self.classes: dict[str, int] = {}
+        self.spellings: dict[str, str] = {}
         self.longest = self.largest = 0
         self.encode: Callable[[tables.Record, str], Encoded] = self._pair
         if inputs.form == "labelled texts":
@@ -209,7 +211,15 @@ class _Writer:
     def _labelled(self, record: tables.Record, place: str) -> Encoded:
         key, *fields = self.inputs.keys
         texts = [tables.text_of(record, field, place) for field in fields]
-        label = self.classes.setdefault(_label(record, key, place), len(self.classes))
+        name = _label(record, key, place)
+        # Single letters may well be classes in both cases.
+        plain = normalize("NFKC", name).casefold().rstrip(".") if len(name) > 1 else name
+        if (earlier := self.spellings.setdefault(plain, name)) != name:
+            raise InputError(
+                f"{place}: the label '{name}' looks like the earlier '{earlier}'. Spell them "
+                "alike, or rename one."
+            )
+        label = self.classes.setdefault(name, len(self.classes))
         if len(self.classes) > _MOST_CLASSES:
             raise self._too_many_classes(place)
         ids, second, length = self.tokenizer.encode_input(texts, self.context)
@@ -229,7 +239,7 @@ def _label(record: tables.Record, key: str, place: str) -> str:
     if key not in record:
         raise InputError(f"{place}: has no '{key}', only {list(record)}. Set label_field.")
     value = record[key]
-    name = "" if value is None or value != value else str(value).strip()
+    name = "" if value is None or value != value else normalize("NFC", str(value).strip())
     if not name:
         raise InputError(f"{place}: '{key}' is empty")
     if whole := re.fullmatch(r"(-?\d+)[.,]0*", name):

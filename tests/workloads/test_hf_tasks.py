@@ -89,6 +89,8 @@ def test_a_trained_head_keeps_its_classes(bert, table, tmp_path):
     ("labels", "message"),
     [
         (["a", "a", "a"], "every text has the same label"),
+        (["caf\u00e9", "cafe\u0301"], "every text has the same label"),
+        (["pos", "neg", "NEG"], r"l:3: the label 'NEG' looks like the earlier 'neg'"),
         (["a", "", "b"], r"l:2: 'label' is empty"),
         ([1, 0, 0.5], r"l:3: 'label' must be one class"),
         (range(30), "30 different values"),
