@@ -10,9 +10,8 @@ from optlab.worker.estimate import allocator
 from optlab.worker.estimate.cpu import measure_scratch
 from optlab.worker.estimate.timeline import Peak, Span, total
 from optlab.worker.estimate.trace import Trace
+from optlab.worker.meters.devices import CONTEXT_BYTES
 
-CONTEXT_BYTES = 768 * 2**20
-"""CUDA's context, kernels and library handles. NCCL takes about as much again."""
 ROLES = ("weight", "grad", "state", "activation", "temporary")
 REAL_SIZES = (2, 4)
 _PASSES = ("forward", "backward")

@@ -13,6 +13,8 @@ from torch import Tensor
 from optlab.errors import InputError, suggest
 
 ACCELERATORS = ("cuda", "mps", "xpu", "npu", "mlu")
+CONTEXT_BYTES = 768 * 2**20
+"""Enough for CUDA's context, kernels and library handles. NCCL takes about as much again."""
 _WITHOUT_EVENTS = ("cpu", "mps", "xpu")
 """Timing events can stall the queues of MPS and XPU, so their steps are not split into phases."""
 
@@ -97,6 +99,10 @@ class Device:
             return None
         free, total = self._module.mem_get_info(self._device)
         return total - free - self._module.memory_reserved(self._device)
+
+    def bytes_of_other_processes(self) -> int:
+        """The least that they hold. Ask before any work, while this process has a bare context."""
+        return max(0, (self.bytes_outside_allocator() or 0) - CONTEXT_BYTES)
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """A host tensor in page-locked memory, from which a copy does not hold up the host."""

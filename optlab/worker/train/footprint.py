@@ -29,7 +29,7 @@ from optlab.worker.meters.storage import (
 from optlab.worker.train.run import Run
 
 _LARGEST_CONTEXT_BYTES = 4 * 2**30
-"""The driver reports all processes together, and no context with its libraries is this large."""
+"""No context with its libraries is this large."""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -46,10 +46,12 @@ def has_steady_memory(cell: Cell) -> bool:
     """Whether all its steps allocate alike, as far as we can know: only of our own code.
 
     Our models have fixed shapes, and a technique with a recurring cost declares its `period`.
+    ZeRO 3 keeps weights gathered only once it has learnt the order of the layers.
     """
     choices = (cell.workload, *cell.choices.values())
     ours = all(not each.target and each.technique not in plugins.installed() for each in choices)
-    return ours and cell.workload.name != "hf"
+    learns = cell.choices["parallel"].options.get("stage") == 3
+    return ours and cell.workload.name != "hf" and not learns
 
 
 class Footprint:
@@ -145,12 +147,19 @@ class Footprint:
         found = asdict(self.meter.peaks) | self._run.build_peaks
         for key in ("peak_bytes", "eval_peak_bytes"):
             found[key] = found[key] and found[key] + outside_bytes
-        if (found["context_bytes"] or 0) > _LARGEST_CONTEXT_BYTES + outside_bytes:
-            found["context_bytes"] = None
-            self._run.recorder.notes.append(
-                "Another process held memory on the device, so the CUDA context was not measured."
-            )
+        if found["context_bytes"] is not None:
+            found["context_bytes"] = self._own_context(found["context_bytes"], outside_bytes)
         return found | {"rss_bytes": psutil.Process().memory_info().rss}
+
+    def _own_context(self, reported: int, outside_bytes: int) -> int | None:
+        """The driver reports all processes together."""
+        others, notes = self._run.other_processes_bytes, self._run.recorder.notes
+        if not 0 <= reported - others <= _LARGEST_CONTEXT_BYTES + outside_bytes:
+            notes.append("Other processes used the device, so the CUDA context was not measured.")
+            return None
+        if others:
+            notes.append("Other processes held memory on the device, so context_bytes is rough.")
+        return reported - others
 
 
 def checksums(run: Run) -> list[int]:

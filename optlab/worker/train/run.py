@@ -75,6 +75,7 @@ class Run:
         self.waiting_weights: set[int] = set()
         """The ids of the parameters that are still in host memory."""
         self.build_peaks: dict[str, int] = {}
+        self.other_processes_bytes = Device(self.device).bytes_of_other_processes()
         self.eager_samples = self.cell.train.batch_size
         """How many samples of the first batch our eager passes take: fewer if all did not fit."""
         self.make_updater: Callable[[Run], Updater] = StandardUpdater

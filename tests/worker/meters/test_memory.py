@@ -6,6 +6,7 @@ from support.queued import CUDA, QueuedDevice
 from support.toys import toy
 from support.trials import trial
 
+from optlab.worker.meters.devices import Device
 from optlab.worker.meters.memory import CpuMeter, Peaks, memory_meter
 from optlab.worker.meters.storage import paged_bytes, state_of, total_bytes
 from optlab.worker.train.footprint import Footprint
@@ -119,13 +120,28 @@ def test_a_cuda_graphs_pool_is_reserved_and_no_step_refills_the_cache(monkeypatc
     assert (meter.peaks.peak_bytes, meter.peaks.reserved_bytes, len(emptied)) == (100, 1000, 1)
 
 
-@pytest.mark.parametrize(("outside", "context"), [(2**29, 2**29), (2**35, None)])
-def test_another_process_is_not_taken_for_the_context(outside, context, monkeypatch):
-    QueuedDevice(monkeypatch, context_bytes=outside)
-    notes = []
-    recorder = SimpleNamespace(notes=notes)
-    run = SimpleNamespace(device=CUDA, treatments={}, build_peaks={}, recorder=recorder)
+@pytest.mark.parametrize(
+    ("before", "during", "context"),  # the MiB of other processes, and the least and most reported
+    [
+        (0, 0, (700, 700)),
+        (3_000, 3_000, (700, 1_000)),
+        (30_000, 30_000, (700, 1_000)),
+        (0, 30_000, None),
+        (30_000, 0, None),
+    ],
+)
+def test_another_process_is_not_taken_for_the_context(before, during, context, monkeypatch):
+    gpu, notes = QueuedDevice(monkeypatch, context_bytes=(500 + before) * 2**20), []
+    run = SimpleNamespace(
+        device=CUDA,
+        treatments={},
+        build_peaks={},
+        recorder=SimpleNamespace(notes=notes),
+        other_processes_bytes=Device(CUDA).bytes_of_other_processes(),
+    )
     footprint = Footprint(run)
     with footprint.watching():
-        pass
-    assert (footprint.metered(0)["context_bytes"], bool(notes)) == (context, context is None)
+        gpu.context_bytes = (700 + during) * 2**20
+    found = footprint.metered(0)["context_bytes"]
+    assert context[0] <= found / 2**20 <= context[1] if context else found is None
+    assert len(notes) == bool(before or during)
