@@ -8,18 +8,20 @@ import pytest
 from support import simulated
 from support.hungry import SCRATCH_BYTES, hungry
 from support.resumable import sitting
+from support.te import stand_in
 from support.toys import toy
 from support.trials import cell, context, host, trial
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from optlab import catalog
 from optlab.analysis.snippet import snippet
+from optlab.catalog.axes import Stage, build_order
 from optlab.catalog.traits import Trait
 from optlab.config.suite import load_suite
 from optlab.plan.cells import expand
 from optlab.plan.rules import judge
 from optlab.worker.train import step_alone
-from optlab.worker.train.build import build, make_workload
+from optlab.worker.train.build import apply, build, make_workload, start
 
 SHORT = {"steps": 5, "eval_samples": 8, "eval_every": 0}
 WIDTH, HIDDEN, DEPTH = 128, 256, 6
@@ -75,6 +77,21 @@ def test_building_takes_at_most_the_shrunk_model_and_its_largest_layer(axes):
     assert simulated.call(highest_under_recommended_code, axes) <= limit
     if axes.get("layers") != "int8":  # whose own forward pass decodes a layer beside the inputs
         assert simulated.call(highest_while_building, axes) <= limit  # with the dry run
+
+
+def highest_with_te_layers(axes):
+    from support.simulated.memory import allocator
+
+    with stand_in():
+        run = start(context(LLAMA, ONE_SAMPLE, device="npu", precision="fp8-te", **axes))
+        apply(run, *build_order(last=Stage.ADAPTER))
+    assert {param.device.type for param in run.model.parameters()} == {"npu"}
+    return max(allocator.highest, run.build_peaks["build_peak_bytes"])
+
+
+def test_transformer_engines_layers_wait_on_the_host_like_any_others():
+    axes = {"adapter": {"name": "lora", "cast_frozen": True}}
+    assert simulated.call(highest_with_te_layers, axes) < 0.7 * BLOCKS_BYTES
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from optlab.nn import Replacement, convert_fp8, convert_int8_matmuls
 from optlab.nn.fp8 import has_mxfp8_kernels, is_te_module
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
-from optlab.worker.train.placement import move_model
 from optlab.worker.train.run import Run
 from optlab.worker.treatments.base import Context
 from optlab.worker.treatments.precision import Precision
@@ -123,12 +122,10 @@ class FP8(_EightBitMatmuls):
     def apply(self) -> None:
         super().apply()
         run, options = self.run, self.options
-        if options["backend"] == "te":  # whose layers are made where the weights are
-            move_model(run)
-        elif options["recipe"] == "mxfp8":
-            options.setdefault("emulate", not has_mxfp8_kernels(run.device))
-        else:
-            options.setdefault("emulate", run.device.type != "cuda")
+        if options["backend"] == "ao":
+            mxfp8 = options["recipe"] == "mxfp8"
+            native = has_mxfp8_kernels(run.device) if mxfp8 else run.device.type == "cuda"
+            options.setdefault("emulate", not native)
         self._first = self.swap_layers(convert_fp8)
         if options["backend"] == "ao":
             run.recorder.emulated |= self._first.emulated
