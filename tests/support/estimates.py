@@ -1,9 +1,7 @@
 """Estimating one cell in this process."""
 
-import gc
 from dataclasses import replace
 
-from support import trials
 from support.trials import cell, host
 
 from optlab.worker.estimate.peaks import estimate
@@ -24,9 +22,3 @@ def estimated(workload, train=None, on=None, **axes):
     found = estimate(cell(workload, SHORT | (train or {}), **axes), on or target())
     assert found.memory_reason is None, found.memory_reason
     return found
-
-
-def trial(*args, **settings):
-    """An earlier trial's garbage, if it were freed during this one, would lower its peak."""
-    gc.collect()
-    return trials.trial(*args, **settings)

@@ -1,5 +1,6 @@
 """Running one cell in this process, which is much quicker than a worker's."""
 
+import gc
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -45,5 +46,11 @@ def context(*args, seed=0, folder=None, scratch=None, **settings):
 
 def trial(*args, **settings):
     """The cell's Result. The planner is not asked, so a cell that it would refuse runs too."""
-    with tempfile.TemporaryDirectory() as scratch:
-        return run_trial(context(*args, scratch=Path(scratch), **settings))
+    # A real trial has a new process. Here an earlier one's garbage, freed in a step, would be
+    # taken off its peak. Freezing costs nothing, where collecting takes longer than most trials.
+    gc.freeze()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            return run_trial(context(*args, scratch=Path(scratch), **settings))
+    finally:
+        gc.unfreeze()

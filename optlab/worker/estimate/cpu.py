@@ -3,9 +3,11 @@
 import math
 import os
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils._pytree import tree_leaves
 
 from optlab.worker.estimate.calls import Call, Layout
 from optlab.worker.estimate.timeline import Block, Span
@@ -21,6 +23,12 @@ _MEASURED: dict[Call, int] = {}
 def scratch(call: Call) -> Block:
     """It has no size until `measure_scratch` gives it one."""
     return Block(0, call=call)
+
+
+def gloo_scratch(operator: str, args: Any) -> Block:
+    """gloo gathers into a buffer of its own, and scatters from a copy. NCCL needs neither."""
+    whole = args[0] if "allgather" in operator else args[1] if "reduce_scatter" in operator else []
+    return Block(sum(each.nbytes for each in tree_leaves(whole)))
 
 
 def measure_scratch(span: Span) -> None:

@@ -21,6 +21,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optlab.worker.estimate.calls import Call, NeedsValuesError, Output, call_of, outputs_of
+from optlab.worker.estimate.cpu import gloo_scratch
 from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block, Timeline
 
@@ -138,6 +139,8 @@ class FakeTensors(TorchDispatchMode):
         if operator.moves_no_data:
             return func(*args, **kwargs)
         if func.namespace == "c10d":
+            if self.on_cpu:
+                timeline.borrow(gloo_scratch(func.name(), args))
             with self:  # the fake process group's own copies
                 return func._op_dk(DispatchKey.CPU, *args, **kwargs)
         inputs, device = _tensors([*args, *kwargs.values()]), kwargs.get("device")

@@ -55,7 +55,7 @@ def estimate(cell: Cell, host: Host, largest_batch: bool = True) -> Estimate:
     try:
         try:
             found = _estimate(trace, largest_batch)
-            return found.model_copy(update={"notes": [*found.notes, *_assumptions(cell)]})
+            return found.model_copy(update={"notes": [*found.notes, *_assumptions(cell, host)]})
         except NeedsValuesError as error:
             needs = f"It cannot be traced without values: {error}"
         room = min(MOST_REAL_BYTES, psutil.virtual_memory().available / 2)
@@ -109,6 +109,8 @@ def _notes(trace: Trace, sizing: Sizing) -> Iterator[str]:
         yield "What it needs leaves out paged state, which moves to the host and slows each step."
 
 
-def _assumptions(cell: Cell) -> Iterator[str]:
+def _assumptions(cell: Cell, host: Host) -> Iterator[str]:
+    if cell.ranks > 1 and host.device == "cpu":
+        yield "A run on CPUs can read a tenth more, as gloo's threads free some buffers unseen."
     if cell.choices["layers"].options.get("threshold"):
         yield "The columns of outliers, which int8 multiplies apart, are left out."

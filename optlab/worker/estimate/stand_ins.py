@@ -49,7 +49,7 @@ def without_weights(workload: Choice) -> Choice:
 
 
 class _AlikeRanks(Ranks):
-    """The first of several ranks that all see the same."""
+    """One of several ranks that all see the same."""
 
     def share_threads(self) -> None:
         pass
@@ -75,13 +75,16 @@ def fake_ranks(cell: Cell) -> Iterator[Ranks]:
         wrap(self, *args, **kwargs)
         self.register_comm_hook(None, noop_hook)  # the fake group's all-reduce returns nothing
 
+    # At these stages the last rank needs the most: it owns the last layers, whose gradients come
+    # while the activations are still held.
+    rank = cell.ranks - 1 if cell.choices["parallel"].options.get("stage") in (1, 2) else 0
     with (
-        patched_environment(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)),
+        patched_environment(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(cell.ranks)),
         patched(DistributedDataParallel, "__init__", wrap_alone),
     ):
-        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=cell.ranks)
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=cell.ranks)
         try:
-            yield _AlikeRanks(0, cell.ranks)
+            yield _AlikeRanks(rank, cell.ranks)
         finally:
             dist.destroy_process_group()
 

@@ -4,12 +4,15 @@ import math
 
 import pytest
 from support import simulated
-from support.estimates import SHORT, estimated, target, trial
-from support.trials import verdict
+from support.estimates import SHORT, estimated, target
+from support.trials import cell, host, trial, verdict
 
 import optlab
 from optlab import catalog
 from optlab.catalog.traits import Trait
+from optlab.launch.estimate import estimate_cells
+from optlab.launch.workers import Workers
+from optlab.plan.rules import judge
 
 MODELS = {name: {"name": name, "size": "tiny"} for name in ("gpt", "llama", "vit", "resnet", "mlp")}
 GPT = MODELS["gpt"]
@@ -101,25 +104,38 @@ def test_distilgpt2_is_within_five_percent_of_a_run(axes):
     assert_matches_a_run(workload, {"batch_size": 2, "eval_samples": 2}, 0.05, **axes)
 
 
-@pytest.mark.slow
+PARALLEL = ["ddp", "fsdp2", *({"name": "zero", "stage": n} for n in range(4))]
+
+
 @pytest.mark.parametrize(
     "parallel",
-    [
-        "ddp",
-        "fsdp2",
-        *({"name": "zero", "stage": n} for n in range(4)),
-    ],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x != "fsdp2")) for x in PARALLEL],
     ids=str,
 )
-def test_two_ranks_are_near_a_run(tmp_path, parallel):
+def test_two_ranks_are_within_one_percent_of_a_run_on_the_simulated_device(parallel):
+    # Not AdamW, whose foreach step that device takes, and a trace takes only for CUDA.
+    made = cell(GPT | {"width": 128}, SHORT, parallel=parallel, optimizer="sgd")
+    if (judged := judge(made, host())).status != "runnable":
+        pytest.skip(judged.reason)
+    with Workers() as workers:
+        [found] = estimate_cells(workers, [made], target("npu"))
+    measured = simulated.run(made).result.memory
+    for key in ("weight_bytes", "state_bytes", "peak_bytes", "eval_peak_bytes"):
+        assert found[key] == pytest.approx(getattr(measured, key), rel=0.01), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", PARALLEL, ids=str)
+def test_two_ranks_are_near_a_run_on_the_cpu(tmp_path, parallel):
     suite = {"workload": GPT | {"width": 128}, "train": SHORT, "matrix": {"parallel": parallel}}
-    [found] = optlab.estimate(suite, device="cpu", memory=1)
+    [found] = optlab.estimate(suite, device="cpu")
     measured = optlab.run(suite, out=tmp_path, progress=False).iloc[0]
     for key in ("weight_bytes", "state_bytes"):
         assert found[key] == pytest.approx(measured[key], rel=0.01), key
-    # What gloo copies and holds while it reduces shards is no part of a trace.
-    within = 0.03 if parallel == "ddp" else 0.15
-    assert found["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=within)
+    # The log misses a buffer's release whenever one of gloo's threads is the last to drop it.
+    most = 1.03 if parallel == "ddp" else 1.15
+    assert 0.97 < measured["peak_bytes"] / found["peak_bytes"] < most
+    assert "gloo" in found["notes"][-1]
 
 
 def test_ranks_divide_what_fsdp2_shards_and_ddp_adds_its_buckets():

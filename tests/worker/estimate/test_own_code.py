@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from support.estimates import SHORT, estimated, target, trial
-from support.trials import cell
+from support.estimates import SHORT, estimated, target
+from support.trials import cell, trial
 from torch import nn
 from torch.nn import functional as F
 

@@ -1,5 +1,6 @@
 """A CPU's peak covers every step, all that the workload holds, and evaluation beside it."""
 
+import gc
 import threading
 from collections import deque
 
@@ -66,6 +67,21 @@ def test_a_later_refresh_of_galore_counts():
         return memory(workload, {"steps": 12, "batch_size": 1}, optimizer=optimizer).peak_bytes
 
     assert peak(8) > peak(100)
+
+
+def test_earlier_garbage_that_a_step_frees_does_not_lower_its_peak(monkeypatch):
+    def collect_and_allocate(self, mark, inspect, step=Training._step):
+        gc.collect()
+        torch.empty(SIZE * (self.progress.step == 0), dtype=torch.uint8)
+        step(self, mark, inspect)
+
+    monkeypatch.setattr(Training, "_step", collect_and_allocate)
+    with CpuMeter().watching(lambda: 0):  # as in an earlier trial
+        cycle = [torch.empty(SIZE, dtype=torch.uint8)]
+    cycle.append(cycle)
+    gc.collect()  # which makes it old
+    del cycle
+    assert memory(hoarding("nothing"), {"steps": 1}).peak_bytes > SIZE
 
 
 def test_the_data_does_not_count(plain):
