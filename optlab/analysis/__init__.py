@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ def load(directory: Place | Iterable[Place], trials: bool = False) -> "pd.DataFr
     from optlab.analysis.comparison import read_comparison
 
     places = [directory] if isinstance(directory, str | PathLike) else directory
-    paths = [Path(place).expanduser() for place in places]
+    paths = [Path(expanduser(place)) for place in places]
     comparison = read_comparison(paths, warnings.warn, whole_curves=trials)
     rows = comparison.trial_rows if trials else comparison.rows
     return pd.DataFrame(rows, columns=comparison.keys(trials))

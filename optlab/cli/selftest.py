@@ -1,5 +1,6 @@
 """`optlab selftest`."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -29,7 +30,7 @@ def selftest(
 
     seconds = read_duration(minutes, "--minutes")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    folder, display = ResultFolder(out.expanduser()), ProgressDisplay()
+    folder, display = ResultFolder(Path(os.path.expanduser(out))), ProgressDisplay()
     page = folder.path / "selftest.md"
 
     def changed(findings: Findings, index: int | None) -> None:

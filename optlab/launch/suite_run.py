@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 
 from optlab.catalog.host import Host
@@ -64,7 +65,7 @@ def run_suite(
         workers = stack.enter_context(open_workers(options))
         suite = load_suite(source, overrides, workers.backends)
         name = suite.name.removesuffix("search") + "-search" if question else suite.name
-        folder = ResultFolder(Path(out).expanduser() if out else Path("results", slug(name)))
+        folder = ResultFolder(Path(expanduser(out)) if out else Path("results", slug(name)))
         if options.shard and not _places(suite, options.shard, Host(device)):
             say("This shard is empty: the suite has fewer trials than there are shards.")
             return Finished(folder.path, [], empty_shard=True)

@@ -19,6 +19,7 @@ from optlab.schema.trial import Cell
 
 _CONTEXT = 2048
 _TOKENS = 10**6
+_WEIGHT_FILES = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt")
 _LEAN = {"checkpointing": "recompute", "cross_entropy": "chunked"}
 _COMPACT = {"optimizer": "compact-adamw", "precision": "bf16-true", **_LEAN}
 _LORA = {"precision": "bf16-true", "adapter": "lora"}
@@ -77,10 +78,12 @@ def _load(document: dict[str, Any], overrides: Sequence[str], backends: Any, nam
 
 def _as_workload(name: str, scratch: Path) -> dict[str, Any] | None:
     """None for a suite, and for what is more like a suite's name than a model's."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name in catalog.techniques("workload") and not path.exists():
         return {"name": name}
     if path.is_file():
+        if path.suffix.lower() in _WEIGHT_FILES:
+            raise InputError(f"{name}: holds weights. Name the model's folder or its config.json.")
         config = read_document(path).value if path.suffix.lower() == ".json" else None
         if not isinstance(config, dict) or "workload" in config or "matrix" in config:
             return None
@@ -92,11 +95,8 @@ def _as_workload(name: str, scratch: Path) -> dict[str, Any] | None:
             shutil.copy(path, folder / "config.json")
         return _from_hub(str(folder.absolute()), name, scratch)
     meant = difflib.get_close_matches(name, built_in_suites(), cutoff=0.85)
-    if (meant and not (path / "config.json").exists()) or path.suffix.lower() in (
-        ".yaml",
-        ".yml",
-        ".json",
-    ):
+    names_a_suite = meant or path.suffix.lower() in (".yaml", ".yml", ".json")
+    if names_a_suite and not (path / "config.json").exists():
         return None
     return _from_hub(name, name, scratch)
 
@@ -104,7 +104,8 @@ def _as_workload(name: str, scratch: Path) -> dict[str, Any] | None:
 def _from_hub(model: str, label: str, scratch: Path) -> dict[str, Any]:
     """No tokenizer or text is needed, since every token takes the same memory."""
     config = locate.config_of(hub.model(model, refresh=True))
-    config = config.get("text_config") or config
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     with (tokens := scratch / "tokens.bin").open("wb") as file:
         file.truncate(2 * _TOKENS)

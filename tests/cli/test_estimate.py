@@ -72,11 +72,16 @@ def test_a_cell_that_ends_its_process_loses_only_its_own_estimate(tmp_path):
         (["quickstrat"], "quickstart"),
         (["other.json"], "other.json: has neither"),
         (["."], "has no config.json"),
+        (["~nobody-at-all/model"], "is not a folder"),
+        (["model.safetensors"], "holds weights"),
+        (["odd.json", "--device", "mps"], "cuda or cpu"),
     ],
 )
 def test_bad_input_is_refused(tmp_path, monkeypatch, words, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.json").write_text("{}")
+    (tmp_path / "odd.json").write_text(json.dumps(CONFIG | {"text_config": 3}))
+    (tmp_path / "model.safetensors").touch()
     status, _, error = command("estimate", *words)
     assert status == 2
     assert cause in error
