@@ -68,6 +68,8 @@ def parse_arguments(text: str, source: str) -> Command:
     ]
     if "NPROC_PER_NODE" in variables:  # how ms-swift is told to start several ranks
         chosen.document.value.setdefault("nproc_per_node", variables["NPROC_PER_NODE"])
+    if variables.get("NNODES", "1") != "1":
+        chosen.document.value.setdefault("nnodes", variables["NNODES"])
     return chosen
 
 

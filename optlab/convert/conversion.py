@@ -51,12 +51,13 @@ class Conversion:
     def remarks(self) -> list[str]:
         """Notes that are safe to print and to write as comments. They quote no dropped value."""
         lines = [f"Converted from {self.source}, as a config for {KINDS[self.kind][0]}."]
+        lost = [_line(each) for each in self.left_out if each.changes_training]
+        harmless = [_line(each) for each in self.left_out if not each.changes_training]
         for heading, items in {
-            "Warnings. These differences can change the training:": self.warnings,
+            "Warnings: differences that can change the training.": self.differences,
+            "Warnings. Not carried over: keys that can change the training.": lost,
             "Notes:": [note for note in self.notes if note not in self.differences],
-            "Not carried over: keys that do not change the training.": [
-                _line(each) for each in self.left_out if not each.changes_training
-            ],
+            "Not carried over: keys that do not change the training.": harmless,
         }.items():
             lines += [heading, *(f"- {item}" for item in items)] if items else []
         lines += [] if self.left_out else ["Every key was carried over."]

@@ -101,7 +101,11 @@ def set_half(draft: Draft, half: str, fp16: Config) -> None:
     draft.set_option("precision", "min_loss_scale", fp16, "min_loss_scale", 1)
     if fp16.take("loss_scale", AMOUNT):
         fp16.drop("optlab's loss scale is always dynamic", "loss_scale")
-    if fp16.take("hysteresis", WHOLE) != 1:
+    if (overflows := fp16.take("hysteresis", WHOLE)) is None:
+        draft.warn(
+            "DeepSpeed lowers the loss scale at the second overflow, and optlab at the first."
+        )
+    elif overflows != 1:
         fp16.drop("optlab lowers the scale at the first overflow", "hysteresis")
     fp16.take("auto_cast", FLAG)  # inputs always arrive in the weights' dtype
     draft.notes.append(

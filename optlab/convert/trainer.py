@@ -122,6 +122,11 @@ def _weights(args: Arguments, draft: Draft, mixed: str | None) -> str | None:
     if not draft.stands_in and (unset or args.at(key).value == "auto"):
         dtype = "float16" if mixed == "fp16" else "bfloat16"
         draft.warn(f"The weights keep the checkpoint's dtype, which the suite takes to be {dtype}.")
+    elif not draft.stands_in and args.tool is TRAINER and not args.has(key):
+        draft.notes.append(
+            "The config names no dtype, so the weights are fp32. In transformers 5 they keep the "
+            "checkpoint's dtype unless your script sets one."
+        )
     if dtype not in (*HALVES, "float32"):
         args.drop(f"optlab trains no {dtype} weights, so fp32 stands in", key)
     return HALVES.get(dtype)

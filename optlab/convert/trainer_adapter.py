@@ -33,6 +33,9 @@ def convert_adapter(args: Arguments, draft: Draft) -> None:
     draft.choose("adapter", "lora")
     for option in ("rank", "alpha", "dropout"):
         draft.set_option("adapter", option, *args.source(f"lora_{option}"))
+    if args.take(args.first("use_rslora", "peft_use_rslora"), FLAG):  # scales by alpha / sqrt(rank)
+        lora = draft.axes["adapter"]
+        lora["alpha"] = lora.get("alpha", 2 * lora["rank"]) * lora["rank"] ** 0.5
     if args.take("lora_target_linear", FLAG):
         args.drop(Harmless("lora_target_linear takes every linear layer"), args.key("lora_targets"))
         extra = module_names(args, "lora_targets") or []

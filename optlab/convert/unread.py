@@ -16,7 +16,7 @@ _LOGS = r"""(.*[._])?(logs?|logging|logger|report|wandb|swanlab|trackio|mlflow|c
 _SAVING = r"""(trainer\.|checkpoint\.)?((no_)?saves?_.*|keep_(last|best|interval)\w*|export_\w+)
     |evals?_.*|evaluation\..*|do_(train|eval|predict)|metric_for_best_model|greater_is_better
     |load_best_model_at_end|predict_with_generate|\w+_full_eval|add_version|merge_lora
-    |dataset_mixture\.(seed|test_split_size)"""
+    |test_datasets|dataset_mixture\.(seed|test_split_size)"""
 _SPEED = r"""attn_impl\w*|(flash|sdp|xformers|flex)_att\w+|\w*_kernels?|liger_\w+|use_cache
     |(gradient|activation)_checkpointing_kwargs\..*|use_reentrant_gc|low_cpu_mem_usage|device_map
     |dataloader_(pin|persistent|prefetch)\w+|\w+_num_(proc|workers)|dataset_prepared_path|cache_dir
@@ -24,7 +24,7 @@ _SPEED = r"""attn_impl\w*|(flash|sdp|xformers|flex)_att\w+|\w*_kernels?|liger_\w
     |ddp_\w+|local_rank|master_(port|addr)|standalone|remove_unused_columns|torchdistx_path
     |skip_prepare_dataset|experimental_skip_move_to_device|use_(scatter|sonic)moe|flex_attn_\w+\..*
     |tokenizer_type|model_type|zero_optimization\.\w*(bucket_size|partitions|pin_memory)"""
-_LACKING = r"""label_smoothing\w*|neftune\w+|(peft_)?use_(dora|rslora)|pissa_init|use_llama_pro
+_LACKING = r"""label_smoothing\w*|neftune\w+|(peft_)?use_dora|pissa_init|use_llama_pro
     |use_\w+_loss|enable_dft_loss|group_by_length|early_stop\w+|auto_find_batch_size|mask_history
     |lr_quadratic_warmup|cosine_constant_lr_ratio|(dataset_)?streaming|dataloader_drop_last|gptq
     |lora_fan_in_fan_out|(special_)?tokens(\..*)?|eo[st]_tokens?|resize_\w*(vocab|embeddings)\w*

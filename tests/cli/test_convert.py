@@ -37,7 +37,7 @@ def test_a_sample_converts_and_its_suite_runs(sample, tmp_path, workers):
 
     assert convert_file(SAMPLES / sample).kind == KINDS[sample]
     status, out, err = optlab("convert", SAMPLES / sample, "-o", tmp_path / "suite.yaml")
-    assert (status, out, "Not carried over" in err) == (0, "", True)
+    assert (status, out, "Not carried over:" in err) == (0, "", True)
     small = ["train.steps=6", "train.eval_samples=2", "workload.size=tiny"]
     host = workers.host("cpu")
     [cell] = expand(load_suite(tmp_path / "suite.yaml", small), host)
@@ -96,7 +96,9 @@ def test_strict_fails_only_on_a_difference_in_the_training(tmp_path):
     (tmp_path / "a.yaml").write_text("max_steps: 3\nlogging_steps: 1\nneftune_noise_alpha: 5")
     status, out, err = optlab("convert", tmp_path / "a.yaml", "--strict")
     assert (status, optlab("convert", tmp_path / "a.yaml")) == (1, (0, out, err))
-    order = [err.index(x) for x in ("Warnings", "neftune", "Notes", "Not carried", "logging_steps")]
+    order = [
+        err.index(x) for x in ("Warnings", "neftune", "Notes", "do not change", "logging_steps")
+    ]
     assert order == sorted(order)
 
 

@@ -29,6 +29,7 @@ def test_trl(convert):
     names = [got.axes[axis]["name"] for axis in ("precision", "checkpointing", "cross_entropy")]
     assert (names, list(got.left)) == (["bf16-mixed", "recompute", "chunked"], ["logging_steps"])
     assert "adapter" not in convert(sample("trl") | {"use_peft": False, "load_in_4bit": False}).axes
+    assert convert(sample("trl") | {"use_rslora": True}).axes["adapter"]["alpha"] / 4 == 32 / 4**0.5
     assert "peft picks" in convert(sample("trl") | {"lora_target_modules": None}).warnings
 
 
@@ -157,6 +158,7 @@ def test_swift(convert):
     assert (got.train["accumulation"], got.axes["optimizer"]["name"]) == (3, "muon")
     assert convert(f"{SWIFT} --quant_method bnb --quant_bits 4").axes["layers"]["double_quant"]
     assert "bitsandbytes" in convert(f"{SWIFT} --quant_method hqq --quant_bits 4").warnings
+    assert "nnodes" in convert(f"NNODES=2 {SWIFT}").warnings
     assert "data" not in convert(f"{SWIFT} --dataset a/b").workload
     assert convert(f"{SWIFT} --dataset a/b --use_hf true").workload["data"] == "a/b"
 
