@@ -2,12 +2,13 @@
 
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from optlab.nn import surgery
+from optlab.nn import earlier_lora, surgery
 from optlab.nn.fp8 import is_te_module
 from optlab.nn.kbit import is_quantized
 from optlab.nn.patterns import Patterns, checked_patterns, matches
@@ -57,19 +58,31 @@ def add_lora(
     if any(hasattr(module, "lora_A") for module in model.modules()):
         raise ValueError("model already has LoRA adapters")
     targets = None if targets is None else checked_patterns(model, "targets", targets)
-    saved = checked_patterns(model, "modules_to_save", modules_to_save)
-    saved += [f"^{name}" for name in task_heads(model) if not matches(name, targets or ())]
+    asked = checked_patterns(model, "modules_to_save", modules_to_save)
+    saved = asked + [f"^{name}" for name in task_heads(model) if not matches(name, targets or ())]
     in_full = _parameters_to_save(model, saved)
-    chosen, skipped = _choose(model, targets, saved)
-    report = Replacement("lora", tuple(names[0] for names in chosen), skipped)
+    chosen, report = _choose(model, targets, saved, find_heads(model) if targets is None else [])
     if not chosen:
         raise ValueError(f"targets: no layer can take an adapter ({report})")
 
     if dropout and any(_expert_weights(model.get_submodule(name)) for name in report.replaced):
         raise ValueError("dropout: peft has none for fused experts. Set it to 0.")
 
+    settings = {"r": rank, "lora_alpha": alpha or 2 * rank, "lora_dropout": dropout}
+    if targets is None:
+        earlier, then = _choose(model, None, asked, earlier_lora.earlier_heads(model))
+        if earlier and earlier != chosen:
+            move = partial(_move, chosen, earlier, _parameters_to_save(model, asked), settings)
+            earlier_lora.remember(model, then, move)
+    _attach(model, chosen, in_full, settings)
+    return report
+
+
+def _attach(
+    model: nn.Module, chosen: list[list[str]], in_full: list[nn.Parameter], settings: dict[str, Any]
+) -> None:
     dtype = _weight_dtype(model)
-    _inject(model, report.replaced, r=rank, lora_alpha=alpha or 2 * rank, lora_dropout=dropout)
+    _inject(model, tuple(names[0] for names in chosen), **settings)
     for first, *others in chosen:
         adapted: Any = model.get_submodule(first)
         adapted.train(adapted.base_layer.training)
@@ -81,7 +94,21 @@ def add_lora(
     for parameter in in_full:
         parameter.requires_grad_(True)
     surgery.disable_fast_paths(model, [name for names in chosen for name in names])
-    return report
+
+
+def _move(
+    present: list[list[str]],
+    wanted: list[list[str]],
+    in_full: list[nn.Parameter],
+    settings: dict[str, Any],
+    model: nn.Module,
+) -> None:
+    """Change which layers have adapters. Those that stay keep their parameters."""
+    for name in (name for names in present if names not in wanted for name in names):
+        model.set_submodule(name, model.get_submodule(f"{name}.base_layer"))
+    if added := [names for names in wanted if names not in present]:
+        del model.peft_config  # or peft would warn of a second adapter
+        _attach(model, added, in_full, settings)
 
 
 def lora_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -130,10 +157,9 @@ def _is_adaptable(module: nn.Module) -> bool:
 
 
 def _choose(
-    model: nn.Module, targets: Patterns, saved: list[str]
-) -> tuple[list[list[str]], dict[str, str]]:
-    """All the names of each layer to adapt, and the reasons for the candidates left out."""
-    heads = find_heads(model) if targets is None else []
+    model: nn.Module, targets: Patterns, saved: list[str], heads: list[str]
+) -> tuple[list[list[str]], Replacement]:
+    """All the names of each layer to adapt, and the report, which says what is left out."""
 
     def in_head(names: list[str]) -> bool:
         return any(is_inside(name, head) for name in names for head in heads)
@@ -164,7 +190,8 @@ def _choose(
 
     verdicts = [(names, reason_to_skip(names)) for names in candidates]
     chosen = [names for names, reason in verdicts if reason is None]
-    return chosen, {names[0]: reason for names, reason in verdicts if reason}
+    skipped = {names[0]: reason for names, reason in verdicts if reason}
+    return chosen, Replacement("lora", tuple(names[0] for names in chosen), skipped)
 
 
 def _parameters_to_save(model: nn.Module, saved: list[str]) -> list[nn.Parameter]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from optlab.errors import UnavailableError
+from optlab.nn.earlier_lora import adopt_saved_adapters
 
 FORMAT = 1
 FORMAT_KEY = "optlab_checkpoint"
@@ -115,7 +116,9 @@ def read_weights(path: str | os.PathLike[str]) -> Weights:
 def load_weights(model: nn.Module, weights: Mapping[str, Any], *, strict: bool = True) -> Loaded:
     """Load a `state_dict`. Unless `strict`, tensors of other names or shapes are passed over."""
     source = weights if isinstance(weights, Weights) else Weights(weights)
-    weights, own = source.named_as(model), model.state_dict(keep_vars=True)
+    weights = source.named_as(model)
+    adopt_saved_adapters(model, weights)
+    own = model.state_dict(keep_vars=True)
     unknown = [key for key in weights if key not in own]
     misshapen = [key for key in weights if key in own and _shape(weights[key]) != _shape(own[key])]
     fitting = {key: weights[key] for key in weights.keys() - {*unknown, *misshapen}}

@@ -4,11 +4,14 @@ from collections import Counter
 
 from optlab.errors import InvalidError
 from optlab.nn import add_lora, cast_trainable, prepare_kbit
+from optlab.nn.earlier_lora import adopt_saved_adapters, had_other_adapters
 from optlab.nn.kbit import is_quantized
 from optlab.nn.lora import task_heads
 from optlab.nn.patterns import matches
+from optlab.nn.surgery import Replacement
 from optlab.schema.result import Evidence
 from optlab.worker.meters.storage import dtype_name, plain_tensors
+from optlab.worker.train.checkpoint_files import CheckpointFiles
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.treatments.base import Context, Treatment, in_words
 from optlab.worker.treatments.swaps import LayerWatch, call_evidence, swapped
@@ -26,10 +29,27 @@ class LoRA(Treatment):
         if self.casts or any(is_quantized(module) for module in model.modules()):
             # Our checkpointing needs no gradient on the inputs, which would cost backward work.
             prepare_kbit(model, input_grads=False)
-        self.watch = LayerWatch(swapped(self, lambda: add_lora(model, **self.options)))
+        self.watch = LayerWatch(swapped(self, self._add_adapters))
         if self.casts and run.autocast_dtype:
             cast_trainable(model, run.autocast_dtype)
             run.weight_dtype = run.autocast_dtype
+
+    def _add_adapters(self) -> Replacement:
+        """Saved weights may have other adapters, which the optimizer must be built on."""
+        run, context = self.run, self.run.context
+        report = add_lora(run.model, **self.options)
+        if not had_other_adapters(run.model):
+            return report
+        saved = run.initial_weights or {}
+        if context.folder:
+            files = CheckpointFiles(context.folder, context.trial.id, run.ranks, run.recorder.notes)
+            saved = (files.read_latest() or {}).get("model", saved)
+        if earlier := adopt_saved_adapters(run.model, saved):
+            run.recorder.notes.append(
+                "It loaded weights from an optlab that chose other layers for LoRA, and kept that "
+                "choice."
+            )
+        return earlier or report
 
     def watch_dry_run(self) -> Context:
         return self.watch.watching()
