@@ -5,7 +5,9 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from support.ranked import run_ranked
 from support.resumable import sitting
+from support.trials import cell as make_cell
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -99,3 +101,25 @@ def test_a_trial_resumes_a_checkpoint_of_the_earlier_groups(precision, tmp_path,
     assert (resumed.status, resumed.details["resumed_at"]) == ("ok", [4])
     assert resumed.losses == unbroken.losses != sitting(None, **cell).losses
     assert any("chose other layers for Muon" in note for note in resumed.notes)
+
+
+@pytest.mark.slow
+def test_deepspeed_resumes_the_master_weights_of_the_earlier_groups(tmp_path):
+    pytest.importorskip("deepspeed")
+    made = make_cell(
+        {"target": f"{__file__}:workload"},
+        {"steps": 6},
+        optimizer={"name": "muon", "adamw_lr": 0.01},
+        precision="bf16-master",
+        parallel={"name": "deepspeed", "stage": 0},
+    )
+    broken = {"cell": made, "folder": str(tmp_path)}
+    ran = run_ranked(
+        {
+            "unbroken": {"cell": made, "patch": "earlier_muon_groups"},
+            "stopped": broken | {"patch": "stopping_with_earlier_muon_groups"},
+            "resumed": broken,
+        }
+    )
+    assert ran["resumed"].details.get("resumed_at"), ran["resumed"].reason
+    assert ran["resumed"].losses == ran["unbroken"].losses

@@ -111,6 +111,23 @@ def stopping_rank_1():
     return _before_step(3, lambda run: os.kill(os.getpid(), signal.SIGTERM))
 
 
+def earlier_muon_groups():
+    """For a model of linear layers alone, with its head under Muon."""
+
+    def groups(model, **_):
+        weights, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+        undecayed = {"params": biases, "weight_decay": 0.0, "use_muon": False}
+        return [{"params": weights, "use_muon": True}, undecayed]
+
+    return mock.patch("optlab.optim.muon.muon_groups", groups)
+
+
+@contextmanager
+def stopping_with_earlier_muon_groups():
+    with earlier_muon_groups(), stopping_rank_1():
+        yield
+
+
 def overflow_in_a_shard_of_rank_1():
     def spoil(run):
         updater, real = run.updater, run.updater.backward

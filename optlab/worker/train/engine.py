@@ -163,17 +163,23 @@ class EngineUpdater(Updater):
             state = super().state_dict()
         scaler = vars(self._scaler) if self._scaler else {}
         return state | {
-            "masters": [master.detach() for master in self.master_weights()],
+            "masters": [master.detach() for master in self._saved_masters()],
             "scaler": {key: value for key, value in scaler.items() if type(value) in (int, float)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._holding_partitions():
             super().load_state_dict(state)
-        for master, saved in zip(self.master_weights(), state["masters"], strict=True):
+        for master, saved in zip(self._saved_masters(), state["masters"], strict=True):
             master.detach().copy_(saved)
         for key, value in state["scaler"].items():
             setattr(self._scaler, key, value)
+
+    def _saved_masters(self) -> list[Tensor]:
+        """In the order of the optimizer's groups, which a state of earlier groups has changed."""
+        held = (param for group in self.optimizer.param_groups for param in group["params"])
+        places = {id(param): place for place, param in enumerate(held)}
+        return sorted(self.master_weights(), key=lambda master: places.get(id(master), 0))
 
     def model_state(self) -> dict[str, Any]:
         shards = {name: param.ds_tensor.detach() for name, param in self._sharded()}
