@@ -99,6 +99,7 @@ def _match(old: list[Entry], new: list[Entry]) -> tuple[list[Pair], list[Entry],
         lambda entry: (entry.slot, entry.hardware),
         lambda entry: entry.slot,
         lambda entry: entry.slot[:2] + entry.slot[3:],  # On another type of device.
+        _labels_and_settings,
         lambda entry: (entry.id, entry.hardware),
         lambda entry: entry.id,
         # An axis value's label grows when a sibling with the same name joins the suite.
@@ -122,6 +123,14 @@ def _match(old: list[Entry], new: list[Entry]) -> tuple[list[Pair], list[Entry],
         [entry for entry in old if entry not in partner],
         [entry for entry in new if entry not in taken],
     )
+
+
+def _labels_and_settings(entry: Entry) -> Hashable:
+    """The same whether a suite gives a setting in `train` or as an axis."""
+    if (cell := entry.cell) is None:
+        return id(entry)
+    settings = cell.train.axis_values() | ({} if cell.train.budget == "steps" else {"steps": None})
+    return (cell.replace(varied={}).slot, *settings.values())
 
 
 def _repeats(entry: Entry) -> list[float]:
@@ -270,6 +279,8 @@ def _notes(matches: list[Match], across_hardware: list[Match]) -> list[str]:
                 notes.append(f"{match.label}: {describe(key, check)}, which is within the noise.")
     if moved := [m.label for m in matches if "val_loss" in m.checks and _data_differs(m)]:
         notes.append(f"The data changed, which may account for a change in loss: {listing(moved)}.")
+    if lacking := [m.label for m in matches if m.new.ok and m.old.losses and not m.new.losses]:
+        notes.append(f"The new run has no validation loss to compare: {listing(lacking)}.")
     if partial := [m.label for m in matches if m.new.samples and m.new.missing_seeds]:
         notes.append(f"Some seeds of the new run have not run yet: {listing(partial)}.")
     return notes

@@ -8,7 +8,7 @@ from optlab.analysis.entry import Entry
 from optlab.analysis.gate import Limits, compare
 from optlab.analysis.rows import cell_row
 from optlab.analysis.sample import Sample, Scatter
-from optlab.schema.trial import Choice
+from optlab.schema.trial import Choice, Setting
 
 A = cell("a")
 
@@ -210,3 +210,17 @@ def test_control_trials_tell_scattered_reruns_from_uneven_damage(gate):
 def test_other_validation_samples_are_named_beside_a_loss_that_rose(gate):
     old, new = (result(A.with_train(eval_samples=n), loss=x) for n, x in ((64, 2.0), (32, 3.0)))
     assert "The data changed" in gate([old], [new]).notes[-1]
+
+
+def test_a_cell_keeps_its_partner_when_a_setting_becomes_an_axis(gate):
+    def sized(size):
+        varied = {"batch_size": Setting(label=f"batch_size={size}", first=size == 8)}
+        upgraded = cell("a", versions={"torch": "2.14.0"}).with_train(batch_size=size)
+        return upgraded.replace(label=f"a {size}", varied=varied)
+
+    outcome = gate([result(A)], [result(sized(8)), result(sized(16), loss=5.0)])
+    assert (outcome.passed, outcome.removed, outcome.added) == (False, [], ["a 8"])
+
+
+def test_a_loss_that_is_no_longer_measured_is_noted(gate):
+    assert "no validation loss" in gate([result(A)], [result(A, loss=None)]).notes[-1]
