@@ -75,6 +75,12 @@ class Entry:
         return self.status == "ok"
 
     @property
+    def interrupted(self) -> bool:
+        """Whether it is not ok only because trials were stopped, which the next run repeats."""
+        failed = [sample for sample in self.samples if sample.status != "ok"]
+        return bool(failed) and all(sample.stopped_from_outside for sample in failed)
+
+    @property
     def comparable(self) -> bool:
         return self.ok and not self.changed_inputs
 

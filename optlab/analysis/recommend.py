@@ -61,7 +61,7 @@ class Recommendation:
     @property
     def contenders(self) -> list[Entry]:
         """The winner, and the cells with results that have not lost to it."""
-        rest = (e for e, s in self.standings.items() if (s.close or s.remedy) and e.samples)
+        rest = (e for e, s in self.standings.items() if (s.close or s.remedy) and e.ok)
         return [*filter(None, [self.winner]), *rest]
 
     def row(self, entry: Entry) -> Row:
@@ -104,7 +104,7 @@ def recommend(
         out.update({entry: Standing(why) for entry in cells if (why := fault(entry))})
         return [entry for entry in cells if entry not in out]
 
-    ok = keep(group.entries, _failure)
+    ok = keep([entry for entry in group.entries if not entry.interrupted], _failure)
     fitting = keep(ok, lambda entry: over_budget(entry.row, memory_bytes))
     waiting = {e: Standing(_why_waiting(e), remedy="seeds") for e in _waiting(group, fitting)}
     cells = [entry for entry in fitting if entry.comparable]
@@ -264,10 +264,13 @@ def _understated(advice: Recommendation, winner: Entry) -> Iterator[str]:
 
 
 def _waiting(group: Group, fitting: list[Entry]) -> list[Entry]:
-    return [*group.not_run, *(entry for entry in fitting if not entry.comparable)]
+    stopped = (entry for entry in group.entries if entry.interrupted)
+    return [*group.not_run, *stopped, *(entry for entry in fitting if not entry.comparable)]
 
 
 def _why_waiting(entry: Entry) -> str:
+    if entry.interrupted:
+        return f"has not finished ({entry.reason})"
     if entry.samples:
         return f"ran before {listing(entry.changed_inputs)} changed, so it is not ranked"
     return "has not run yet"

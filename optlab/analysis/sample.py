@@ -75,6 +75,7 @@ class Sample:
     seed: int | None = None
     status: str = "ok"
     reason: str | None = None
+    stopped_from_outside: bool = False
     finished_at: datetime | None = None
     hardware: str | None = None
     host: Host | None = None
@@ -125,6 +126,7 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         seed=result.trial.seed,
         status=result.status,
         reason=result.reason,
+        stopped_from_outside=result.stopped_from_outside,
         finished_at=result.finished_at,
         hardware=host.hardware if host else None,
         host=host,

@@ -91,7 +91,9 @@ def _standing(
     lead = ranking.score(entry.row) - ranking.score(winner.row)
     close = lead == 0 or lead < max(effect, noise)
     if group.equal_seconds and not ranking.timed and _short_of_budget(winner, entry) and gap:
-        return Standing(f"{why}, but trained for only {_had(entry)}", close, "repeat")
+        return Standing(
+            f"{why}, but trained for {_had(entry)}, against {_had(winner)}", close, "repeat"
+        )
     if gap is None:
         return Standing(why, close)
     if gap.margin is None:
@@ -150,11 +152,13 @@ def _could_cross_first(group: Group, winner: Entry, entry: Entry) -> bool:
 
 
 def _short_of_budget(winner: Entry, entry: Entry) -> bool:
-    """Under equal time, whether it had less than two cells within the budget could differ by."""
-    if not (winner.row["step_seconds"] and entry.row["step_seconds"]):
+    """Under equal time, whether it had much less than the winner, and one missed the budget."""
+    budget = winner.cell and winner.cell.train.seconds
+    if not (budget and winner.row["step_seconds"] and entry.row["step_seconds"]):
         return False
     had, best = (seconds_at(each, each.row["steps"]) for each in (entry, winner))
-    return had / (1 - BUDGET_TOLERANCE) < best / (1 + BUDGET_TOLERANCE)
+    missed = max(best / budget - 1, 1 - had / budget) > BUDGET_TOLERANCE
+    return missed and had < best * (1 - BUDGET_TOLERANCE)
 
 
 def _had(entry: Entry) -> str:

@@ -278,3 +278,22 @@ def test_a_conflict_between_the_mean_curve_and_the_seeds_goes_to_equal_time(tmp_
     b = [result(cell("b"), s, seconds=0.011, curve=curve) for s, curve in enumerate(curves)]
     advice = advise(tmp_path, [*repeats(cell("a"), [2.0] * 12), *b])
     assert (labels(advice.open), overrides(advice)) == (["b"], ["train.seconds=1"])
+
+
+@pytest.mark.parametrize(("steps", "decided"), [((125, 100), False), ((114, 90), True)])
+def test_a_winner_that_overran_equal_time_has_not_won(tmp_path, steps, decided):
+    a, b = (for_seconds(label, count) for label, count in zip("ab", steps, strict=True))
+    assert advise(tmp_path, [*repeats(a, near(2.0)), *repeats(b, near(2.05))]).decided == decided
+
+
+@pytest.mark.parametrize("from_outside", [True, False])
+def test_a_cell_whose_trial_was_interrupted_has_not_lost(tmp_path, from_outside):
+    cut = result(cell("b"), 2, status="crashed", stopped_from_outside=from_outside)
+    advice = advise(tmp_path, [*repeats(cell("a")), *repeats(cell("b"), [1.0, 1.1]), cut])
+    assert (advice.winner.label, advice.decided) == ("a", not from_outside)
+    assert (labels(advice.open), labels(advice.lost)) == (
+        ["b"] * from_outside,
+        ["b"] * advice.decided,
+    )
+    assert advice.decided or overrides(advice) == []
+    assert ("Not decided" in render(read(tmp_path), "html")) == from_outside
