@@ -186,8 +186,9 @@ class Trial(Record):
 
     @cached_property
     def id(self) -> str:
-        asked = {"calibrate": [self.cell.train.seconds], "estimate": [self.memory_bytes]}
-        return digest([self.cell.id, self.seed, self.purpose, *asked.get(self.purpose, ())])
+        asked = {"calibrate": self.cell.train.seconds, "estimate": self.memory_bytes}
+        extra = [asked[self.purpose]] if self.purpose in asked else []
+        return digest([self.cell.id, self.seed, self.purpose, *extra])
 
     @property
     def processes(self) -> int:
