@@ -141,7 +141,7 @@ class HalfPrecision(Wrapper):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, or skip on overflow. Gradients that are scaled or not finite are freed."""
         loss = run_closure(closure)
-        self._check_still_frozen()
+        self._check_model(type(self).__name__)
         pending = self._current()
         self.step_skipped = self.check_finite and not self._gradients_are_finite(pending)
         unscaled = pending.scale is None and bool(self._grads())

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -101,7 +102,20 @@ class InBackward(PerParameter):
                 "every backward pass, so it cannot accumulate gradients: use one larger batch. "
                 "If you checkpoint shared weights, pass use_reentrant=False."
             )
+        if not self._updated:
+            try:
+                self._check_model(type(self).__name__)
+            except Exception:
+                param.grad = None
+                raise
         self._update(param)
+
+    def _gets_gradient(self, param: Tensor) -> bool:
+        """Also if the running backward pass has yet to reach it."""
+        return param.grad is not None or (
+            torch._C._current_graph_task_id() != -1
+            and torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
+        )
 
     @torch.no_grad()
     def _update(self, param: Tensor) -> None:
@@ -115,7 +129,8 @@ class InBackward(PerParameter):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """End an update. Gradients that were assigned by hand are applied here."""
         loss = run_closure(closure)
-        self._check_still_frozen()
+        if not self._updated or any(param.grad is not None for param in self._frozen):
+            self._check_model(type(self).__name__)
         self._refuse_late_gradients()
         for param in self._optimizers:
             if param.grad is not None:

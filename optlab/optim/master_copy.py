@@ -12,6 +12,8 @@ from optlab.optim.half_precision import scaled, widened
 class MasterCopy:
     """One fp32 master tensor, and the half-precision parameters that it mirrors."""
 
+    _own_version = -1
+
     def __init__(self, params: list[Tensor], flat: bool) -> None:
         self.params = params
         self.flat = flat
@@ -21,11 +23,20 @@ class MasterCopy:
             for param, part in self.split(values):
                 part.copy_(param.detach())
         self.tensor = nn.Parameter(values) if flat else widened(params[0])
-        self._seen = self._versions()
+        self._mark_in_step()
+
+    def _mark_in_step(self) -> None:
+        self._seen, self._own_version = self._versions(), self.tensor._version
 
     def _versions(self) -> list[tuple[int, int]]:
         # Assigning to `.data` changes the address, and leaves the version alone.
         return [(param._version, local(param).data_ptr()) for param in self.params]
+
+    def fits(self) -> bool:
+        """Whether the parameters still have the size and device that they were copied with."""
+        shape = (sum(map(Tensor.numel, self.params)),) if self.flat else self.params[0].shape
+        same_device = all(param.device == self.tensor.device for param in self.params)
+        return same_device and shape == self.tensor.shape
 
     def split(self, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with its part of a tensor that is shaped like the master."""
@@ -46,17 +57,19 @@ class MasterCopy:
     @torch.no_grad()
     def read_model(self) -> None:
         """Copy in weights that were changed externally, such as by `model.load_state_dict`."""
-        if self._seen == (versions := self._versions()):
-            return
+        if self._own_version != self.tensor._version and self._seen == self._versions():
+            return  # The master itself was edited.
+        # A write through `.data` leaves no trace, so the values are compared every time.
         for param, part in self.split(self.tensor):
             # Where the master still rounds to the weight, its low bits remain good.
-            part.copy_(torch.where(part.to(param.dtype) == param, part, param.float()))
-        self._seen = versions
+            wide, half = local(part), local(param)
+            torch.where(wide.to(half.dtype) == half, wide, half, out=wide)
+        self._mark_in_step()
 
     def write_model(self) -> None:
         for param, part in self.split(self.tensor):
             param.copy_(part)
-        self._seen = self._versions()
+        self._mark_in_step()
 
     def take_gradients(self, multiplier: float, release: bool) -> list[tuple[Tensor, Tensor]]:
         """Set the master's gradient. Returns the parts without one, and their present values."""

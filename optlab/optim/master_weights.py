@@ -15,9 +15,12 @@ from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scal
 from optlab.optim.linked_group import LinkedGroup
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.master_copy import MasterCopy
+from optlab.optim.model_changes import check_storage
 from optlab.optim.packing import MASTER, StateDict
 from optlab.optim.regrouping import regroup
 from optlab.optim.wrapper import MakeOptimizer, Wrapper, build_inner, load_inner
+
+_Master = MasterCopy  # Its name in optimizers that were pickled whole.
 
 
 class MasterWeights(HalfPrecision):
@@ -146,16 +149,18 @@ class MasterWeights(HalfPrecision):
         wide = [param for param in group["params"] if param.dtype not in HALF]
         return {**options, "params": [master.tensor for master in flats] + wide}
 
-    def _refuse_changed_model(self) -> None:
-        copied = {p: master.tensor.device for master in self._masters for p in master.params}
-        if copied != {p: p.device for p in self._params() if p.dtype in HALF}:
+    def _check_model(self, name: str) -> None:
+        super()._check_model(name)
+        halves = {param for param in self._params() if param.dtype in HALF}
+        copied = {param for master in self._masters for param in master.params}
+        if halves != copied or not all(master.fits() for master in self._masters):
             raise RuntimeError(
-                "the model was cast or moved after MasterWeights was built, so the copies no "
-                "longer match its half-precision weights. Call model.to(...) first."
+                f"the model was resized, cast or moved after {name} was built, so the copies no "
+                "longer match its half-precision weights. Change the model first."
             )
+        check_storage(name, [*halves, *(param.grad for param in halves)])
 
     def _apply(self, multiplier: float, release: bool) -> None:
-        self._refuse_changed_model()
         wide = [p for p in self._params() if p.dtype not in HALF and p.grad is not None]
         for param in wide:
             param.grad = scaled(param.grad, multiplier)  # type: ignore[arg-type]
@@ -187,6 +192,7 @@ class MasterWeights(HalfPrecision):
         return {
             owners.get(key, key): saved[owners[key]] if key in owners else state
             for key, state in self._inner.state.items()
+            if state  # schedulefree's train() leaves empty ones.
         }
 
     def _saved_states(self) -> dict[Tensor, Any]:

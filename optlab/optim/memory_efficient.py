@@ -88,6 +88,17 @@ class MemoryEfficientFP16(HalfPrecision, PerParameter):
             wide.grad = None
             _free_storage(wide)
 
+    def _inner_with_placeholders(self) -> list[tuple[Optimizer, Tensor | None]]:
+        return [(inner, param) for param, inner in self._optimizers.items()]
+
+    def _check_model(self, name: str) -> None:
+        for param, inner in self._optimizers.items():
+            if param.dtype in HALF and inner.param_groups[0]["params"][0] is param:
+                raise RuntimeError(
+                    f"the model was cast to half precision after {name} was built. Cast it first."
+                )
+        super()._check_model(name)
+
     def _apply(self, multiplier: float, release: bool) -> None:
         for param in self._optimizers:
             if param.grad is None:

@@ -10,6 +10,7 @@ from torch.optim import AdamW, Muon, Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.matrices import Layout, find_layouts, group_by_layout
+from optlab.optim.model_changes import check_model
 from optlab.optim.regrouping import accept_earlier_groups, record_earlier_groups
 from optlab.optim.state import run_closure
 
@@ -30,6 +31,8 @@ class MuonWithAdamW(Optimizer):
     `adjust_lr_fn`, Muon's updates are as large as AdamW's, so that one lr serves both (Liu et al.,
     arXiv 2502.16982). State is 4 bytes per fp32 parameter under Muon, and 8 under AdamW.
     """
+
+    follows_casts = False
 
     def __init__(
         self,
@@ -75,8 +78,10 @@ class MuonWithAdamW(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_muon": self._muon, "_adamw": self._adamw}
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = run_closure(closure)
+        check_model(self, type(self).__name__, follows_casts=self.follows_casts)
         self._adamw.param_groups = [each for each in self.param_groups if not each["use_muon"]]
         self._adamw.state = self.state
         self._adamw.step()

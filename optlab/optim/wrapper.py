@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Adam, Optimizer
 
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.linked_group import LinkedGroup, options_of
+from optlab.optim.model_changes import check_model
 from optlab.optim.packing import PACKED, StateDict, is_packed, is_standard, pack, unpack
 from optlab.optim.regrouping import adopt_saved_groups
 from optlab.optim.schedules import is_schedule_free
@@ -49,6 +50,7 @@ class Wrapper(Optimizer):
     """
 
     param_groups: list[Any]
+    _members: list[list[Tensor]] | None = None
 
     def __init__(self, params: Params) -> None:
         self._frozen: list[Tensor] = []
@@ -150,17 +152,40 @@ class Wrapper(Optimizer):
             group.refresh()
             group.share_tensors()
             group[PACKED] = self._kind()  # torch loads the keys that the live group has.
+        self._members = [*(self._members or ()), *self._grouped_params()[first:]]
+
+    def _grouped_params(self) -> list[list[Tensor]]:
+        return [list(group["params"]) for group in self.param_groups]
 
     def _refresh_groups(self) -> None:
         for group in self.param_groups:
             group.refresh()
 
-    def _check_still_frozen(self) -> None:
-        if any(param.grad is not None and param.requires_grad for param in self._frozen):
+    def _check_model(self, name: str) -> None:
+        """Refuse, as the class `name`, a model that the inner optimizers no longer fit."""
+        if any(param.requires_grad and self._gets_gradient(param) for param in self._frozen):
             raise RuntimeError(
-                f"a parameter that was frozen when {type(self).__name__} was built has a gradient "
+                f"a parameter that was frozen when {name} was built has a gradient "
                 "now. Pass it to add_param_group to train it."
             )
+        if self._members and _ids(self._members) != _ids(self._grouped_params()):
+            raise RuntimeError(
+                f"the parameters in param_groups were changed after {name} was built, and its "
+                "inner optimizers hold the old ones. Use add_param_group, or build a new one."
+            )
+        for inner, param in self._inner_with_placeholders():
+            if isinstance(inner, Wrapper):
+                inner._check_model(name)
+            else:
+                casts = getattr(inner, "follows_casts", not isinstance(inner, Adam))
+                check_model(inner, name, follows_casts=casts, stands_for=param)
+
+    def _gets_gradient(self, param: Tensor) -> bool:
+        return param.grad is not None
+
+    def _inner_with_placeholders(self) -> list[tuple[Optimizer, Tensor | None]]:
+        """Each inner optimizer, with the parameter if it holds only a placeholder for one."""
+        return [(inner, None) for inner in self.inner_optimizers()]
 
     def train(self) -> None:
         """Put a schedule-free optimizer's training weights in the model. Others ignore it."""
@@ -203,7 +228,8 @@ class Wrapper(Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         if packed := is_packed(state_dict):
             state_dict = unpack(state_dict)
-        adopt_saved_groups(self, state_dict)
+        if adopt_saved_groups(self, state_dict):
+            self._note_regrouping()
         self._check_header(state_dict.pop("wrapper", None))
         overrides = dict(overrides or {})
         known = {key for group in self.param_groups for key in options_of(group)}
@@ -222,6 +248,11 @@ class Wrapper(Optimizer):
             group.share_tensors()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def _note_regrouping(self) -> None:
+        self._members = self._grouped_params()
+        for group in self.param_groups:
+            group[PACKED] = self._kind()
 
     def _kind(self) -> str:
         """The name under which states are saved; subclasses made by users share it."""
@@ -277,6 +308,10 @@ def load_inner(optimizer: Optimizer, state_dict: StateDict) -> None:
     load_state_exactly(optimizer, state_dict)
     shared = {key: value for key, value in state_dict["state"].items() if isinstance(key, str)}
     optimizer.state.update(shared)  # type: ignore[arg-type]
+
+
+def _ids(groups: list[list[Tensor]]) -> list[list[int]]:
+    return [list(map(id, params)) for params in groups]
 
 
 def _identities(groups: list[ParamGroup]) -> set[int]:

@@ -28,6 +28,23 @@ class Capabilities:
         bytes_per_parameter: State for a 256 x 256 matrix, master copies included, to within 0.1.
         invalid_options: Bad values by option name. The factory is called with each as a keyword,
             and must raise a ValueError that names the option.
+
+    In the situations below it may also refuse: raise an error that names its class, before any
+    weight changes. The last three are off unless you claim them.
+
+    Attributes:
+        distributed_checkpoint: It resumes bit for bit through `torch.distributed.checkpoint`.
+        compiled_step: `step()` works inside `torch.compile`. The check clears torch's caches.
+        grad_scaler: It follows a `torch.amp.GradScaler`, and skips an overflow.
+        zero_gradients: It trains as usual after a first gradient of zeros.
+        huge_gradient: One finite gradient whose square overflows leaves the weights finite.
+        replaced_data: It goes on from weights that were written or assigned to `.data`.
+        cast_or_moved: The model may be cast, or moved to the CPU, before the first step.
+        freezing: Parameters may be frozen and unfrozen at any time.
+        replaced_parameters: A parameter that is put into `group["params"]` trains.
+        rare_gradients: How far a weight moves does not depend on its neighbours' gradients.
+        stale_state: It follows or refuses a resized parameter, and one cast or moved after steps.
+        freed_storage: It refuses tensors whose storage was freed. Otherwise the process may crash.
     """
 
     dtype: torch.dtype = torch.float32
@@ -45,6 +62,18 @@ class Capabilities:
     resume: bool = True
     bytes_per_parameter: float | None = None
     invalid_options: Mapping[str, Any] = field(default_factory=dict)
+    distributed_checkpoint: bool = True
+    compiled_step: bool = True
+    grad_scaler: bool = True
+    zero_gradients: bool = True
+    huge_gradient: bool = True
+    replaced_data: bool = True
+    cast_or_moved: bool = True
+    freezing: bool = True
+    replaced_parameters: bool = True
+    rare_gradients: bool = False
+    stale_state: bool = False
+    freed_storage: bool = False
 
     def __post_init__(self) -> None:
         if self.steps < 1:

@@ -17,8 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from optlab.testing import changes, situations
 from optlab.testing.capabilities import Capabilities
 from optlab.testing.problem import (
+    STEPS,
     ConformanceError,
     Factory,
     Problem,
@@ -28,9 +30,6 @@ from optlab.testing.problem import (
     state_tensors,
 )
 
-# Past the steps in which RAdam and its relatives do not move yet.
-_STEPS = 8
-
 
 def _descent(factory: Factory, capabilities: Capabilities) -> None:
     problem = Problem(capabilities).build(factory)
@@ -39,7 +38,7 @@ def _descent(factory: Factory, capabilities: Capabilities) -> None:
     for step in range(1, capabilities.steps + 1):
         problem.train(1)
         last = problem.loss().item()
-        if step >= min(_STEPS, capabilities.steps) and last < 0.95 * first:
+        if step >= min(STEPS, capabilities.steps) and last < 0.95 * first:
             return
     raise ConformanceError(
         f"the loss went from {first:.4g} to {last:.4g} in {capabilities.steps} steps"
@@ -54,7 +53,7 @@ def _parameter_groups(factory: Factory, capabilities: Capabilities) -> None:
     problem.build(factory, [{"params": [moving]}, still])
     tags = [group.get("tag") for group in problem.optimizer.param_groups]
     require("still" in tags, "a group's own key is gone from param_groups")
-    problem.train(_STEPS)
+    problem.train(STEPS)
     require(problem.moves(0), "the group with the default lr did not train")
     require(identical(frozen, before), "the group with lr 0 moved")
 
@@ -72,7 +71,7 @@ def _scheduler(factory: Factory, capabilities: Capabilities) -> None:
     for factor in (1.0, 1.0, 0.25):
         problem = Problem(capabilities).build(factory)
         scheduler = _schedule(problem, factor)
-        problem.train(_STEPS, scheduler=scheduler)
+        problem.train(STEPS, scheduler=scheduler)
         weights.append(problem.weights())
     require(identical(weights[0], weights[1]), "two runs with one seed and schedule differ")
     require(not identical(weights[0], weights[2]), "lowering the lr changed nothing")
@@ -80,9 +79,9 @@ def _scheduler(factory: Factory, capabilities: Capabilities) -> None:
 
 def _closure(factory: Factory, capabilities: Capabilities) -> None:
     plain = Problem(capabilities).build(factory)
-    plain.train(_STEPS)
+    plain.train(STEPS)
     problem = Problem(capabilities).build(factory)
-    for _ in range(_STEPS):
+    for _ in range(STEPS):
         loss = problem.loss().item()
         returned = problem.optimizer.step(problem.backward)
         require(
@@ -118,19 +117,12 @@ def _empty_tensors(factory: Factory, capabilities: Capabilities) -> None:
 
 def _non_contiguous(factory: Factory, capabilities: Capabilities) -> None:
     plain = Problem(capabilities)
-    starts = [param.detach().float().clone() for param in plain.params]
-    plain.build(factory).train(_STEPS)
+    plain.build(factory).train(STEPS)
     for name, layout in (("transposed", _transposed), ("strided", _strided)):
         problem = Problem(capabilities)
         problem.params = [nn.Parameter(layout(param.detach())) for param in problem.params]
-        problem.build(factory).train(_STEPS)
-        for start, expected, param in zip(starts, plain.params, problem.params, strict=True):
-            # Loose enough for stochastic rounding. A lost or permuted update is off by 1 or more.
-            error = (param.float() - expected.float()).norm()
-            require(
-                error <= 0.5 * (expected.float() - start).norm(),
-                f"a {name} parameter of shape {tuple(param.shape)} got another update",
-            )
+        problem.build(factory).train(STEPS)
+        require(problem.follows(plain), f"a {name} parameter got another update")
 
 
 def _bytes_per_parameter(factory: Factory, capabilities: Capabilities) -> None:
@@ -151,7 +143,7 @@ def _resume(factory: Factory, capabilities: Capabilities) -> None:
 
     uninterrupted, scheduler = start(seed=0)
     saves = []
-    for _ in range(_STEPS):
+    for _ in range(STEPS):
         file = io.BytesIO()
         schedule = scheduler.state_dict() if scheduler else None
         torch.save((uninterrupted.params, uninterrupted.optimizer.state_dict(), schedule), file)
@@ -173,7 +165,7 @@ def _resume(factory: Factory, capabilities: Capabilities) -> None:
                 loaded.get(path) == dtype,
                 f"state {path} was {dtype}, and is {loaded.get(path, 'missing')} after loading",
             )
-        resumed.train(_STEPS - step, scheduler=scheduler)
+        resumed.train(STEPS - step, scheduler=scheduler)
         require(
             identical(resumed.weights(), uninterrupted.weights()),
             f"a run saved after {step} steps differs from the uninterrupted one",
@@ -219,15 +211,36 @@ _CHECKS: dict[str, Callable[[Factory, Capabilities], None]] = {
     "bytes_per_parameter": _bytes_per_parameter,
     "resume": _resume,
     "invalid_options": _invalid_options,
+    "distributed_checkpoint": situations.distributed_checkpoint,
+    "compiled_step": situations.compiled_step,
+    "grad_scaler": situations.grad_scaler,
+    "zero_gradients": situations.zero_gradients,
+    "huge_gradient": situations.huge_gradient,
+    "rare_gradients": situations.rare_gradients,
+    "replaced_data": changes.replaced_data,
+    "cast_or_moved": changes.cast_or_moved,
+    "freezing": changes.freezing,
+    "replaced_parameters": changes.replaced_parameters,
+    "stale_state": changes.stale_state,
+    "freed_storage": changes.freed_storage,
 }
 
 
 def checks_for(capabilities: Capabilities | None = None) -> list[str]:
     """The names of the checks that apply, for `pytest.mark.parametrize` and `run_check`."""
-    claims = vars(capabilities or Capabilities())
+    given = capabilities or Capabilities()
     # Zero bytes is a claim too.
-    claims = {**claims, "bytes_per_parameter": claims["bytes_per_parameter"] is not None}
-    return [name for name in _CHECKS if claims.get(name, True)]
+    claims = {**vars(given), "bytes_per_parameter": given.bytes_per_parameter is not None}
+    on_cpu = torch.device(given.device).type == "cpu"
+    possible = {
+        "distributed_checkpoint": given.resume and torch.distributed.is_available(),
+        # torch unscales no fp16 gradients, and bf16 ones on the CPU only.
+        "grad_scaler": given.dtype.itemsize > 2 or (given.dtype == torch.bfloat16 and on_cpu),
+        "zero_gradients": given.no_gradients,
+        "freezing": given.missing_gradients,
+        "replaced_parameters": given.add_param_group,
+    }
+    return [name for name in _CHECKS if claims.get(name, True) and possible.get(name, True)]
 
 
 def run_check(name: str, factory: Factory, capabilities: Capabilities | None = None) -> None:

@@ -1,6 +1,7 @@
 """The small quadratic problem that the conformance checks train, and what they read from it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from optlab.testing.capabilities import Capabilities
 
 Factory = Callable[..., Optimizer]
 Shape = tuple[int, ...]
+
+# Past the steps in which RAdam and its relatives do not move yet.
+STEPS = 8
 
 
 class ConformanceError(AssertionError):
@@ -30,6 +34,7 @@ class Problem:
     """
 
     optimizer: Any
+    refused = False
 
     def __init__(self, capabilities: Capabilities, shapes: Sequence[Shape] | None = None) -> None:
         if shapes is None:
@@ -49,6 +54,7 @@ class Problem:
         self, factory: Factory, groups: list[dict[str, Any]] | None = None, seed: int = 0
     ) -> "Problem":
         torch.manual_seed(seed)
+        self.starts = [param.detach().float().clone() for param in self.params]
         self.optimizer = factory(groups or [{"params": list(self.params)}])
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
@@ -60,11 +66,13 @@ class Problem:
             for index, (param, target) in enumerate(zip(self.params, self.targets, strict=True))
             if index not in without
         ]
-        return torch.stack(terms).sum()
+        return torch.stack([term.to(terms[0].device) for term in terms]).sum()
 
-    def backward(self, without: Sequence[int] = ()) -> Tensor:
+    def backward(
+        self, without: Sequence[int] = (), change: Callable[[Tensor], Tensor] = lambda loss: loss
+    ) -> Tensor:
         self.optimizer.zero_grad()
-        loss = self.loss(without)
+        loss = change(self.loss(without))
         getattr(self.optimizer, "backward", Tensor.backward)(loss)
         return loss
 
@@ -83,6 +91,31 @@ class Problem:
             if not torch.equal(self.params[index], start):
                 return bool(self.params[index].isfinite().all())
         return False
+
+    def follows(self, other: "Problem") -> bool:
+        """Loose enough for stochastic rounding. A lost or permuted update is off by 1 or more."""
+        return all(
+            (param.float() - expected.float()).norm() <= 0.5 * (expected.float() - start).norm()
+            for start, expected, param in zip(other.starts, other.params, self.params, strict=True)
+        )
+
+    def is_finite(self) -> bool:
+        return all(param.isfinite().all() for param in self.params)
+
+    @contextmanager
+    def may_refuse(self) -> Iterator[None]:
+        """Allow an error that names the optimizer's class, if no weight has changed."""
+        before = [param.detach().clone() for param in self.params]
+        try:
+            yield
+        except ConformanceError:
+            raise
+        except Exception as error:
+            kinds = [kind for kind in type(self.optimizer).__mro__ if kind is not Optimizer]
+            if not any(issubclass(k, Optimizer) and k.__name__ in str(error) for k in kinds):
+                raise
+            require(identical(self.params, before), f"weights changed before it refused: {error}")
+            self.refused = True
 
     def weights(self) -> list[Tensor]:
         """Copies of the parameters, and of their masters, where small steps show first."""

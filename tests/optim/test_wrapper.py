@@ -40,6 +40,8 @@ def test_conformance(name):
         dtype=dtype,
         bytes_per_parameter=8 if name in ("fp16-lean", "in-backward") else 12,
         invalid_options={"eps": -1.0},
+        stale_state=True,
+        freed_storage=True,
     )
     check_optimizer(lambda groups, **options: wrap(groups, partial(AdamW, **options)), claims)
 
@@ -51,6 +53,33 @@ def test_conformance(name):
 def test_resume_is_exact_with_state_in_groups_or_made_at_construction(name, make):
     dtype, wrap = WRAPPERS[name]
     run_check("resume", lambda groups: wrap(groups, copy.deepcopy(make)), Capabilities(dtype=dtype))
+
+
+@each_wrapper
+def test_empty_inner_state_does_not_hide_the_moments_from_a_checkpoint(name):
+    dtype, wrap = WRAPPERS[name]
+    make = schedulefree.AdamWScheduleFree
+    run_check(
+        "distributed_checkpoint", lambda groups: wrap(groups, make), Capabilities(dtype=dtype)
+    )
+
+
+@each_wrapper
+def test_a_whole_update_may_be_compiled(name):
+    (model, optimizer), (other, plain) = build(name), build(name)
+    torch.compiler.reset()
+    compiled = torch.compile(update, backend="eager")
+    for step in range(2):
+        compiled(optimizer, mlp_loss(model, step))
+    train(other, plain, range(2))
+    assert_same(model.parameters(), other.parameters())
+
+
+def test_an_edited_master_weight_reaches_the_model():
+    model, optimizer = build("bf16-master", partial(SGD, lr=0.0))
+    optimizer.master_params()[0].detach().fill_(2.0)
+    train(model, optimizer, [0])
+    assert model[0].weight.unique().tolist() == [2.0]
 
 
 @each_wrapper

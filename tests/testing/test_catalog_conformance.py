@@ -18,6 +18,8 @@ ENTRIES = [
     for entry in catalog.techniques("optimizer").values()
     if Trait.COMPILES_ITSELF not in entry.traits
 ]
+OVERFLOWING = {"adafactor", "adam-8bit", "adamw-8bit", "adagrad-8bit", "paged-adamw-8bit"}
+OVERFLOWING |= {"soap", "kron", "normuon", "prodigy-schedulefree"}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ def closed_form(entry):
 
 
 def capabilities(entry):
-    """Ours claim everything. The libraries' limits follow from how their optimizers work."""
+    """Ours claim all that their rule allows. The libraries' limits follow from how they work."""
     ours = entry.factory.startswith("optlab.")
     one_step_size = Trait.ALL_GRADIENTS_FIRST in entry.traits and not ours
     return Capabilities(
@@ -54,6 +56,17 @@ def capabilities(entry):
         empty_tensors=ours or Trait.NEEDS_MATRICES not in entry.traits,
         # torch's fused kernel walks a strided tensor's memory as if it were dense.
         non_contiguous=not entry.fixed.get("fused"),
+        # These square the gradient, and then divide one infinity by another.
+        huge_gradient=entry.name not in OVERFLOWING,
+        # schedulefree's train() leaves empty state, so torch creates none to load into.
+        distributed_checkpoint=not entry.factory.startswith("schedulefree")
+        and entry.name != "dadapt-sgd",
+        # It computes the weights from their first values.
+        replaced_data=entry.name != "dadapt-adagrad",
+        compiled_step=ours,
+        stale_state=ours,
+        freed_storage=ours,
+        rare_gradients=entry.name in ("adamw", "compact-adamw", "compact-lion", "compact-sgd"),
         bytes_per_parameter=closed_form(entry),
         invalid_options={"lr": -1.0, "weight_decay": float("nan"), "no_such_option": 1},
     )

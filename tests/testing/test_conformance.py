@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from optlab.testing import Capabilities, ConformanceError, check_optimizer, checks_for, run_check
 
 CLAIMS = Capabilities(bytes_per_parameter=4, invalid_options={"lr": -1.0}, steps=20)
+STRICT = replace(CLAIMS, rare_gradients=True, stale_state=True, freed_storage=True)
 
 
 class Momentum(torch.optim.Optimizer):
@@ -63,7 +65,75 @@ class Momentum(torch.optim.Optimizer):
 
 
 def test_a_sound_optimizer_passes_every_check():
-    assert len(check_optimizer(Momentum, CLAIMS)) == 12
+    assert len(check_optimizer(Momentum, replace(CLAIMS, compiled_step=False))) == 20
+
+
+def test_adamw_passes_every_check_that_is_on_by_default():
+    assert len(check_optimizer(torch.optim.AdamW)) == 19
+
+
+class Careless(torch.optim.Optimizer):
+    """SGD on copies of the weights, with the fault that `fault` names."""
+
+    def __init__(self, params, fault):
+        super().__init__(params, {"lr": 0.05})
+        self.fault, self.count, self.mask = fault, 0, {}
+        self._step_supports_amp_scaling = fault == "ignores-scale"
+        params = [param for group in self.param_groups for param in group["params"]]
+        self.copies = {p: p.detach().clone() for p in params if p.requires_grad}
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        self.count = state_dict.get("count", 0)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        if self.fault == "eager-only" and torch.compiler.is_compiling():
+            return
+        for param, copy in self.copies.items() if self.fault != "does-nothing" else ():
+            if self.fault == "late-refusal" and param.shape != copy.shape:
+                raise RuntimeError("Careless cannot go on")
+            if self.fault == "first-dtype" and param.dtype != copy.dtype:
+                continue
+            if (grad := param.grad) is not None:
+                self.state[param]["seen"] = True
+                if self.fault == "first-mask":
+                    grad = grad * self.mask.setdefault(param, grad != 0)
+                if self.fault == "squares":
+                    grad = grad.square() / (grad.square() + 1) * grad.sign()
+                if self.fault == "neighbours":
+                    grad = grad / (1e-9 + grad.abs().sum())
+                param.copy_(copy.sub_(grad, alpha=0.05 / self.count))
+
+
+CARELESS = [
+    ("distributed_checkpoint", "extra-key", "resumed run differs"),
+    ("compiled_step", "eager-only", "gives other weights"),
+    ("grad_scaler", "ignores-scale", "scaled gradients give other weights"),
+    ("zero_gradients", "first-mask", "0 weights move"),
+    ("huge_gradient", "squares", "NaN or infinite"),
+    ("rare_gradients", "neighbours", "beside busy weights"),
+    ("replaced_data", "copies", "undid a new .data"),
+    ("cast_or_moved", "first-dtype", "cast first"),
+    ("freezing", "copies", "frozen at first never trains"),
+    ("replaced_parameters", "copies", "never trains"),
+    ("stale_state", "unnamed-error", "raised RuntimeError"),
+    ("freed_storage", "does-nothing", "step on freed weights"),
+]
+
+
+@pytest.mark.parametrize(("check", "fault", "message"), CARELESS)
+def test_check_catches_what_adamw_would_not_do(check, fault, message):
+    with pytest.raises(ConformanceError, match=f"^{check}: .*{message}"):
+        run_check(check, partial(Careless, fault=fault), STRICT)
+
+
+def test_a_refusal_after_the_first_update_is_too_late():
+    with pytest.raises(ConformanceError, match="weights changed before it refused"):
+        run_check("stale_state", partial(Careless, fault="late-refusal"), STRICT)
 
 
 FAULTS = [
@@ -95,18 +165,19 @@ def test_check_catches_fault(check, fault, message):
 
 
 def test_every_check_is_shown_to_fail():
-    assert {check for check, _, _ in FAULTS} == set(checks_for(CLAIMS))
+    assert {check for check, _, _ in FAULTS + CARELESS} == set(checks_for(STRICT))
 
 
 def test_all_failures_are_reported_together():
     with pytest.raises(ConformanceError) as caught:
-        check_optimizer(partial(Momentum, fault="fixed-lr"), CLAIMS)
+        check_optimizer(partial(Momentum, fault="fixed-lr"), replace(CLAIMS, compiled_step=False))
     failed = [line.split(":")[0] for line in str(caught.value).splitlines()]
     assert failed == ["parameter_groups", "scheduler"]
 
 
 def test_a_claim_that_is_off_leaves_its_check_out():
-    ran = check_optimizer(partial(Momentum, fault="returns-nothing"), Capabilities(closure=False))
+    claims = Capabilities(closure=False, compiled_step=False)
+    ran = check_optimizer(partial(Momentum, fault="returns-nothing"), claims)
     assert "closure" not in ran
     assert "bytes_per_parameter" not in ran
     assert "bytes_per_parameter" in checks_for(Capabilities(bytes_per_parameter=0))

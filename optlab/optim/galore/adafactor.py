@@ -107,12 +107,14 @@ def _inverse_root_of_second_moment(grad: Tensor, state: ParamState, group: Param
             state[key] = torch.zeros_like(value)
         return state[key].mul_(beta2).add_(value, alpha=1 - beta2)
 
-    squares = grad.square().add_(group["eps"][0])
+    # One square that overflowed would spread through its row's and column's means as NaN.
+    limits = torch.finfo(grad.dtype)
+    squares = grad.square().add_(group["eps"][0]).clamp_(max=limits.max * 1e-8)
     if grad.ndim < 2:
         return average("exp_avg_sq", squares).rsqrt()
     rows = average("exp_avg_sq_row", squares.mean(-1))
     columns = average("exp_avg_sq_col", squares.mean(-2))
-    row_factor = (rows / rows.mean(-1, keepdim=True)).rsqrt_()
+    row_factor = (rows / rows.mean(-1, keepdim=True)).clamp_(min=limits.tiny).rsqrt_()
     return torch.mul(row_factor.unsqueeze(-1), columns.rsqrt().unsqueeze(-2), out=squares)
 
 

@@ -17,6 +17,7 @@ from optlab.optim.galore.options import PROJECTION_DEFAULTS, RULES, Validator, c
 from optlab.optim.galore.subspace import Subspace, basis_shapes, rank_for
 from optlab.optim.galore.svd import exact_svd, randomized_svd
 from optlab.optim.groups import ParamGroup, Params
+from optlab.optim.model_changes import check_model
 from optlab.optim.state import load_state_exactly, run_closure
 
 FORMAT = 1
@@ -136,6 +137,7 @@ class GaLoreOptimizer(Optimizer):
                 found.append(Projection(tuple(param.shape), *counts))
         return found
 
+    @torch._disable_dynamo  # It would compile again for each step count.
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient.
@@ -143,6 +145,7 @@ class GaLoreOptimizer(Optimizer):
         A step that would refresh a basis is skipped whole if any gradient is NaN or infinite.
         """
         loss = run_closure(closure)
+        check_model(self, type(self).__name__)
         work = [
             (index, param, param.grad, group)
             for index, param, group in self._indexed()

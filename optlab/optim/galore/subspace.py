@@ -47,6 +47,7 @@ class Subspace:
         The product accumulates straight into the weight, so no full-size update ever exists.
         """
         alpha *= self.scale
+        update = update.to(weight.dtype)  # The model may have been cast since the state was made.
         if self.right is not None:
             update = update if self.left is None else self.left @ update
             weight.addmm_(update, self.right, alpha=alpha)

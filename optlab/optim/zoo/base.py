@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optlab.optim.groups import ParamGroup
+from optlab.optim.model_changes import check_model
 from optlab.optim.state import load_state_exactly, run_closure
 
 
@@ -20,8 +21,10 @@ class Wrapped(Optimizer):
         """The libraries' loaders cast all state to its parameter's dtype."""
         load_state_exactly(self, state_dict)
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = run_closure(closure)
+        check_model(self, type(self).__name__, follows_casts=False)
         hidden = [
             (param, param.grad)
             for group in self.param_groups

@@ -20,9 +20,19 @@ class ProdigyScheduleFree(Wrapped, ProdigyPlusScheduleFree):
 
     def _skips(self, param: Tensor, group: ParamGroup) -> bool:
         # The gradients of a frozen group would lower the step size of the others.
-        return not group["lr"] or super()._skips(param, group)
+        return (not group["lr"] and not self._creates_state(param)) or super()._skips(param, group)
+
+    def _creates_state(self, param: Tensor) -> bool:
+        """As torch.distributed.checkpoint does, by a first step on zeros at lr 0."""
+        return not self.state and param.grad is not None and not param.grad.any()
 
     def _step_context(self) -> AbstractContextManager[Any]:
         groups = self.param_groups
         rounds = any(param.dtype == torch.bfloat16 for each in groups for param in each["params"])
         return own_random_stream(self, groups[0]["k"]) if rounds else nullcontext()
+
+    def train(self) -> None:
+        super().train()
+        # torch.distributed.checkpoint takes empty entries for a state, and would load nothing.
+        for param in [param for param, state in self.state.items() if not state]:
+            del self.state[param]
