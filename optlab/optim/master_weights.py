@@ -214,7 +214,8 @@ class MasterWeights(HalfPrecision):
         return [[positions[owners.get(each, each)] for each in group["params"]] for group in groups]
 
     def _fold(self, saved: StateDict) -> StateDict:
-        moves, groups, indices = {}, [], count()
+        moves: dict[int, int] = {}
+        groups, indices = [], count()
         for own, inner, positions in zip(
             self.param_groups, saved["param_groups"], self._positions(), strict=True
         ):
@@ -235,7 +236,8 @@ class MasterWeights(HalfPrecision):
         if "master_weights" not in folded:
             self._check_master_shapes(folded.pop("master_shapes"))
             folded["master_weights"] = [master.join(copies) for master in self._masters]
-        own, groups, indices = {k: v for k, v in state.items() if isinstance(k, str)}, [], count()
+        own: dict[Any, Any] = {key: value for key, value in state.items() if isinstance(key, str)}
+        groups, indices = [], count()
         for inner, saved, positions in zip(
             self._inner.param_groups, folded["param_groups"], self._positions(), strict=True
         ):

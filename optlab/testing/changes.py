@@ -98,10 +98,10 @@ def freed_storage(factory: Factory, capabilities: Capabilities) -> None:
         for each in problem.params:
             each.grad = torch.ones((2, *each.shape), dtype=each.dtype, device=each.device)[1]
         state = [each for each in state_tensors(problem.optimizer).values() if each.ndim]
+        assert param.grad is not None
         freed = {"weights": [param], "gradient": [param.grad], "state": state[-1:]}[what]
         problem.params.pop(1)  # Reading it would crash.
         for tensor in freed:
-            assert tensor is not None
             with problem.may_refuse():
                 tensor.untyped_storage().resize_(0)
                 problem.optimizer.step()
