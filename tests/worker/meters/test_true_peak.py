@@ -69,7 +69,7 @@ def test_a_later_refresh_of_galore_counts():
     assert peak(8) > peak(100)
 
 
-def test_earlier_garbage_that_a_step_frees_does_not_lower_its_peak(monkeypatch):
+def test_earlier_garbage_that_a_step_frees_does_not_lower_its_peak(plain, monkeypatch):
     def collect_and_allocate(self, mark, inspect, step=Training._step):
         gc.collect()
         torch.empty(SIZE * (self.progress.step == 0), dtype=torch.uint8)
@@ -81,7 +81,7 @@ def test_earlier_garbage_that_a_step_frees_does_not_lower_its_peak(monkeypatch):
     cycle.append(cycle)
     gc.collect()  # which makes it old
     del cycle
-    assert memory(hoarding("nothing"), {"steps": 1}).peak_bytes > SIZE
+    assert memory(hoarding("nothing"), {"steps": 1}).peak_bytes > SIZE > plain.peak_bytes
 
 
 def test_the_data_does_not_count(plain):
