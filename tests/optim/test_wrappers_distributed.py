@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from support.wrapped import WRAPPERS, mlp, mlp_loss, through_a_file, update
+import torch.distributed.checkpoint as dcp
+from support.wrapped import WRAPPERS, assert_same, mlp, mlp_loss, through_a_file, update
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import AdamW
@@ -51,11 +53,33 @@ def test_dtensor_parameters_train_like_whole_ones(one_rank, name):
     compare_sharded_with_whole(name)
 
 
+def resume_sharded(name, folder):
+    dtype, wrap = WRAPPERS[name]
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    models = [fully_shard(mlp(dtype, seed), mesh=mesh) for seed in (0, 1)]
+    first, second = runs = [(model, wrap(model.parameters(), AdamW)) for model in models]
+    for step in range(3):
+        update(first[1], mlp_loss(first[0], step))
+    saved, loaded = (dict(zip("mo", get_state_dict(*run), strict=True)) for run in runs)
+    dcp.save(saved, checkpoint_id=folder / name)
+    dcp.load(loaded, checkpoint_id=folder / name)
+    set_state_dict(*second, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    for model, optimizer in runs:
+        for step in range(3, 6):
+            update(optimizer, mlp_loss(model, step))
+    assert_same(*([param.to_local() for param in model.parameters()] for model in models))
+
+
+def test_sharded_master_weights_resume_from_a_distributed_checkpoint(one_rank, tmp_path):
+    resume_sharded("bf16-master", tmp_path)
+
+
 def on_rank(rank, folder):
     join(folder, rank, 2)
     assert DynamicLossScaler().scale_window == 2**13
     for name in SHARDABLE:
         compare_sharded_with_whole(name)
+        resume_sharded(name, folder)
     dist.destroy_process_group()
 
 
