@@ -76,6 +76,10 @@ def _sentences(winner: Entry, baseline: Entry, search: SearchRecord) -> list[str
             f"{baseline.label} does{_interval(search.speedup)}, with a schedule of "
             f"{counted(search.steps_to_target or 0, 'step')}."
         )
+    elif search.loss_gap:
+        opening.append("Its speed-up was not measured.")
+    elif winner is not baseline:
+        opening.append(f"The baseline, {baseline.label}, failed, so no gain over it is shown.")
     if gap := search.loss_gap:
         opening.append(
             f"At equal {equal} it ends {digits(-gap.value)} lower, on {seeds} that chose nothing."

@@ -32,10 +32,13 @@ def complete_search(question: Question, suite: Suite, launcher: Launcher) -> lis
         tunings=search.tunings,
         search=answer,
     )
+    results = [each for each in ledger.results.values() if not each.trial.is_preliminary]
     if answer.winner:
+        # The run's own seeds are those that every finalist reached, and the winner may have more.
+        seeds = [each.trial.seed for each in results if each.trial.cell.id == answer.winner]
         folder.write(folder.path / FINAL_SUITE, _as_yaml(final_suite(suite, cells, seeds)))
     folder.write_run(run)
-    return [each for each in ledger.results.values() if not each.trial.is_preliminary]
+    return results
 
 
 def _as_yaml(suite: dict[str, Any]) -> str:

@@ -31,6 +31,22 @@ class Capped(Planted):
             for param in group["params"]:
                 param.grad *= self.damping
         return super().step(closure)
+
+class Brittle(Capped):
+    def __init__(self, params, lr=0.001, seconds=0.0, best=0.01, on=0):
+        super().__init__(params, lr, seconds, best)
+        if torch.initial_seed() == on and lr != 0.001:
+            raise RuntimeError("a bad seed")
+
+class Fixed(torch.optim.Optimizer):
+    def __init__(self, params, seconds=0.0, best=None):
+        super().__init__(params, {})
+        self.seconds = seconds
+
+    def step(self, closure=None):
+        spend(self.seconds)
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.02 * param.grad
 """
 
 
@@ -132,6 +148,43 @@ def test_too_short_a_time_is_refused_at_the_start_and_the_time_it_names_is_kept(
     words = shlex.split(answer["next"])
     assert load_suite(words[2]).axes == load_suite(suite).axes
     assert read_duration(words[words.index("--time") + 1], "") >= 2 * seconds
+
+
+def with_class(suite, place, name, **options):
+    optimizer = suite["matrix"]["optimizer"][place]
+    optimizer |= {"target": optimizer["target"].replace("Capped", name), **options}
+    suite["train"]["steps"] = 16
+    return suite
+
+
+def test_an_optimizer_that_takes_no_lr_is_given_none(folder):
+    answer = folder.search(with_class(folder.suite(base=1.0, fixed=1.0), 1, "Fixed"))
+    assert answer["winner"]["label"] == "fixed"
+
+
+def test_a_baseline_that_fails_on_a_final_seed_is_said_to(folder):
+    answer = folder.search(with_class(folder.suite(base=1.0, slow=2.0), 0, "Brittle", on=1))
+    assert (answer["winner"]["label"], answer["speedup"]) == ("slow", None)
+    assert "The baseline, base, failed" in answer["verdict"]
+
+
+def test_a_folder_with_no_winner_says_so_to_every_command(folder):
+    suite = with_class(with_class(folder.suite(base=1.0, other=1.0), 0, "Brittle"), 1, "Brittle")
+    assert folder.search(suite)["verdict"] == "No candidate trains."
+    for name in ("report", "recommend"):
+        assert "a bad seed" in " ".join(command(name, folder.out)[1].split())
+
+
+@pytest.mark.parametrize("mode", [pytest.param("matrix", marks=pytest.mark.slow), "vary"])
+def test_every_written_cell_is_a_finalist_or_has_a_reason(folder, mode):
+    suite = with_class(folder.suite(base=1.0, quick=0.5), 0, "Capped")
+    axes = {"update": ["after-backward", "in-backward"], "batch_size": [32, 16], "clip": [0]}
+    suite[mode] = suite.pop("matrix") | axes
+    suite["train"] = {"seconds": 16}
+    answer = folder.search(suite)
+    [group] = read(folder.out).groups
+    told = {row["label"] for row in answer["dropped"]} | {entry.label for entry in group.entries}
+    assert told == {cell.label for cell in expand(load_suite(suite), host())}
 
 
 @pytest.mark.parametrize(

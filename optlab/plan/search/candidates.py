@@ -87,6 +87,15 @@ def candidate_cells(suite: Suite, host: Host, seconds: float, saves_memory: bool
     return expand(dataclasses.replace(suite, mode="matrix", axes=suite.axes | extra), host)
 
 
+def written_cells(suite: Suite, cells: list[Cell]) -> list[Cell]:
+    """Those of the candidates that the suite itself lists."""
+    if is_curated(suite):
+        return []
+    listed = suite.document.value.get(suite.mode) or {}
+    added = [axis for axis in _SAVE_MEMORY if axis not in listed]
+    return [cell for cell in cells if all(cell.choices[axis].is_default for axis in added)]
+
+
 def _firsts(suite: Suite) -> dict[str, list[Choice]]:
     return {axis: values[:1] for axis, values in suite.axes.items()}
 

@@ -54,16 +54,21 @@ class Confirmation:
         self.steps = {each: round(lab.steps(each)) for each in self.finalists}
         self.outcomes = {each: {} for each in self.finalists}
         done = 0
+        behind: dict[Candidate, Candidate] = {}  # with the leader that each lost to
         for look in LOOKS:
             lab.announce(f"confirming on {look} seeds", self.leader if done else None)
             count = self._affordable(self.seeds[done:look], first=not done)
             self._train(self.seeds[done : done + count])
             done += count
+            for each, ahead in list(behind.items()):
+                if ahead in lab.dropped and ahead not in behind:  # it has failed since
+                    del lab.dropped[each], behind[each]
             for each in self.rivals:
                 gap = self.gap(each, self.leader)
                 if each is not lab.baseline and gap.call(self._floor) == "worse":
-                    behind = f"its loss was {as_gap(gap.mean)} against {self.leader.label}"
-                    lab.dropped[each] = f"{behind} on {gap.seeds} new seeds"
+                    standing = f"its loss was {as_gap(gap.mean)} against {self.leader.label}"
+                    behind[each] = self.leader
+                    lab.dropped[each] = f"{standing} on {gap.seeds} new seeds"
             self.cut_short = done < look and bool(self.open)
             if done < look or not self.open:
                 break

@@ -67,7 +67,7 @@ class Race:
         self._begin(SHARES[0])
         self._bracket_lr(opening=True)
         self._begin(SHARES[1])
-        self._try(lambda tuned: [tuned])
+        self._try(lambda tuned: [])
         self._drop_behind()
         self._keep_affordable(1)
         self._tune_embeddings()
@@ -150,11 +150,15 @@ class Race:
             elif tried and rule is not self._rules[0]:
                 self._drop(rule, f"no trial of it was ok ({rule.failure})")
 
-    def _try(self, others: Callable[[Tuned], list[Tuned]]) -> list[Outcome]:
-        """Try other values for every rule, and keep those that clearly lower its loss."""
-        asked = [(rule, tuned) for rule in self._rules for tuned in others(rule.lead.tuned)]
+    def _try(self, others: Callable[[Tuned], list[Tuned]]) -> None:
+        """Try other values for every rule, and keep those that clearly lower its loss.
+
+        A rule with no loss at this budget first runs at its own, which the others must beat.
+        """
+        asked = [(rule, rule.lead.tuned) for rule in self._rules if self._share not in rule.best]
+        asked += [(rule, tuned) for rule in self._rules for tuned in others(rule.lead.tuned)]
         if not self._has_time_for(asked):
-            return []
+            return
         steps = {
             rule: rule.best[self._share][0] for rule in self._rules if self._share in rule.best
         }
@@ -164,7 +168,6 @@ class Race:
             if outcome.loss is not None and outcome.loss < best - self._floor / 4:
                 self._improve(rule, steps[rule], outcome.loss)
                 rule.lead.tuned = tuned
-        return outcomes
 
     def _tune_embeddings(self) -> None:
         """Upwards, since embeddings see few gradients: 3 and 10 times the lr, and on to 30."""

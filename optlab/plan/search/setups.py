@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from optlab.analysis.fitting import over_budget
 from optlab.analysis.units import as_bytes
@@ -43,6 +44,9 @@ class Probe:
         """Zero unless the budget counts it."""
         return compile_seconds(self.result.figures) * self.cell.train.count_compile
 
+    def steps_in(self, seconds: float) -> float:
+        return (seconds - self.compile_seconds) / self.step_seconds
+
 
 @dataclass
 class Setup:
@@ -57,6 +61,14 @@ class Setup:
     final_probe: Probe | None = None
 
 
+class _Gain(NamedTuple):
+    """The time that one value of an axis takes off the baseline's step."""
+
+    seconds: float
+    axis: str
+    label: str
+
+
 @dataclass
 class Prober:
     ledger: Ledger
@@ -64,7 +76,7 @@ class Prober:
     memory_bytes: int | None
     dropped: dict[str, tuple[Cell, str]] = field(default_factory=dict)
     """By label."""
-    _too_large: set[str] = field(default_factory=set)
+    too_large: set[str] = field(default_factory=set)
 
     def baseline(self, cells: list[Cell]) -> Probe | None:
         """The first cell as the suite has it; or if that does not fit, its quickest set-up."""
@@ -80,25 +92,40 @@ class Prober:
         eased = self._quickest([alike[i] for i in tight], [probes[i] for i in tight])
         best = dict(enumerate(probes)) | dict(zip(tight, eased, strict=True))
         reference = best[0] or baseline
-        helpful, saved = self._speed_axes(alike[0], reference, only_compile=0 in tight)
-        setups = []
-        for cells, probe in zip(alike, best.values(), strict=True):
-            if probe:
-                quick = _with_labels(cells, probe.cell, helpful)
-                ratio = 1 - saved / max(probe.step_seconds, reference.step_seconds)
-                setups.append(Setup(probe, quick, ratio) if quick else Setup(probe, probe.cell))
-        return setups
+        gains = self._speed_axes(alike[0], reference, only_compile=0 in tight)
+        return [
+            self._sped_up(cells, probe, gains, reference)
+            for cells, probe in zip(alike, best.values(), strict=True)
+            if probe
+        ]
 
-    def settle(self, setups: list[Setup]) -> None:
-        """Probe the combinations that were only predicted, and keep those that are quicker."""
+    def _sped_up(
+        self, cells: list[Cell], probe: Probe, gains: list[_Gain], reference: Probe
+    ) -> Setup:
+        """With each of the baseline's gains that this arithmetic can have, the largest first."""
+        cell, saved = probe.cell, 0.0
+        for gain in sorted(gains, reverse=True):
+            quicker = _with_labels(cells, cell, {gain.axis: gain.label})
+            moved = gain.axis in _changes(cell, probe.cell)
+            if quicker and not moved and not judge(quicker, self.host).reason:
+                cell, saved = quicker, saved + gain.seconds
+        saved = min(saved, 0.9 * reference.step_seconds)
+        return Setup(probe, cell, 1 - saved / max(probe.step_seconds, reference.step_seconds))
+
+    def settle(self, setups: list[Setup], seconds: float) -> None:
+        """Probe the predicted combinations, and keep those that take more steps in that time."""
         unprobed = [setup for setup in setups if setup.cell is not setup.probe.cell]
         probes = self.fit([setup.cell for setup in unprobed], grow=False)
         for setup, probe in zip(unprobed, probes, strict=True):
-            if probe and probe.step_seconds < setup.probe.step_seconds:
+            if probe and probe.steps_in(seconds) > setup.probe.steps_in(seconds):
                 setup.cell, setup.ratio = probe.cell, probe.step_seconds / setup.probe.step_seconds
                 setup.final_probe = probe
-            else:
-                setup.cell, setup.ratio = setup.probe.cell, 1.0
+                continue
+            if probe and probe.step_seconds < setup.probe.step_seconds:
+                self._drop(probe.cell, "its steps are quicker, but compiling costs it more")
+            elif probe:
+                self._drop(probe.cell, _slower(probe, setup.probe))
+            setup.cell, setup.ratio = setup.probe.cell, 1.0
 
     def fit(self, cells: list[Cell], grow: bool = True) -> list[Probe | None]:
         """Each cell at the largest micro-batch that fits, with its global batch unchanged."""
@@ -167,7 +194,7 @@ class Prober:
     def _is_tight(self, cell: Cell, probe: Probe | None) -> bool:
         """Whether memory limits it, so that saving some may make it fit or make it quicker."""
         if probe is None:
-            return cell.label in self._too_large
+            return cell.label in self.too_large
         return probe.cell.train.batch_size < cell.train.batch_size
 
     def _quickest(self, alike: list[list[Cell]], plain: list[Probe | None]) -> list[Probe | None]:
@@ -180,9 +207,7 @@ class Prober:
         together = []
         for cells, tried, fits in zip(alike, singles, probes, strict=True):
             # Without the ways that this model refuses. One that saved too little may yet help.
-            usable = [
-                c for c, p in zip(tried, fits, strict=True) if p or c.label in self._too_large
-            ]
+            usable = [c for c, p in zip(tried, fits, strict=True) if p or c.label in self.too_large]
             changes = dict(change for c in usable for change in _changes(c, cells[0]).items())
             cell = _with_labels(cells, cells[0], changes) if len(changes) > 1 else None
             together.append([cell] if cell else [])
@@ -200,10 +225,8 @@ class Prober:
         probes = iter(self.fit([cell for cells in lists for cell in cells]))
         return [[next(probes) for _ in cells] for cells in lists]
 
-    def _speed_axes(
-        self, cells: list[Cell], reference: Probe, only_compile: bool
-    ) -> tuple[dict[str, str], float]:
-        """Move one axis at a time. Returns the values that help, and the seconds that they save."""
+    def _speed_axes(self, cells: list[Cell], reference: Probe, only_compile: bool) -> list[_Gain]:
+        """Move one axis at a time, and return the values that help."""
         moves = [
             (cell, changes)
             for each in cells
@@ -211,7 +234,7 @@ class Prober:
             and (_compiles(each) or not only_compile)
             and (cell := _with_labels(cells, reference.cell, changes))
         ]
-        best: dict[str, tuple[float, str]] = {}
+        gains = []
         for (_, changes), probe in zip(
             moves, self.fit([c for c, _ in moves], grow=False), strict=True
         ):
@@ -225,13 +248,12 @@ class Prober:
             elif again * _FINAL_TRIALS > 2 * _COMPILE_SHARE * self.ledger.seconds:
                 self._drop(probe.cell, "it is quicker, but starts too slowly for the time given")
             else:
-                best[axis] = max(best.get(axis, (0.0, "")), (saved, label))
-        total = min(sum(saved for saved, _ in best.values()), 0.9 * reference.step_seconds)
-        return {axis: label for axis, (_, label) in best.items()}, total
+                gains.append(_Gain(saved, axis, label))
+        return gains
 
     def _drop(self, cell: Cell, why: str, too_large: bool = False) -> None:
         self.dropped[cell.label] = cell, why
-        self._too_large |= {cell.label} if too_large else set()
+        self.too_large |= {cell.label} if too_large else set()
 
 
 def why_too_large(result: Result, memory_bytes: int | None) -> str | None:

@@ -19,6 +19,7 @@ from optlab.plan.search.ledger import Ledger
 from optlab.plan.search.race import SEEDS, Race, least_seconds
 from optlab.plan.search.setups import Probe, Prober, Setup, split
 from optlab.plan.search.trials import Announce, TrialLab, candidate_of
+from optlab.plan.tuning import arithmetic_of
 from optlab.schema.result import Tuning
 from optlab.schema.search import Dropped, Interval, SearchRecord
 from optlab.schema.settings import Train
@@ -52,6 +53,8 @@ class Search:
     notes: list[str] = field(default_factory=list)
     tunings: list[Tuning] = field(default_factory=list)
     """Of the finalists."""
+    stand_ins: dict[tuple[str, ...], str] = field(default_factory=dict)
+    """By arithmetic, the label of the set-up that stood for it."""
 
     def run(self) -> tuple[list[Cell], list[int], SearchRecord]:
         """The cells and the seeds of the final comparison, and the answer."""
@@ -67,7 +70,7 @@ class Search:
             alike.pop(0)
         if baseline is None:
             self._note_what_would_fit()
-            return self.cells[:1], self.suite.seeds, self._record()
+            return self.cells[:1], self.suite.seeds, self._record([])
         if alike[0][0] is not self.cells[0]:
             self.notes.append(
                 f"The suite's baseline, {self.cells[0].label}, cannot run here or does not fit, so "
@@ -77,7 +80,7 @@ class Search:
         race = Race(lab)
         finalists = race.run(list(lab.setups))
         ratios = {each: lab.setups[each].ratio for each in finalists}
-        self.prober.settle([lab.setups[each] for each in finalists])
+        self.prober.settle([lab.setups[each] for each in finalists], lab.budget_seconds)
         for each, ratio in ratios.items():
             lab.settled(each, ratio)
         for twin in [each for each in finalists[1:] if each.label == lab.baseline.label]:
@@ -167,6 +170,7 @@ class Search:
     ) -> tuple[list[Cell], list[int], SearchRecord]:
         winner, speedup = confirmation.winner, confirmation.speedup()
         steps = confirmation.steps
+        self.stand_ins = {arithmetic_of(x.cell): x.cell.label for x in lab.setups.values()}
         seconds = lab.budget_seconds if lab.equal_time else None
         cells = final_cells([lab.cell_of(each, steps[each]) for each in steps], seconds)
         ids = {each: cell.id for each, cell in zip(steps, cells, strict=True)}
@@ -189,6 +193,7 @@ class Search:
         rivals = [each for each in confirmation.left if each is not winner]
         gains = winner is not None and lab.baseline in rivals
         record = self._record(
+            cells,
             winner=ids[winner] if winner else None,
             loss_gap=_interval(confirmation.gap(winner, lab.baseline))
             if winner and gains
@@ -206,12 +211,19 @@ class Search:
         )
         return cells, seeds, record
 
-    def _record(self, **answer: object) -> SearchRecord:
-        dropped = dict(self.prober.dropped)
-        written = not candidates.is_curated(self.suite)
-        for cell in self.cells:
-            if (reason := judge(cell, self.host).reason) and written:
-                dropped.setdefault(cell.label, (cell, reason))
+    def _passed_over(self, finalists: list[Cell]) -> dict[str, tuple[Cell, str]]:
+        """The cells of a written matrix that are no finalists, and that no stage has dropped."""
+        known = {*self.prober.dropped, *(cell.label for cell in finalists)}
+        reasons = {}
+        for cell in candidates.written_cells(self.suite, self.cells):
+            if cell.label not in known:
+                tried = self.stand_ins.get(arithmetic_of(cell), "another cell")
+                why = f"it computes the same updates as {tried}, which was tried in its place"
+                reasons[cell.label] = cell, judge(cell, self.host).reason or why
+        return reasons
+
+    def _record(self, finalists: list[Cell], **answer: object) -> SearchRecord:
+        dropped = self.prober.dropped | self._passed_over(finalists)
         return SearchRecord.model_validate(
             {
                 "equal_time": self.question.equal_time,
@@ -228,7 +240,7 @@ class Search:
 
     def _note_what_would_fit(self) -> None:
         """LoRA and quantized layers change what is trained, so they are named and never chosen."""
-        if (limit := self.prober.memory_bytes) is None:
+        if (limit := self.prober.memory_bytes) is None or not self.prober.too_large:
             return
         cell = split(self.cells[0], 1)
         ways = {

@@ -21,7 +21,9 @@ _FINAL_EVALUATIONS = 3
 
 def candidate_of(setup: Setup) -> Candidate:
     probe, optimizer = setup.probe, setup.cell.choices["optimizer"]
-    rates = lr_range(optimizer, probe.result.lr) if option_of(optimizer, "lr") else None
+    # A user's optimizer may take no lr, which only its probe shows.
+    has_lr = option_of(optimizer, "lr") and (probe.result.lr or start_of(optimizer, "lr"))
+    rates = lr_range(optimizer, probe.result.lr) if has_lr else None
     tuned = {"lr": rates.start} if rates else {}
     for name in ("weight_decay", EMBEDDINGS):
         if option_of(optimizer, name) and isinstance(

@@ -1,0 +1,118 @@
+"""The search's stages on paths that a whole search seldom takes, with no training."""
+
+from types import SimpleNamespace
+
+import pytest
+from support.trials import host
+
+from optlab.config.suite import load_suite
+from optlab.plan.cells import expand
+from optlab.plan.search.candidates import by_arithmetic
+from optlab.plan.search.confirm import Confirmation
+from optlab.plan.search.lab import Candidate, Lab, Outcome
+from optlab.plan.search.race import SEEDS, Race
+from optlab.plan.search.setups import Prober
+from optlab.schema.settings import MinEffect
+
+
+class PlantedProbes:
+    """Compiling and stepping in backward each save a fifth. AdamW fits half of the batch."""
+
+    seconds = 3600
+
+    def run(self, trials):
+        return [self._result(trial.cell) for trial in trials]
+
+    def _result(self, cell):
+        compiled = cell.labels["compile"] != "eager"
+        step = 1 - 0.2 * compiled - 0.2 * (cell.labels["update"] == "in-backward")
+        too_large = cell.labels["optimizer"] == "adamw" and cell.train.batch_size > 4
+        return SimpleNamespace(
+            status="oom" if too_large else "ok",
+            memory=None,
+            timing=SimpleNamespace(step_seconds=step),
+            losses=[],
+            wall_seconds=1.0,
+            figures={},
+        )
+
+
+def settled(seconds=100, **suite):
+    train = {"batch_size": 8, "clip": None} | suite.pop("train", {})
+    cells = expand(load_suite({"workload": "mlp", "train": train, **suite}), host())
+    alike, prober = by_arithmetic(cells, host()), Prober(PlantedProbes(), host(), 1 << 30)
+    setups = prober.setups(alike, prober.baseline(alike[0]))
+    prober.settle(setups, seconds)
+    return [setup.cell.label for setup in setups]
+
+
+def test_each_rule_takes_those_of_the_baseline_s_gains_that_it_can():
+    matrix = {
+        "optimizer": ["sgd", "adagrad", "adamw"],
+        "compile": ["eager", "aot-eager"],
+        "update": ["after-backward", "in-backward"],
+    }
+    labels = settled(matrix=matrix, exclude=[{"optimizer": "adagrad", "update": "in-backward"}])
+    # A compiled model cannot step in backward, and nor can one whose batch is split.
+    assert ["aot-eager" in label for label in labels] == [False, True, True]
+    assert ["in-backward" in label for label in labels] == [True, False, False]
+
+
+@pytest.mark.parametrize(("seconds", "compiles"), [(100, False), (1000, True)])
+def test_a_finalist_is_compiled_only_if_that_pays_within_a_budget_that_counts_it(
+    seconds, compiles, monkeypatch
+):
+    monkeypatch.setattr(
+        "optlab.plan.search.setups.Probe.compile_seconds",
+        property(lambda probe: 50.0 * (probe.cell.labels["compile"] != "eager")),
+    )
+    [label] = settled(seconds, matrix={"optimizer": ["sgd"], "compile": ["eager", "aot-eager"]})
+    assert ("aot-eager" in label) == compiles
+
+
+class PlantedLosses(Lab):
+    seconds_left = 1e9
+
+    def cost(self, attempts):
+        return 0.0
+
+    def announce(self, stage, leader):
+        pass
+
+    def train(self, attempts):
+        return [Outcome(self.loss(each), 1.0, "diverged") for each in attempts]
+
+
+def lab_of(loss, *labels, **tuned):
+    found = [Candidate(label=x, rule=x, lr=None, tuned=tuned, timings=[(1.0, 1)]) for x in labels]
+    lab = PlantedLosses(
+        baseline=found[0], baseline_steps=128, equal_time=True, min_effect=MinEffect(loss=0.01)
+    )
+    lab.loss = loss
+    return lab, found
+
+
+def test_a_finalist_is_back_when_the_one_that_it_lost_to_fails():
+    def loss(attempt):
+        brittle = None if attempt.seed == 4 else 1.0
+        noisy = 3.0 + attempt.seed % 2 * 2
+        return {"base": 3.0, "sound": 2.0, "brittle": brittle, "noisy": noisy}[
+            attempt.candidate.label
+        ]
+
+    lab, finalists = lab_of(loss, "base", "brittle", "sound", "noisy")
+    confirmation = Confirmation(lab, finalists, range(12))
+    confirmation.run()
+    assert confirmation.winner.label == "sound"
+
+
+def test_another_decay_must_beat_the_rule_s_own_at_the_same_budget():
+    def loss(attempt):
+        return 1.0 + (attempt.tuned["weight_decay"] != 0.01)
+
+    lab, candidates = lab_of(loss, "base", weight_decay=0.01)
+    # No time for the round of rates at half of the budget, which would have given that loss.
+    refused = iter([True])
+    lab.cost = lambda asked: 1e10 * any(a.seed == SEEDS[2] and next(refused, False) for a in asked)
+    [finalist] = Race(lab).run(candidates)
+    assert finalist.tuned == {"weight_decay": 0.01}
