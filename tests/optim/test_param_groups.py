@@ -65,17 +65,16 @@ def test_lr_scale_acts_on_its_group_alone_or_is_refused(name):
         ratios = {key: (scaled[key].norm() / plain[key].norm()).item() for key in plain}
         assert ratios["embedding.weight"] / ratios["head.weight"] == pytest.approx(4, rel=0.2)
         return
-    faster = moves(name, lr=4 * entry.options["lr"].default)
+    lr = entry.options["lr"].default
+    faster = moves(name, lr=4 * lr)
+    if name == "kron" or Trait.LOW_BIT_STATE in entry.traits_with(entry.with_defaults({})):
+        # Random draws follow a parameter's position, so these are split in the same way.
+        halves = {selector: {"lr_scale": 2} for selector in groups}
+        plain, faster = (moves(name, lr=x, param_groups=halves) for x in (lr, 2 * lr))
     for key in plain:
         expected = faster if key.startswith(("blocks.1", "embedding")) else plain
         assert not faster[key].equal(plain[key])
-        low_bit = Trait.LOW_BIT_STATE in entry.traits_with(entry.with_defaults({}))
-        if low_bit or name == "kron":  # Random draws follow a parameter's position.
-            assert (scaled[key] - expected[key]).norm() < (0.1 if low_bit else 0.25) * expected[
-                key
-            ].norm()
-        else:
-            assert scaled[key].equal(expected[key])
+        assert scaled[key].equal(expected[key])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
