@@ -57,7 +57,8 @@ def _sentences(winner: Entry, baseline: Entry, search: SearchRecord) -> list[str
     seeds = counted(len(winner.samples), "seed")
     equal = "time" if search.equal_time else "steps"
     if winner is baseline:
-        found = "No other candidate was shown to beat it" if search.open else "Nothing beats it"
+        unsure = search.open or search.cut_short
+        found = "No other candidate was shown to beat it" if unsure else "Nothing beats it"
         opening = [
             f"{'So far, keep' if search.open else 'Keep'} the baseline: {setup}.",
             f"{found} at equal {equal}.",

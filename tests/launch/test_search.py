@@ -9,6 +9,8 @@ from support.planted_speeds import WORKLOAD, InProcess
 from support.results import read
 from support.trials import host
 
+from optlab.analysis.recommend import Recommendation
+from optlab.analysis.searched import adopt
 from optlab.analysis.units import read_duration
 from optlab.config.suite import load_suite
 from optlab.errors import InputError
@@ -123,9 +125,18 @@ def test_the_final_suite_has_the_finalists_and_no_other_cell(searched):
     [group] = read(searched.out).groups
     suite = load_suite(searched.answer["suite"])
     cells = expand(suite, host())
+    assert set(suite.seeds) == next(e.seeds for e in group.entries if e.label == "quick")
     assert suite.train.seconds == pytest.approx(48, rel=0.01)
     for cell, entry in zip(cells, group.entries, strict=True):
         assert cell.with_train(steps=entry.cell.train.steps).id == entry.id
+
+
+def test_a_search_that_left_candidates_untried_does_not_say_that_none_is_better(searched):
+    [group] = read(searched.out).groups
+    changes = {"winner": group.baseline.id, "speedup": None, "loss_gap": None, "cut_short": True}
+    record = group.baseline.run.search.model_copy(update=changes)
+    advice = adopt(Recommendation(group=group, objective="time", memory_bytes=None), record)
+    assert "No other candidate was shown to beat it" in advice.verdict
 
 
 def test_at_equal_steps_nothing_beats_the_same_rule(folder):
