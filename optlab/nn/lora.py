@@ -60,8 +60,11 @@ def add_lora(
     targets = None if targets is None else checked_patterns(model, "targets", targets)
     asked = checked_patterns(model, "modules_to_save", modules_to_save)
     saved = asked + [f"^{name}" for name in task_heads(model) if not matches(name, targets or ())]
-    in_full = _parameters_to_save(model, saved)
     chosen, report = _choose(model, targets, saved, find_heads(model) if targets is None else [])
+    if not chosen and targets is not None:  # They name layers of the head alone.
+        saved = asked
+        chosen, report = _choose(model, targets, saved, [])
+    in_full, asked_in_full = _parameters_to_save(model, saved), _parameters_to_save(model, asked)
     if not chosen:
         raise ValueError(f"targets: no layer can take an adapter ({report})")
 
@@ -69,11 +72,12 @@ def add_lora(
         raise ValueError("dropout: peft has none for fused experts. Set it to 0.")
 
     settings = {"r": rank, "lora_alpha": alpha or 2 * rank, "lora_dropout": dropout}
-    if targets is None:
-        earlier, then = _choose(model, None, asked, earlier_lora.earlier_heads(model))
-        if earlier and earlier != chosen:
-            move = partial(_move, chosen, earlier, _parameters_to_save(model, asked), settings)
-            earlier_lora.remember(model, then, move)
+    earlier_heads = earlier_lora.earlier_heads(model) if targets is None else []
+    earlier, then = _choose(model, targets, asked, earlier_heads)
+    if earlier and earlier != chosen:
+        earlier_lora.remember(model, then, partial(_move, chosen, earlier, asked_in_full, settings))
+    if head := [param for param in in_full if all(param is not x for x in asked_in_full)]:
+        earlier_lora.remember_frozen(model, head)
     _attach(model, chosen, in_full, settings)
     return report
 

@@ -1,10 +1,16 @@
 """LoRA and QLoRA, and the proof that the adapters trained and the base did not."""
 
 from collections import Counter
+from typing import Any
 
 from optlab.errors import InvalidError
 from optlab.nn import add_lora, cast_trainable, prepare_kbit
-from optlab.nn.earlier_lora import adopt_saved_adapters, had_other_adapters
+from optlab.nn.earlier_lora import (
+    adopt_saved_adapters,
+    freeze_head,
+    had_frozen_head,
+    had_other_adapters,
+)
 from optlab.nn.kbit import is_quantized
 from optlab.nn.lora import task_heads
 from optlab.nn.patterns import matches
@@ -18,6 +24,8 @@ from optlab.worker.treatments.swaps import LayerWatch, call_evidence, swapped
 
 
 class LoRA(Treatment):
+    trains_new_head = True
+
     def apply(self) -> None:
         run, model = self.run, self.run.model
         self.casts = self.options.pop("cast_frozen")
@@ -35,21 +43,33 @@ class LoRA(Treatment):
             run.weight_dtype = run.autocast_dtype
 
     def _add_adapters(self) -> Replacement:
-        """Saved weights may have other adapters, which the optimizer must be built on."""
+        """Saved weights may have other adapters or a frozen head, which the optimizer must match."""
         run, context = self.run, self.run.context
         report = add_lora(run.model, **self.options)
-        if not had_other_adapters(run.model):
+        if not (had_other_adapters(run.model) or had_frozen_head(run.model)):
             return report
-        saved = run.initial_weights or {}
+        checkpoint = None
         if context.folder:
             files = CheckpointFiles(context.folder, context.trial.id, run.ranks, run.recorder.notes)
-            saved = (files.read_latest() or {}).get("model", saved)
+            checkpoint = files.read_latest()
+        saved = checkpoint["model"] if checkpoint else run.initial_weights or {}
         if earlier := adopt_saved_adapters(run.model, saved):
             run.recorder.notes.append(
                 "It loaded weights from an optlab that chose other layers for LoRA, and kept that "
                 "choice."
             )
+        if checkpoint and had_frozen_head(run.model):
+            self.trains_new_head = checkpoint["treatments"]["adapter"].get("trains_new_head", False)
+        if not self.trains_new_head:
+            freeze_head(run.model)
+            run.recorder.notes.append(
+                "It resumed a checkpoint from an optlab that froze a classifier's new head under "
+                "LoRA, and kept it frozen. Delete this trial's file and run again to train it."
+            )
         return earlier or report
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"trains_new_head": self.trains_new_head}
 
     def watch_dry_run(self) -> Context:
         return self.watch.watching()
