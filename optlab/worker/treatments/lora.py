@@ -43,7 +43,7 @@ class LoRA(Treatment):
             run.weight_dtype = run.autocast_dtype
 
     def _add_adapters(self) -> Replacement:
-        """Saved weights may have other adapters or a frozen head, which the optimizer must match."""
+        """The optimizer must match saved weights that have other adapters or a frozen head."""
         run, context = self.run, self.run.context
         report = add_lora(run.model, **self.options)
         if not (had_other_adapters(run.model) or had_frozen_head(run.model)):
