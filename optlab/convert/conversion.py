@@ -92,6 +92,11 @@ def _line(each: LeftOut) -> str:
 def convert_file(path: Path, kind: str | None = None) -> Conversion:
     """`kind` is a key of KINDS, and by default is detected from the file's keys."""
     text, draft = read_text(path, MAX_BYTES), Draft(path.absolute().parent)
+    if path.suffix.lower() == ".toml":
+        raise InputError(
+            f"{path}: is TOML, as for torchtitan or kohya, which optlab cannot convert. "
+            "Write a suite by hand."
+        )
     command = None
     if path.suffix.lower() not in (".json", ".yaml", ".yml") and looks_like_arguments(text):
         command = parse_arguments(text, str(path))

@@ -28,7 +28,14 @@ _OWN_KEYS = {
     "model_name_or_path+packing model_name_or_path+dataset_num_proc",
 }
 """Keys that only one tool has. Those joined by + must all be there. The first match wins."""
-_OTHER_PROGRAMS = {"tune": "torchtune", "megatron": "Megatron-SWIFT", "litgpt": "LitGPT"}
+_OTHER_PROGRAMS = {
+    "tune": "torchtune",
+    "megatron": "Megatron-SWIFT",
+    "litgpt": "LitGPT",
+    r"verl\.trainer\..*|\+*actor_rollout_ref\..*": "verl",
+    r"megatron_\w+_(pretraining|finetuning)\.py|\+*model\.optim\.\w+=.*": "NeMo",
+}
+"""Overrides with several dots are positional words of a command, as its program is."""
 _OTHER_KEYS = {
     "torchtune": "checkpointer *._component_",
     "Accelerate's launcher": "compute_environment distributed_type",
@@ -53,7 +60,11 @@ def detect(config: Config, programs: list[str], kinds: Iterable[str]) -> str:
     keys = names | {
         f"{x}.{y}" for name in names for y in config.at(name).names() for x in (name, "*")
     }
-    others = [_OTHER_PROGRAMS[word] for word in programs if word in _OTHER_PROGRAMS]
+    others = [
+        tool
+        for pattern, tool in _OTHER_PROGRAMS.items()
+        if any(re.fullmatch(pattern, word) for word in programs)
+    ]
     if other := next(iter(others), _first_match(_OTHER_KEYS, keys)):
         raise InputError(
             f"{source}: is a config for {other}, which optlab cannot convert. "

@@ -22,6 +22,11 @@ _MODEL_OPTIONS = {
 _SUPERVISED = {"stage": ("sft", "pt"), "task_type": ("causal_lm", "seq_cls")}
 """Values of these keys that keep to a loss that the workload has."""
 _OTHER_LOSS = ("rl", "rlhf_type", "reward_model", "process_reward_model", "beta", "num_generations")
+_OTHER_LOSS_PROGRAM = re.compile(
+    r"(\w+_)?(rlhf|([cdmptx]|gr|or|gs|sd)po|kto|bco|rloo|reward|prm|gkd|gold|nash_md|distillation)"
+    r"((_\w+)?\.py)?"
+)
+"""ms-swift's command, and TRL's commands and example scripts."""
 _ONE_DATA_SET = "the workload reads one data set, the first"
 _WHOLE_FILE = "the workload reads the whole of a file"
 _SCRIPTS = {"run_mlm.py": "masked", "run_glue.py": "classification"}
@@ -83,7 +88,7 @@ def _task(args: Arguments, draft: Draft) -> bool:
     """Returns False for preference and reinforcement learning, whose data no workload reads."""
     other = [key for key in _OTHER_LOSS if args.has(key) and as_switch(args.peek(key)) is not False]
     other += [k for k, ours in _SUPERVISED.items() if args.take_word(k, ours) not in (None, *ours)]
-    other += [x for x in draft.programs if re.fullmatch(r"(rlhf|[dkc]p?[pt]o|[go]rpo)(\.py)?", x)]
+    other += [x for x in draft.programs if _OTHER_LOSS_PROGRAM.fullmatch(x)]
     if other:
         draft.warn(
             f"The config trains with another loss (see {other[0]}), which optlab lacks. The suite "

@@ -8,6 +8,7 @@ from support import tiny_hub
 from support.trials import trial
 
 from optlab.config.document import read_document
+from optlab.convert import convert_file
 from optlab.errors import InputError
 
 MODEL = {"name": "hf", "model": "some-org/some-model"}
@@ -189,6 +190,8 @@ def test_trainers_schedule_on_a_schedule_free_optimizer_is_a_warning(convert):
     [
         ({"output_dir": "o", "optimizer": {"_component_": "torch.optim.SGD"}}, "for torchtune"),
         ("tune run lora --config a.yaml", "for torchtune"),
+        ("python -m verl.trainer.main_ppo data.a=1 trainer.b=2", "for verl"),
+        ("python a.py trainer.devices=1 model.optim.name=fused_adam", "for NeMo"),
         ("megatron sft --model a/b --lr 1e-4", "for Megatron-SWIFT"),
         ({"compute_environment": "LOCAL_MACHINE", "num_processes": 2}, "Accelerate's launcher"),
         ({"model": "a/b", "train_dataset": "c", "learning_rate": 1}, "v1 trainer"),
@@ -198,3 +201,22 @@ def test_trainers_schedule_on_a_schedule_free_optimizer_is_a_warning(convert):
 def test_other_tools_are_refused_by_name(convert, config, message):
     with pytest.raises(InputError, match=message):
         convert(config)
+
+
+@pytest.mark.parametrize(
+    ("program", "warned"),
+    [
+        *((f"trl {x}", True) for x in ("dpo", "kto", "reward", "rloo")),
+        *((f"python {x}.py", True) for x in ("ppo", "online_dpo", "dpo_vlm", "reward_modeling")),
+        *((x, False) for x in ("trl sft", "python sft_vlm.py", "python repo.py")),
+    ],
+)
+def test_a_program_with_another_loss_is_a_warning(convert, program, warned):
+    got = convert(f"{program} --model_name_or_path a/b --learning_rate 1e-4")
+    assert ("another loss" in got.warnings) == warned
+
+
+def test_toml_is_refused_by_name(tmp_path):
+    (tmp_path / "a.toml").write_text('[optimizer]\nname = "AdamW"\n')
+    with pytest.raises(InputError, match="is TOML"):
+        convert_file(tmp_path / "a.toml")
