@@ -103,8 +103,10 @@ def _with_columns(source: Source, options: Options) -> Source:
         key in options for key in ("task", "format", *_FIELD_OPTIONS, *_RECORD_OPTIONS)
     ):
         return table
-    known = {Fields.text, Fields.prompt, "instruction", *chats.MESSAGE_KEYS}
-    return table if known & tables.header_words(source) else source
+    words = tables.header_words(source)
+    pairs = ({Fields.prompt, Fields.completion}, {"instruction", "output"})
+    fits = words & {Fields.text, *chats.MESSAGE_KEYS} or any(keys <= words for keys in pairs)
+    return table if fits else source
 
 
 def _form(found: Inputs) -> Inputs:
@@ -126,7 +128,8 @@ def _form(found: Inputs) -> Inputs:
             _require_tables(found, f"format: {options['format']} needs records")
         is_csv = source.name.lower().endswith((".csv", ".tsv"))
         warning = (
-            "has no column that optlab knows, and is read as plain text. Set field to read one."
+            "has no columns that optlab knows, and is read as plain text. Set field, or "
+            "prompt_field and completion_field."
         )
         return replace(found, warning=f"{Path(source.name).name} {warning}" if is_csv else None)
 
