@@ -9,6 +9,12 @@ from optlab.catalog.traits import Trait
 
 DEFAULT_STAGE = 2
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+_PEAKS = {
+    "WarmupLR": "warmup_max_lr",
+    "WarmupDecayLR": "warmup_max_lr",
+    "OneCycle": "cycle_max_lr",
+    "LRRangeTest": "lr_range_test_min_lr",
+}
 OFFLOADS = {
     "none": (),
     "optimizer": ("offload_optimizer",),
@@ -44,6 +50,14 @@ def _devices(options: Options) -> Iterator[Trait | Need]:
         )
 
     yield Need(unmet_reason)
+
+
+def one_lr_key(scheduler: Options) -> str | None:
+    """The parameter by which a scheduler gives every group the same lr, if it does."""
+    key = _PEAKS.get(scheduler["type"])
+    value = scheduler.get("params", {}).get(key, "auto")
+    keeps_lrs = key == "warmup_max_lr" and value == "auto"
+    return None if keeps_lrs or isinstance(value, list) else key
 
 
 def _global_batch(options: Options) -> str:

@@ -1,8 +1,11 @@
 """Hugging Face models and tokenizers, by name or folder. Finding one downloads no weights."""
 
+import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 
 from optlab.data.cache import cached_digest, key_of
@@ -26,6 +29,8 @@ _RARE_VOCABULARIES = (
 _PROCESSING = ("chat_template.jinja", "chat_template.json", "preprocessor_config.json")
 """These are part of a trial's identity only where chats or images are read."""
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,21 @@ class Snapshot:
     def weights_digest(self) -> str:
         if self.commit:
             return self.commit
-        if not self.files(_WEIGHTS):
+        if not self.has_weights:
             raise InputError(
-                f"{self.name}: holds no weights (*.safetensors or pytorch_model.bin). "
-                "Set pretrained to false to start from its config.json."
+                f"{self.name}: holds no weights (*.safetensors or pytorch_model.bin), or only some "
+                "shards, or Git LFS pointers. Download them, or set pretrained to false to start "
+                "from its config.json."
             )
         return self._digest(_WEIGHTS)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether a file of weights is here, with all its fellow shards."""
+        names = [path.name for path in self.files(_WEIGHTS) if not _is_lfs_pointer(path)]
+        shards = [_SHARD.fullmatch(name) for name in names]
+        counts = Counter(shard.groups() for shard in shards if shard)
+        return None in shards or any(count >= int(total) for (_, total, _), count in counts.items())
 
     def files(self, patterns: tuple[str, ...]) -> list[Path]:
         paths = sorted(path for path in self.folder.iterdir() if path.is_file())
@@ -81,6 +95,24 @@ def model(
     if not found.files(("config.json",)):
         raise InputError(f"{found.name}: has no config.json, so it is not a Hugging Face model")
     return found
+
+
+def lacks_weights_offline(name: str, revision: str | None) -> bool:
+    """Whether a model of the hub has weights that are neither cached nor can be downloaded."""
+    if Path(name).is_absolute() or not find_spec("huggingface_hub"):
+        return False
+    from huggingface_hub import constants
+
+    try:
+        return constants.HF_HUB_OFFLINE and not model(name, revision).has_weights
+    except InputError:
+        return True
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
 
 
 def tokenizer(name: str, *, folder: Path = Path(), refresh: bool = False) -> Snapshot:

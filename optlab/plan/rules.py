@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from optlab.catalog.host import Host
+from optlab.catalog.parallel import one_lr_key
+from optlab.catalog.param_groups import flat_options
 from optlab.catalog.rules import RULES, Conflict
 from optlab.catalog.traits import Trait
+from optlab.data import hub
 from optlab.schema.trial import Cell, Choice, default_choice
 
 
@@ -25,7 +28,7 @@ def judge(cell: Cell, host: Host) -> Verdict:
         for need in choice.needs
         if (cause := need.unmet_reason(host))
     ]
-    unmet += _engine_lacks_fp16(cell, host)
+    unmet += _engine_lacks_fp16(cell, host) + _lacks_weights(cell.workload)
     if not conflicts and not unmet:
         return Verdict("runnable")
     reason = " ".join(dict.fromkeys(conflicts + unmet))
@@ -44,6 +47,35 @@ def _engine_lacks_fp16(cell: Cell, host: Host) -> list[str]:
     if in_fp16 and emulated and Trait.ENGINE in cell.choices["parallel"].traits:
         return ["deepspeed needs fp16 instructions, which this CPU lacks. Use bf16-master."]
     return []
+
+
+def _lacks_weights(workload: Choice) -> list[str]:
+    options = workload.options
+    if workload.name != "hf" or not options.get("pretrained"):
+        return []
+    if hub.lacks_weights_offline(options["model"], options.get("revision")):
+        return [
+            f"{options['model']}: offline mode is on, and the Hugging Face cache lacks its "
+            "weights. Unset HF_HUB_OFFLINE, or set pretrained to false."
+        ]
+    return []
+
+
+def _scheduler_conflicts(cell: Cell, holders: dict[Trait, str]) -> Iterator[str]:
+    parallel = cell.choices["parallel"]
+    if Trait.ENGINE not in parallel.traits or not (scheduler := parallel.options.get("scheduler")):
+        return
+    scales_lr = any(
+        name.endswith(".lr") or (name.endswith(".lr_scale") and value != 1)
+        for name, value in flat_options(cell.choices["optimizer"].options).items()
+    )
+    if Trait.SCHEDULE_FREE in holders:
+        yield f"{holders[Trait.SCHEDULE_FREE]} takes no scheduler from DeepSpeed. Drop either."
+    elif scales_lr and (key := one_lr_key(scheduler)):
+        yield (
+            f"DeepSpeed's scheduler would overwrite the lr that param_groups sets, by its {key}. "
+            "Use train.schedule, or a Warmup scheduler without warmup_max_lr."
+        )
 
 
 def _choices(cell: Cell) -> tuple[Choice, ...]:
@@ -75,6 +107,7 @@ def _conflicts(cell: Cell) -> Iterator[str]:
             f"{schedule.label} would not be applied. Exclude this cell, or vary the warm-up of a "
             "constant schedule."
         )
+    yield from _scheduler_conflicts(cell, holders)
     for rule in RULES:
         if rule.a not in holders:
             continue

@@ -1,14 +1,17 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+from support.trials import cell, host
 
 from optlab import catalog
 from optlab.catalog.host import Host
 from optlab.data import known
 from optlab.data import locate as locating
 from optlab.errors import InputError
+from optlab.plan.rules import judge
 
 TEXT = "the quick brown fox\n" * 50
 
@@ -128,3 +131,34 @@ def test_offline_mode_uses_the_hubs_cache_or_says_so(locate, tmp_path, monkeypat
         (repository / "snapshots" / commit / name).write_text(json.dumps({}))
     options, _ = locate("hf", model="some/model")
     assert (options["model"], options["revision"]) == ("some/model", commit)
+
+
+def test_weights_must_be_whole_and_no_pointers(locate, model_folder):
+    (model_folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for shard in (1, 2):
+        with pytest.raises(InputError, match="holds no weights"):
+            locate("hf", model=str(model_folder))
+        (model_folder / f"model-0000{shard}-of-00002.safetensors").write_text("weights")
+    assert "model" in locate("hf", model=str(model_folder))[1]
+
+
+def test_plan_knows_that_offline_weights_are_not_cached(model_folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--some--model", "a" * 40
+    cached = shutil.copytree(model_folder, repository / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    workload = {"name": "hf", "model": "some/model", "revision": commit}
+    assert judge(cell(workload), host()).status == "runnable"
+    (cached / "model.safetensors").unlink()
+    assert "lacks its weights" in judge(cell(workload), host()).reason
+    assert judge(cell(workload | {"pretrained": False}), host()).status == "runnable"
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [("prompt,answer", "text"), ("instruction,reply", "text"), ("text,id", "csv")],
+)
+def test_a_csv_stays_text_unless_its_columns_fit(locate, model_folder, tmp_path, header, form):
+    (tmp_path / "a.csv").write_text(f"{header}\n" + TEXT.replace(" fox", ",fox") * 4)
+    digests = locate("hf", model=str(model_folder), data="a.csv", tokenizer="byte")[1]
+    assert digests["data"].startswith(f"{form}:")

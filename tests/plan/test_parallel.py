@@ -7,7 +7,7 @@ from support.trials import cell, host, verdict
 
 from optlab.catalog.host import Host
 from optlab.errors import InputError
-from optlab.plan.rules import judge
+from optlab.plan.rules import conflicts_of, judge
 
 FLAT = {"name": "bf16-master", "flatten": True}
 
@@ -105,3 +105,23 @@ def test_a_bad_config_names_its_file_and_key(tmp_path, text, words):
 def test_deepspeed_takes_fp16_only_on_a_cpu_that_has_it(native, status):
     machine = Host("cpu", native_dtypes=native, packages={"deepspeed": "0.19"})
     assert judge(cell(parallel=zero(0), precision="fp16-master"), machine).status == status
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "group", "refused"),
+    [
+        ({"type": "LRRangeTest"}, {"lr_scale": 4}, True),
+        ({"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}}, {"lr": 0.5}, True),
+        ({"type": "WarmupLR"}, {"lr_scale": 4}, False),
+        ({"type": "LRRangeTest"}, {"weight_decay": 0.5}, False),
+    ],
+)
+def test_a_scheduler_may_not_overwrite_a_groups_lr(scheduler, group, refused):
+    optimizer = {"name": "adamw", "param_groups": {"head": group}}
+    made = cell(parallel=zero(0, scheduler=scheduler), optimizer=optimizer)
+    assert ("would overwrite" in " ".join(conflicts_of(made))) == refused
+
+
+def test_a_schedule_free_optimizer_takes_no_scheduler():
+    made = cell(parallel=zero(0, scheduler={"type": "WarmupLR"}), optimizer="schedulefree-adamw")
+    assert "takes no scheduler" in " ".join(conflicts_of(made))

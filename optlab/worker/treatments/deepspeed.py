@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optlab.catalog.parallel import OFFLOADS
-from optlab.catalog.param_groups import flat_options
+from optlab.catalog.parallel import OFFLOADS, one_lr_key
 from optlab.catalog.traits import Trait
 from optlab.errors import InvalidError, UnavailableError
 from optlab.optim.schedules import is_schedule_free
@@ -19,7 +18,7 @@ from optlab.worker.train.engine import EngineUpdater
 from optlab.worker.train.footprint import count_parameters
 from optlab.worker.train.run import Run
 from optlab.worker.treatments.base import Context
-from optlab.worker.treatments.deepspeed_config import engine_config, one_lr_key
+from optlab.worker.treatments.deepspeed_config import engine_config
 from optlab.worker.treatments.distributed import Distributed
 
 
@@ -57,14 +56,9 @@ class DeepSpeed(Distributed):
                 raise InvalidError("A schedule-free optimizer takes no scheduler. Drop either.")
         # The engine removes empty groups.
         lrs = [float(group.get("lr") or 0.0) for group in optimizer.param_groups if group["params"]]
-        if "scheduler" in self.options and (key := one_lr_key(self.options["scheduler"])):
-            if _scales_lr(run):
-                raise InvalidError(
-                    f"DeepSpeed's scheduler would overwrite the lr that param_groups sets, by its "
-                    f"{key}. Use train.schedule, or a Warmup scheduler without warmup_max_lr."
-                )
-            if len(set(lrs)) > 1:
-                run.recorder.notes.append(f"The scheduler's {key} gives every group the same lr.")
+        key = one_lr_key(self.options["scheduler"]) if "scheduler" in self.options else None
+        if key and len(set(lrs)) > 1:
+            run.recorder.notes.append(f"The scheduler's {key} gives every group the same lr.")
         config = run.recorder.details["deepspeed"] = engine_config(run, self.options, lrs)
         if run.waiting_weights:
             self._partition_from_host(config)
@@ -143,14 +137,6 @@ class DeepSpeed(Distributed):
             f"{on_host:,} of {total_bytes(tensors):,} bytes there" if active else "no offloading"
         )
         return self.saw(f"{key} to host memory", observed, active and on_host > 0)
-
-
-def _scales_lr(run: Run) -> bool:
-    options = flat_options(run.cell.choices["optimizer"].options)
-    return any(
-        name.endswith(".lr") or (name.endswith(".lr_scale") and value != 1)
-        for name, value in options.items()
-    )
 
 
 def _values(tensors: Sequence[Tensor]) -> int:

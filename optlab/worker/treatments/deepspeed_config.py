@@ -16,12 +16,6 @@ from optlab.worker.train.run import Run
 EngineConfig = dict[str, Any]
 
 _LARGEST_BUCKET = 500_000_000
-_PEAKS = {
-    "WarmupLR": "warmup_max_lr",
-    "WarmupDecayLR": "warmup_max_lr",
-    "OneCycle": "cycle_max_lr",
-    "LRRangeTest": "lr_range_test_min_lr",
-}
 _BY_SUITE = {
     "train_batch_size": "train.batch_size, train.accumulation and ranks",
     "train_micro_batch_size_per_gpu": "train.batch_size",
@@ -120,14 +114,6 @@ def _scheduler(run: Run, scheduler: Options, lrs: list[float]) -> EngineConfig:
         params["total_num_steps"] = train.steps
     given = {key: value for key, value in scheduler.get("params", {}).items() if value != "auto"}
     return {"type": kind, "params": params | given}
-
-
-def one_lr_key(scheduler: Options) -> str | None:
-    """The parameter by which a scheduler gives every group the same lr, if it does."""
-    key = _PEAKS.get(scheduler["type"])
-    value = scheduler.get("params", {}).get(key, "auto")
-    keeps_lrs = key == "warmup_max_lr" and value == "auto"
-    return None if keeps_lrs or isinstance(value, list) else key
 
 
 def _check_agreement(theirs: EngineConfig, decided: EngineConfig, file: str) -> None:

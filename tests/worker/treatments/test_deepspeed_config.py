@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from optlab.catalog.parallel import one_lr_key
 from optlab.config.ds_config import locate, read_ds_config
 from optlab.schema.settings import Train
-from optlab.worker.treatments.deepspeed_config import _scheduler, one_lr_key
+from optlab.worker.treatments.deepspeed_config import _scheduler
 
 pytest.importorskip("deepspeed")
 

@@ -182,12 +182,10 @@ def test_groups_act_under_fsdp2_and_deepspeed_as_in_one_process():
     pytest.importorskip("deepspeed")
     optimizer = grouped("sgd", {"bias": {"lr_scale": 4}, "0.weight": {"momentum": 0}}, lr=0.02)
     ways = {"fsdp2": "fsdp2"} | {f"zero{x}": {"name": "deepspeed", "stage": x} for x in (2, 3)}
-    ways["scheduled"] = {"name": "deepspeed", "scheduler": {"type": "LRRangeTest"}}
     model, train = toy("regression"), SHORT | {"batch_size": 4}
     ran = run_ranked(
         {k: cell(model, train, parallel=x, optimizer=optimizer) for k, x in ways.items()}
     )
-    assert "scheduler would overwrite" in ran.pop("scheduled").reason
     alone, plain = (
         trial(model, train | {"batch_size": 8}, optimizer=optimizer | more)
         for more in ({}, {"param_groups": None})
