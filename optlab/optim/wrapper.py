@@ -152,7 +152,8 @@ class Wrapper(Optimizer):
             group.refresh()
             group.share_tensors()
             group[PACKED] = self._kind()  # torch loads the keys that the live group has.
-        self._members = [*(self._members or ()), *self._grouped_params()[first:]]
+        grouped = self._grouped_params()  # One that 0.1.0 pickled has no list of members.
+        self._members = [*(self._members or grouped[:first]), *grouped[first:]]
 
     def _grouped_params(self) -> list[list[Tensor]]:
         return [list(group["params"]) for group in self.param_groups]

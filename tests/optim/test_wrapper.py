@@ -232,6 +232,16 @@ def test_a_copy_trains_its_own_model_alike(name, duplicate):
 
 
 @each_wrapper
+def test_a_wrapper_that_was_pickled_without_its_members_takes_another_group(name):
+    model, optimizer = build(name, params=lambda model: list(model.parameters())[1:])
+    del optimizer._members
+    optimizer.add_param_group({"params": [first := next(model.parameters())]})
+    before = first.detach().clone()
+    train(model, optimizer, range(8))
+    assert not torch.equal(first, before)
+
+
+@each_wrapper
 def test_the_model_does_not_keep_a_wrapper_alive(name):
     model, optimizer = build(name)
     reference = weakref.ref(optimizer)
