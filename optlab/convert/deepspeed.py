@@ -195,6 +195,10 @@ def _zero(zero: Config, draft: Draft) -> None:
             if zero.has(n) and n.startswith(("stage3_", "zero_", "allgather_p"))
         ),
     )
+    zero.drop(
+        "it rounds what the ranks exchange; keep it in a file that the option ds_config names",
+        *(n for n in zero.names() if n.startswith("zero_quantized") and as_switch(zero.peek(n))),
+    )
 
 
 def _device(section: Config) -> str:

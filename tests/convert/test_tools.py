@@ -220,3 +220,9 @@ def test_toml_is_refused_by_name(tmp_path):
     (tmp_path / "a.toml").write_text('[optimizer]\nname = "AdamW"\n')
     with pytest.raises(InputError, match="is TOML"):
         convert_file(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_quantized_collectives_change_the_training(convert, on):
+    got = convert({"zero_optimization": {"stage": 3, "zero_quantized_gradients": on}})
+    assert ("zero_quantized_gradients" in got.warnings) == on
