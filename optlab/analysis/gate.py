@@ -31,7 +31,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Check:
+class GateCheck:
     """A change for the worse is positive: a share for time and memory, a difference for loss."""
 
     old: float
@@ -55,7 +55,7 @@ class Match:
     label: str
     old: Entry
     new: Entry
-    checks: dict[str, Check] = field(default_factory=dict)
+    checks: dict[str, GateCheck] = field(default_factory=dict)
     regressions: list[str] = field(default_factory=list)
 
 
@@ -170,7 +170,7 @@ def _check_speed(matches: list[Match], limit: float) -> None:
         per_sample = old[key] and new[key]  # So that a changed batch size is no slowdown.
         ratio = old[key] / new[key] if per_sample else new["step_seconds"] / old["step_seconds"]
         noise = math.expm1(min(margin, 700))
-        match.checks["step_seconds"] = Check(
+        match.checks["step_seconds"] = GateCheck(
             old["step_seconds"], new["step_seconds"], ratio - 1, limit, noise, source
         )
 
@@ -220,7 +220,7 @@ def _check_loss(matches: list[Match], max_increase: Effect) -> None:
         clear = max(_clear_gap(list(before.values()), limit), 2 * rerun_deviation(siblings))
         if least > clear and new - old <= noise:
             noise, source = clear, _EVERY_SEED
-        match.checks["val_loss"] = Check(old, new, new - old, limit, noise, source)
+        match.checks["val_loss"] = GateCheck(old, new, new - old, limit, noise, source)
 
 
 def _check_memory(match: Match, limit: float) -> None:
@@ -234,7 +234,7 @@ def _check_memory(match: Match, limit: float) -> None:
             change, source = (new - old) / max(old, 1), "the range between seeds"
             if change <= noise and _every_seed_grew(match, key, limit):
                 noise, source = limit, _EVERY_SEED
-            match.checks[key] = Check(old, new, change, limit, noise, source)
+            match.checks[key] = GateCheck(old, new, change, limit, noise, source)
 
 
 def _every_seed_grew(match: Match, key: str, limit: float) -> bool:
@@ -252,7 +252,7 @@ def _regressions(match: Match) -> list[str]:
     return [describe(key, check) for key, check in match.checks.items() if check.failed]
 
 
-def describe(key: str, check: Check) -> str:
+def describe(key: str, check: GateCheck) -> str:
     if key == "val_loss":
         return (
             f"the loss rose from {as_loss(check.old)} to {as_loss(check.new)} "

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from optlab.launch.flags import Flag
+from optlab.launch.flags import LaunchFlag
 
 SuiteAndOverrides = Annotated[
     list[str] | None,
@@ -31,7 +31,7 @@ def split_suite(words: list[str] | None, default: str = "quickstart") -> tuple[s
     return first, (words or [])[1:]
 
 
-def launch_option(flag: Flag) -> Any:
+def launch_option(flag: LaunchFlag) -> Any:
     option = typer.Option(
         "--" + flag.name.replace("_", "-"),
         *flag.aliases,

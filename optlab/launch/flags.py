@@ -9,7 +9,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Flag:
+class LaunchFlag:
     name: str
     metavar: str
     help: str
@@ -21,16 +21,18 @@ class Flag:
 
 
 FLAGS = (
-    Flag("devices", "LIST", "One trial at a time on each: 0,1 or all or cpu,cpu.", for_slurm=False),
-    Flag("shard", "I/N", "Run only part I of N, counted from 1.", for_slurm=False),
-    Flag("launcher", "NAME", "local or slurm.", for_slurm=False, default="local"),
-    Flag("partition", "NAME", "The partition."),
-    Flag("gpus", "N", "GPUs: 1, or a100:2. None by default."),
-    Flag("time_limit", "TIME", "90, 4h or 04:00:00. 1h by default."),
-    Flag("cpus", "N", "Cores.", int),
-    Flag("memory", "SIZE", "Main memory, such as 32G.", aliases=("--job-memory",)),
-    Flag("account", "NAME", "The account to charge."),
-    Flag("sbatch", "KEY=VALUE", "Another option of sbatch. May be repeated.", list[str]),
+    LaunchFlag(
+        "devices", "LIST", "One trial at a time on each: 0,1 or all or cpu,cpu.", for_slurm=False
+    ),
+    LaunchFlag("shard", "I/N", "Run only part I of N, counted from 1.", for_slurm=False),
+    LaunchFlag("launcher", "NAME", "local or slurm.", for_slurm=False, default="local"),
+    LaunchFlag("partition", "NAME", "The partition."),
+    LaunchFlag("gpus", "N", "GPUs: 1, or a100:2. None by default."),
+    LaunchFlag("time_limit", "TIME", "90, 4h or 04:00:00. 1h by default."),
+    LaunchFlag("cpus", "N", "Cores.", int),
+    LaunchFlag("memory", "SIZE", "Main memory, such as 32G.", aliases=("--job-memory",)),
+    LaunchFlag("account", "NAME", "The account to charge."),
+    LaunchFlag("sbatch", "KEY=VALUE", "Another option of sbatch. May be repeated.", list[str]),
 )
 SEARCH_FLAGS = tuple(
     replace(flag, name="job_memory", aliases=()) if flag.name == "memory" else flag
@@ -41,7 +43,7 @@ SEARCH_FLAGS = tuple(
 
 
 def with_flags(
-    annotation: Callable[[Flag], Any], flags: tuple[Flag, ...] = FLAGS
+    annotation: Callable[[LaunchFlag], Any], flags: tuple[LaunchFlag, ...] = FLAGS
 ) -> Callable[[Function], Function]:
     """Show the flags in a function's signature, in place of the `**keywords` that takes them."""
 

@@ -5,7 +5,7 @@ from typing import Literal
 from optlab.schema.result import Stored
 
 
-class Outcome(Stored):
+class CheckOutcome(Stored):
     status: Literal["passed", "measured", "failed", "skipped", "not run"]
     """`measured` is for speeds, which have no pass mark. `skipped` needs what the machine lacks."""
     detail: str
@@ -15,5 +15,5 @@ class Outcome(Stored):
     log: str = ""
 
 
-def judged(faults: list[str], seen: str) -> Outcome:
-    return Outcome(status="failed" if faults else "passed", detail="; ".join(faults) or seen)
+def judged(faults: list[str], seen: str) -> CheckOutcome:
+    return CheckOutcome(status="failed" if faults else "passed", detail="; ".join(faults) or seen)

@@ -21,7 +21,7 @@ from optlab.launch.selftest import checks, machine, session
 from optlab.launch.workers import Workers
 from optlab.plan.selftest import JobCheck, plan_checks
 from optlab.report.selftest import render_page
-from optlab.schema.selftest import Outcome
+from optlab.schema.selftest import CheckOutcome
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +209,7 @@ def test_the_page_names_no_user_host_or_home(monkeypatch):
         "/data/people/a.smith/x.py /tmp/torchinductor_asmith/y GPU07:12 gpu07.lab.example "
         f"[192.0.2.7]:80 {os.getcwd()}/z {sys.prefix}/lib | <b>\n```"
     )
-    failure = Outcome(status="failed", detail=text, log=text)
+    failure = CheckOutcome(status="failed", detail=text, log=text)
     page = render_page(session.Findings("0", Host("cpu"), [(job("crash")(None), failure)]))
     for private in ("smith", "people", "gpu07", "example", "192.0", os.getcwd(), sys.prefix):
         assert private.lower() not in page.lower()

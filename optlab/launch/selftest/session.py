@@ -18,7 +18,7 @@ from optlab.launch.selftest.machine import code_digest, machine_digest
 from optlab.launch.workers import ServerDiedError, Workers
 from optlab.plan.selftest import Check, plan_checks
 from optlab.schema.result import Provenance
-from optlab.schema.selftest import Outcome
+from optlab.schema.selftest import CheckOutcome
 from optlab.schema.trial import digest
 from optlab.store.folder import ResultFolder, slug
 
@@ -30,7 +30,7 @@ _RESERVE_SECONDS, _RESERVE_SHARE = 10.0, 0.2
 """Kept back for starting Python and ending the workers, on a slow machine too."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 """Or importing bitsandbytes may look for a kernel on the hub."""
-_WAITING = Outcome(status="not run", detail="no time was left for it")
+_WAITING = CheckOutcome(status="not run", detail="no time was left for it")
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Findings:
     code: str
     host: Host | None = None
     """None until a worker has started."""
-    outcomes: list[tuple[Check, Outcome]] = field(default_factory=list)
+    outcomes: list[tuple[Check, CheckOutcome]] = field(default_factory=list)
     reused: int = 0
     seconds: float = 0.0
     interrupted: bool = False
@@ -130,9 +130,11 @@ class SelfTest:
                 if findings.outcomes[index][1].status == "failed":
                     continue
                 detail = f"it was stopped after {timeout:.0f} s, to leave time for the others"
-                outcome = Outcome(status="not run", detail=detail)
+                outcome = CheckOutcome(status="not run", detail=detail)
             elif outcome is None:
-                outcome = Outcome(status="failed", detail=f"it had not ended after {limit:.0f} s")
+                outcome = CheckOutcome(
+                    status="failed", detail=f"it had not ended after {limit:.0f} s"
+                )
             if outcome.status in ("passed", "measured", "failed"):
                 folder.write(_path(folder, check), outcome.model_dump_json())
             findings.outcomes[index] = check, outcome
@@ -147,8 +149,8 @@ def _path(folder: ResultFolder, check: Check) -> Path:
     return folder.path / "checks" / f"{slug(check.title)}.json"
 
 
-def _stored(folder: ResultFolder, check: Check) -> Outcome | None:
+def _stored(folder: ResultFolder, check: Check) -> CheckOutcome | None:
     """A failure stands until its check has run again. A damaged file counts as none."""
     with suppress(OSError, ValueError):
-        return Outcome.model_validate_json(_path(folder, check).read_bytes())
+        return CheckOutcome.model_validate_json(_path(folder, check).read_bytes())
     return None

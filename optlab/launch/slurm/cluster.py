@@ -136,7 +136,7 @@ class Submission(BaseModel):
     """The runs for which this job is the trial's one attempt."""
 
 
-class Ledger(BaseModel):
+class JobLedger(BaseModel):
     format: int = 1
     trials: dict[str, Submission] = Field(default_factory=dict)
     planners: dict[str, str] = Field(default_factory=dict)
@@ -146,7 +146,7 @@ class Ledger(BaseModel):
 
 
 @contextmanager
-def open_ledger(folder: ResultFolder, warn: Callable[[str], None]) -> Iterator[Ledger]:
+def open_ledger(folder: ResultFolder, warn: Callable[[str], None]) -> Iterator[JobLedger]:
     """Open the ledger under a lock. Changes are saved even if the block raises."""
     path = folder.path / "slurm" / "ledger.json"
     with folder.claim("slurm", warn, wait=True):
@@ -159,8 +159,8 @@ def open_ledger(folder: ResultFolder, warn: Callable[[str], None]) -> Iterator[L
                 folder.write(path, ledger.model_dump_json())
 
 
-def _read(path: Path) -> Ledger:
+def _read(path: Path) -> JobLedger:
     try:
-        return read_stored(path, Ledger) if path.exists() else Ledger()
+        return read_stored(path, JobLedger) if path.exists() else JobLedger()
     except DamagedFileError as error:
         raise InputError(f"{error}. Cancel the folder's jobs, and delete this file.") from None

@@ -8,8 +8,8 @@ from optlab.launch.launcher import Launcher, stamp
 from optlab.launch.slurm.cluster import (
     LARGEST_ARRAY,
     Cluster,
+    JobLedger,
     JobState,
-    Ledger,
     Submission,
     open_ledger,
 )
@@ -44,7 +44,7 @@ def explain_wait(state: JobState, warned: set[str], warn: Callable[[str], None])
 class SlurmLauncher(Launcher):
     cluster: Cluster
     run_id: str
-    follow_up: Callable[[Ledger, dict[str, JobState], list[str]], object]
+    follow_up: Callable[[JobLedger, dict[str, JobState], list[str]], object]
     """Submits the planning job that continues the run after these jobs.
     """
     say: Callable[[str], None]
@@ -76,7 +76,9 @@ class SlurmLauncher(Launcher):
                     self.listener.started(trial)
         return results
 
-    def _collect(self, trial: Trial, ledger: Ledger, states: dict[str, JobState]) -> Result | None:
+    def _collect(
+        self, trial: Trial, ledger: JobLedger, states: dict[str, JobState]
+    ) -> Result | None:
         """The trial's result, or None while its job is running or must be submitted again."""
         if (submission := ledger.trials.get(trial.id)) is None:
             return self.stored_by_another_run(trial)
@@ -111,7 +113,7 @@ class SlurmLauncher(Launcher):
             log=self.cluster.log(job),
         )
 
-    def _submit(self, trials: list[Trial], ledger: Ledger, states: dict[str, JobState]) -> None:
+    def _submit(self, trials: list[Trial], ledger: JobLedger, states: dict[str, JobState]) -> None:
         """Submit a job for each trial that has no active one."""
         new, found = [], 0
         for trial in trials:

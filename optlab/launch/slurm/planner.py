@@ -20,7 +20,7 @@ from optlab import __version__
 from optlab.catalog.host import Host
 from optlab.errors import InputError
 from optlab.launch.launcher import Launcher, Listener
-from optlab.launch.slurm.cluster import Cluster, JobState, Ledger, open_ledger
+from optlab.launch.slurm.cluster import Cluster, JobLedger, JobState, open_ledger
 from optlab.launch.slurm.launcher import RoundQueued, SlurmLauncher, explain_wait, polls
 from optlab.launch.slurm.trial_job import node_workers
 from optlab.schema.result import Provenance, Result
@@ -118,7 +118,7 @@ class Planner:
         cause = "it was cancelled" if state.name == "CANCELLED" else last[0] if last else no_log
         raise InputError(f"Slurm job {job} did not describe its node: {cause}")
 
-    def _follow_up(self, ledger: Ledger, states: dict[str, JobState], after: list[str]) -> str:
+    def _follow_up(self, ledger: JobLedger, states: dict[str, JobState], after: list[str]) -> str:
         """The id of the pending planning job, which is submitted if there is none."""
         job = ledger.planners.get(self.run_id)
         if job is None or not states.get(job, JobState()).live:

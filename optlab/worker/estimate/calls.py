@@ -12,7 +12,7 @@ class NeedsValuesError(Exception):
     """What the code allocates depends on the values in its tensors."""
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -27,13 +27,13 @@ class Layout(NamedTuple):
 
 
 class Output(NamedTuple):
-    layout: Layout
+    layout: TensorLayout
     size: int
     input: int | None
     """If it is one of the call's tensors, which of them."""
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
@@ -41,12 +41,12 @@ class Call(NamedTuple):
     """1, 1.0 and True are equal as keys, and give different dtypes."""
 
     def arguments(
-        self, make: Callable[[Layout], Tensor], device: str
+        self, make: Callable[[TensorLayout], Tensor], device: str
     ) -> tuple[list[Any], dict[str, Any]]:
         """Arguments for `func`, with a tensor from `make` in the place of each layout."""
 
         def restore(value: Any) -> Any:
-            if isinstance(value, Layout):
+            if isinstance(value, TensorLayout):
                 return make(value)
             if isinstance(value, torch.device):
                 return torch.device(device)
@@ -55,9 +55,9 @@ class Call(NamedTuple):
         return restore(self.args), {name: restore(value) for name, value in self.kwargs}
 
 
-def call_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+def call_of(func: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall:
     named = tuple(zip(kwargs, map(_key, kwargs.values()), strict=True)) if kwargs else ()
-    return Call(func, _key(args), named, tuple(map(type, args)))
+    return OperatorCall(func, _key(args), named, tuple(map(type, args)))
 
 
 def _key(value: Any) -> Any:
@@ -65,14 +65,14 @@ def _key(value: Any) -> Any:
         return value
     if isinstance(value, Tensor):
         strided = value.layout == torch.strided
-        return Layout(value.shape, value.stride(), value.dtype) if strided else None
+        return TensorLayout(value.shape, value.stride(), value.dtype) if strided else None
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
     return None if isinstance(value, torch.Generator) else value
 
 
 @lru_cache(maxsize=2**14)
-def outputs_of(call: Call) -> Any:
+def outputs_of(call: OperatorCall) -> Any:
     """What the call returns, with an Output in the place of each tensor."""
     inputs: list[Tensor] = []
     if call.func is torch.ops.aten._grouped_mm.default and call.args[0].dtype != torch.bfloat16:
@@ -82,7 +82,7 @@ def outputs_of(call: Call) -> Any:
         layout = layout._replace(dtype=call.args[0].dtype)
         return Output(layout, layout.size, None)
 
-    def make(layout: Layout) -> Tensor:
+    def make(layout: TensorLayout) -> Tensor:
         empty = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
         inputs.append(empty)
         return empty
@@ -92,7 +92,7 @@ def outputs_of(call: Call) -> Any:
             if value.layout != torch.strided:
                 raise NeedsValuesError("it uses sparse tensors")
             same = next((i for i, each in enumerate(inputs) if each is value), None)
-            layout = Layout(value.shape, value.stride(), value.dtype)
+            layout = TensorLayout(value.shape, value.stride(), value.dtype)
             return Output(layout, layout.size, same)
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(describe, value))

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._pytree import tree_leaves
 
-from optlab.worker.estimate.calls import Call, Layout
+from optlab.worker.estimate.calls import OperatorCall, TensorLayout
 from optlab.worker.estimate.timeline import Block, Span
 
 _MARK = "optlab::call"
@@ -17,10 +17,10 @@ _MOST_BYTES = 2**29
 _MOST_PRODUCTS = 2**31
 _MOST_COPIES = 16
 """No kernel is taken to need more than this many times its inputs."""
-_MEASURED: dict[Call, int] = {}
+_MEASURED: dict[OperatorCall, int] = {}
 
 
-def scratch(call: Call) -> Block:
+def scratch(call: OperatorCall) -> Block:
     """It has no size until `measure_scratch` gives it one."""
     return Block(0, call=call)
 
@@ -45,20 +45,20 @@ def measure_scratch(span: Span) -> None:
         block.size = _MEASURED[block.call]
 
 
-def _matters(call: Call, below_peak: int, peak: int) -> bool:
-    sizes = [each.size for each in call.args if isinstance(each, Layout)]
+def _matters(call: OperatorCall, below_peak: int, peak: int) -> bool:
+    sizes = [each.size for each in call.args if isinstance(each, TensorLayout)]
     multiplies = "mm" in call.func.name() or "conv" in call.func.name()
     products = math.prod(sorted(sizes)[-2:]) ** 0.75 / 8 if multiplies else 0
     affordable = sum(sizes) <= _MOST_BYTES and products <= _MOST_PRODUCTS
     return affordable and _MOST_COPIES * sum(sizes) > below_peak + peak // 1000
 
 
-def _zeros(layout: Layout) -> torch.Tensor:
+def _zeros(layout: TensorLayout) -> torch.Tensor:
     memory = torch.zeros(layout.size // layout.dtype.itemsize, dtype=layout.dtype)
     return memory.as_strided(layout.shape, layout.stride)
 
 
-def _measure(calls: list[Call]) -> None:
+def _measure(calls: list[OperatorCall]) -> None:
     if not calls:
         return
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop

@@ -15,7 +15,7 @@ from torch.backends import cuda as sdp
 
 from optlab.catalog.traits import Trait
 from optlab.schema.trial import Cell
-from optlab.worker.estimate.calls import Call
+from optlab.worker.estimate.calls import OperatorCall
 from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block
 
@@ -71,7 +71,7 @@ def workspace_bytes(capability: tuple[int, int]) -> int:
     return 32 * MIB if capability >= (9, 0) else 8 * MIB + 128 * 1024
 
 
-def scratch(call: Call) -> Block | None:
+def scratch(call: OperatorCall) -> Block | None:
     """The buffers that a kernel holds only while it runs. cuDNN's are not known."""
     size = _SCRATCH.get(call.func.name())
     return Block(size(*call.args)) if size else None

@@ -20,7 +20,7 @@ from torch._C import DispatchKey
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optlab.worker.estimate.calls import Call, NeedsValuesError, Output, call_of, outputs_of
+from optlab.worker.estimate.calls import NeedsValuesError, OperatorCall, Output, call_of, outputs_of
 from optlab.worker.estimate.cpu import gloo_scratch
 from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block, Timeline
@@ -77,7 +77,7 @@ class FakeTensors(TorchDispatchMode):
 
     def __init__(
         self,
-        scratch: Callable[[Call], Block | None] | None = None,
+        scratch: Callable[[OperatorCall], Block | None] | None = None,
         *,
         real: bool = False,
         on_cpu: bool = False,
@@ -180,7 +180,7 @@ class FakeTensors(TorchDispatchMode):
 
     def _result(
         self,
-        call: Call,
+        call: OperatorCall,
         args: Any,
         kwargs: Any,
         inputs: list[Tensor],

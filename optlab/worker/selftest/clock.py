@@ -10,7 +10,7 @@ from time import monotonic, sleep
 
 import torch
 
-from optlab.schema.selftest import Outcome, judged
+from optlab.schema.selftest import CheckOutcome, judged
 from optlab.worker.meters.clock import Clock, seconds_of
 from optlab.worker.meters.devices import Device
 
@@ -42,7 +42,7 @@ class MatrixWork:
         self._product[0, 0].item()
 
 
-def check_clock(device: torch.device) -> Outcome:
+def check_clock(device: torch.device) -> CheckOutcome:
     work = MatrixWork(device)
     for _ in range(_ATTEMPTS):
         pairs = list(_readings(device, work))

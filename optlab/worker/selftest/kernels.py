@@ -10,7 +10,7 @@ from optlab import catalog
 from optlab.catalog.traits import Trait
 from optlab.optim import create
 from optlab.optim.fused.backends import NATIVE, choose_backend
-from optlab.schema.selftest import Outcome, judged
+from optlab.schema.selftest import CheckOutcome, judged
 from optlab.worker.meters.distance import relative_error
 from optlab.worker.meters.storage import dtype_name
 
@@ -30,19 +30,19 @@ _MOST_BF16_ERROR = 0.1
 """Of an update that was orthogonalised in bf16, against one in fp32."""
 
 
-def native_backend(device: torch.device) -> str | Outcome:
+def native_backend(device: torch.device) -> str | CheckOutcome:
     """The back end that runs our kernels on this device, or why none does."""
     if device.type not in NATIVE:
         detail = f"there are no kernels for {device.type}, which runs the reference itself"
-        return Outcome(status="skipped", detail=detail)
+        return CheckOutcome(status="skipped", detail=detail)
     try:
         return choose_backend(NATIVE[device.type], device).name
     except ValueError as error:
-        return Outcome(status="skipped", detail=str(error))
+        return CheckOutcome(status="skipped", detail=str(error))
 
 
-def check_kernels(device: torch.device, name: str) -> Outcome:
-    if isinstance(backend := native_backend(device), Outcome):
+def check_kernels(device: torch.device, name: str) -> CheckOutcome:
+    if isinstance(backend := native_backend(device), CheckOutcome):
         return backend
     entry = catalog.find("optimizer", name)
     faults, worst = [], 0.0

@@ -2,7 +2,7 @@
 
 import torch
 
-from optlab.schema.selftest import Outcome, judged
+from optlab.schema.selftest import CheckOutcome, judged
 from optlab.worker.meters.devices import Device
 from optlab.worker.meters.memory import memory_meter
 
@@ -15,11 +15,11 @@ def allocate(size: int, device: torch.device) -> object:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def check_memory_meter(device: torch.device) -> Outcome:
+def check_memory_meter(device: torch.device) -> CheckOutcome:
     counters = Device(device)
     if counters.has_queue and not counters.has_counters:
         detail = f"the allocator of {device.type} keeps no peak, so trials report none"
-        return Outcome(status="skipped", detail=detail)
+        return CheckOutcome(status="skipped", detail=detail)
     others = counters.allocated_bytes() if counters.has_queue else 0
     meter, held = memory_meter(device), [allocate(_UNIT, device)]
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from optlab import catalog
 from optlab.optim import create
-from optlab.schema.selftest import Outcome
+from optlab.schema.selftest import CheckOutcome
 from optlab.worker.meters.clock import seconds_of
 from optlab.worker.meters.storage import dtype_name, state_of, total_bytes
 from optlab.worker.meters.throughput import copy_bytes_per_second, matmul_flops_per_second
@@ -24,16 +24,16 @@ _ROUNDS, _ROUND_SECONDS, _MOST_STEPS = 3, 0.03, 20
 _TITLES = ["optimizer", "weights", "ms a step", "speed over torch's", "GB/s", "of the copy's"]
 
 
-def measure_rates(device: torch.device) -> Outcome:
+def measure_rates(device: torch.device) -> CheckOutcome:
     rates = [f"a copy moves {copy_bytes_per_second(device) / 1e9:,.1f} GB/s"]
     for name in ("float32", *describe_host(device).native_dtypes):
         flops = matmul_flops_per_second(device, getattr(torch, name))
         rates.append(f"a {name} matmul reaches {(flops or 0) / 1e12:,.3g} TFLOP/s")
-    return Outcome(status="measured", detail="; ".join(rates))
+    return CheckOutcome(status="measured", detail="; ".join(rates))
 
 
-def measure_steps(device: torch.device, *names: str) -> Outcome:
-    if isinstance(backend := native_backend(device), Outcome):
+def measure_steps(device: torch.device, *names: str) -> CheckOutcome:
+    if isinstance(backend := native_backend(device), CheckOutcome):
         return backend
     side, count = _CPU_SIDE, _CPU_TENSORS
     if device.type != "cpu":
@@ -53,7 +53,7 @@ def measure_steps(device: torch.device, *names: str) -> Outcome:
         f"at {bandwidth / 1e9:,.1f} GB/s. GB/s counts one read of the gradients, and one read and "
         "write of the weights and state"
     )
-    return Outcome(status="measured", detail=detail, table=table)
+    return CheckOutcome(status="measured", detail=detail, table=table)
 
 
 def _time_step(name: str, values: torch.Tensor, count: int) -> tuple[float, int]:
