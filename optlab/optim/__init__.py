@@ -1,6 +1,8 @@
 """Optimizers for your own training code. They need torch and nothing of the harness."""
 
-from optlab.optim.factory import Builder, create, param_groups
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from optlab.optim.fused import (
     CompactAdamW,
     CompactLion,
@@ -22,6 +24,9 @@ from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.master_weights import MasterWeights
 from optlab.optim.memory_efficient import MemoryEfficientFP16
 from optlab.optim.schedules import is_schedule_free, lr_factor
+
+if TYPE_CHECKING:
+    from optlab.optim.factory import Builder, create, param_groups
 
 __all__ = [
     "Builder",
@@ -46,3 +51,14 @@ __all__ = [
     "lr_factor",
     "param_groups",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The factory's names load on first use, since they alone need the catalog."""
+    if name in __all__:
+        return getattr(import_module("optlab.optim.factory"), name)
+    raise AttributeError(f"module 'optlab.optim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *globals()})

@@ -1,7 +1,7 @@
 """fp32 master weights for an fp16 or bf16 model."""
 
 import copy
-from collections import ChainMap, defaultdict
+from collections import OrderedDict, defaultdict
 from itertools import count
 from typing import Any
 
@@ -21,6 +21,37 @@ from optlab.optim.regrouping import regroup
 from optlab.optim.wrapper import MakeOptimizer, Wrapper, build_inner, load_inner
 
 _Master = MasterCopy  # Its name in optimizers that were pickled whole.
+
+
+class _StateWithMaster(dict[str, Any]):
+    """The inner optimizer's state of one parameter, and its master. Changes reach that state."""
+
+    def __init__(self, inner: dict[str, Any], master: Tensor) -> None:
+        super().__init__(inner | {MASTER: master})
+        self._inner = inner
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key != MASTER:
+            self._inner[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._inner.pop(key, None)
+        return super().pop(key, *default)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def clear(self) -> None:
+        self._inner.clear()
+        super().clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (list(self.items()),)  # which `weights_only=True` can load
 
 
 class MasterWeights(HalfPrecision):
@@ -198,7 +229,7 @@ class MasterWeights(HalfPrecision):
     def _saved_states(self) -> dict[Tensor, Any]:
         owners = self._owners()
         states = {owners.get(key, key): state for key, state in self._inner.state.items()}
-        return {p: ChainMap(states.get(p, {}), {MASTER: x}) for p, x in self._copies().items()}
+        return {p: _StateWithMaster(states.get(p, {}), x) for p, x in self._copies().items()}
 
     def _owners(self) -> dict[Tensor, Tensor]:
         """The parameter that stands for each master. For a flat one, that is its first."""

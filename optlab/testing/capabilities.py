@@ -2,9 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
+
+_LIKE_ADAMW = (
+    "distributed_checkpoint",
+    "compiled_step",
+    "grad_scaler",
+    "zero_gradients",
+    "huge_gradient",
+    "replaced_data",
+    "cast_or_moved",
+    "freezing",
+    "replaced_parameters",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +42,7 @@ class Capabilities:
             and must raise a ValueError that names the option.
 
     In the situations below it may also refuse: raise an error that names its class, before any
-    weight changes. The last three are off unless you claim them.
+    weight changes. These are off unless you claim them; `like_adamw` claims the first nine.
 
     Attributes:
         distributed_checkpoint: It resumes bit for bit through `torch.distributed.checkpoint`.
@@ -62,18 +74,23 @@ class Capabilities:
     resume: bool = True
     bytes_per_parameter: float | None = None
     invalid_options: Mapping[str, Any] = field(default_factory=dict)
-    distributed_checkpoint: bool = True
-    compiled_step: bool = True
-    grad_scaler: bool = True
-    zero_gradients: bool = True
-    huge_gradient: bool = True
-    replaced_data: bool = True
-    cast_or_moved: bool = True
-    freezing: bool = True
-    replaced_parameters: bool = True
+    distributed_checkpoint: bool = False
+    compiled_step: bool = False
+    grad_scaler: bool = False
+    zero_gradients: bool = False
+    huge_gradient: bool = False
+    replaced_data: bool = False
+    cast_or_moved: bool = False
+    freezing: bool = False
+    replaced_parameters: bool = False
     rare_gradients: bool = False
     stale_state: bool = False
     freed_storage: bool = False
+
+    @classmethod
+    def like_adamw(cls, **claims: Any) -> Self:
+        """These claims, and every situation in which torch's AdamW works."""
+        return cls(**dict.fromkeys(_LIKE_ADAMW, True) | claims)
 
     def __post_init__(self) -> None:
         if self.steps < 1:

@@ -101,7 +101,7 @@ def test_interrupting_two_lanes_leaves_no_process_and_loses_nothing(tmp_path, mo
     assert sorted(start.seed for start in gate.starts()) == [0, 1, 2]
 
     gate.release(1, 2)
-    with pytest.warns(UserWarning, match="disturb"):
+    with pytest.warns(UserWarning, match="distort"):
         optlab.run(suite, out, devices=["cpu", "cpu"], progress=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     optlab.run(suite, tmp_path / "alone", device="cpu", progress=False)

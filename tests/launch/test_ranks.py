@@ -72,7 +72,8 @@ def test_other_numbers_of_ranks_follow_one_process(workers, tmp_path, ranks):
 def test_the_slowest_rank_gives_the_speed_and_the_largest_the_memory():
     def of(seconds, weights, peak):
         memory = {"weight_bytes": weights, "peak_bytes": peak, "state_bytes": None}
-        return {"status": "ok", "timing": {"step_seconds": seconds}, "memory": memory, "notes": []}
+        timing = {"step_seconds": seconds}
+        return {"status": "ok", "timing": timing, "memory": memory, "notes": [], "inputs": {}}
 
     merged = merge_ranks([of(1.0, 20, 50), of(3.0, 10, 60), of(2.0, 10, 70)])
     assert merged["timing"] == {"step_seconds": 3.0}

@@ -97,7 +97,7 @@ def test_a_group_that_changes_nothing_changes_no_bit(name):
 
 def another_value(option):
     if option.choices:
-        return next(each for each in option.choices if each != option.default)
+        return next((each for each in option.choices if each != option.default), option.default)
     floats = [0.5, 0.75, 0.875][: option.length or 2]
     values = {"bool": not option.default, "int": 3, "floats": floats}
     return values.get(option.kind, -0.5 if option.minimum is None else option.minimum + 0.5)

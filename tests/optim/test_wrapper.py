@@ -36,7 +36,7 @@ def train(model, optimizer, steps):
 @each_wrapper
 def test_conformance(name):
     dtype, wrap = WRAPPERS[name]
-    claims = Capabilities(
+    claims = Capabilities.like_adamw(
         dtype=dtype,
         bytes_per_parameter=8 if name in ("fp16-lean", "in-backward") else 12,
         invalid_options={"eps": -1.0},
@@ -52,7 +52,11 @@ def test_conformance(name):
 )
 def test_resume_is_exact_with_state_in_groups_or_made_at_construction(name, make):
     dtype, wrap = WRAPPERS[name]
-    run_check("resume", lambda groups: wrap(groups, copy.deepcopy(make)), Capabilities(dtype=dtype))
+    run_check(
+        "resume",
+        lambda groups: wrap(groups, copy.deepcopy(make)),
+        Capabilities.like_adamw(dtype=dtype),
+    )
 
 
 @each_wrapper
@@ -60,7 +64,9 @@ def test_empty_inner_state_does_not_hide_the_moments_from_a_checkpoint(name):
     dtype, wrap = WRAPPERS[name]
     make = schedulefree.AdamWScheduleFree
     run_check(
-        "distributed_checkpoint", lambda groups: wrap(groups, make), Capabilities(dtype=dtype)
+        "distributed_checkpoint",
+        lambda groups: wrap(groups, make),
+        Capabilities.like_adamw(dtype=dtype),
     )
 
 
@@ -86,7 +92,9 @@ def test_an_edited_master_weight_reaches_the_model():
 def test_an_added_group_joins_schedule_free_in_train_mode(name):
     dtype, wrap = WRAPPERS[name]
     make = schedulefree.AdamWScheduleFree
-    run_check("add_param_group", lambda groups: wrap(groups, make), Capabilities(dtype=dtype))
+    run_check(
+        "add_param_group", lambda groups: wrap(groups, make), Capabilities.like_adamw(dtype=dtype)
+    )
 
 
 @unflattened
@@ -97,10 +105,14 @@ def test_group_keys_reach_galore_and_it_resumes(name):
         keys = {"rank": 2, "update_proj_gap": 3, "svd": "randomized"}
         return wrap([group | keys for group in groups], GaLoreAdamW)
 
-    run_check("resume", factory, Capabilities(dtype=dtype))
+    run_check("resume", factory, Capabilities.like_adamw(dtype=dtype))
     # Two moments of 256 x 2 and a basis as large, beside the master copy where there is one.
     size = 3 * 512 * 4 / 256**2 + (4 if "master" in name else 0)
-    run_check("bytes_per_parameter", factory, Capabilities(dtype=dtype, bytes_per_parameter=size))
+    run_check(
+        "bytes_per_parameter",
+        factory,
+        Capabilities.like_adamw(dtype=dtype, bytes_per_parameter=size),
+    )
 
 
 @each_wrapper
@@ -288,6 +300,6 @@ def test_the_wrappers_import_nothing_of_the_harness():
         "from optlab.optim import InBackward, MasterWeights, MemoryEfficientFP16\n"
         "heavy = {'pandas', 'pydantic', 'bitsandbytes'} & set(sys.modules)\n"
         "ours = {name.split('.')[1] for name in sys.modules if name.startswith('optlab.')}\n"
-        "print(sorted(heavy | ours - {'optim', 'errors', 'targets'}))"
+        "print(sorted(heavy | ours - {'optim', 'nn', 'errors', 'targets'}))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

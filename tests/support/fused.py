@@ -171,7 +171,7 @@ BYTES |= {"adamw-4bit": 1.06, "lion-4bit": 0.53, "sgd-plain": 0, "prodigy-sliced
 
 def conform(name, backend, dtype, device="cpu"):
     invalid = {"lr": -1, "weight_decay": -1, "rounding": "up", "seed": -1, "backend": "fast"}
-    claims = Capabilities(
+    claims = Capabilities.like_adamw(
         dtype=dtype, device=device, bytes_per_parameter=BYTES[name], invalid_options=invalid
     )
 

@@ -101,7 +101,9 @@ def _runnable():
             choice = cell.choices[axis]
             if any(need.unmet_reason(host()) for need in choice.needs):
                 values[axis].remove(choice.name)
-    return [cell for cell in cells("matrix", values) if judge(cell, host()).status == "runnable"]
+    # One compiler at a time, since the whole matrix is past a suite's limit.
+    every = (x for name in values["compile"] for x in cells("matrix", values | {"compile": [name]}))
+    return [cell for cell in every if judge(cell, host()).status == "runnable"]
 
 
 def _cost(cell):

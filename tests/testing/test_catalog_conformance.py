@@ -46,7 +46,7 @@ def capabilities(entry):
     """Ours claim all that their rule allows. The libraries' limits follow from how they work."""
     ours = entry.factory.startswith("optlab.")
     one_step_size = Trait.ALL_GRADIENTS_FIRST in entry.traits and not ours
-    return Capabilities(
+    return Capabilities.like_adamw(
         # D-Adaptation divides by a sum over all gradients, and some of its rules read one lr.
         parameter_groups=not one_step_size,
         no_gradients=not one_step_size,

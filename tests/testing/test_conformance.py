@@ -10,7 +10,7 @@ import torch
 
 from optlab.testing import Capabilities, ConformanceError, check_optimizer, checks_for, run_check
 
-CLAIMS = Capabilities(bytes_per_parameter=4, invalid_options={"lr": -1.0}, steps=20)
+CLAIMS = Capabilities.like_adamw(bytes_per_parameter=4, invalid_options={"lr": -1.0}, steps=20)
 STRICT = replace(CLAIMS, rare_gradients=True, stale_state=True, freed_storage=True)
 
 
@@ -68,8 +68,8 @@ def test_a_sound_optimizer_passes_every_check():
     assert len(check_optimizer(Momentum, replace(CLAIMS, compiled_step=False))) == 20
 
 
-def test_adamw_passes_every_check_that_is_on_by_default():
-    assert len(check_optimizer(torch.optim.AdamW)) == 19
+def test_adamw_passes_every_check_that_like_adamw_claims():
+    assert len(check_optimizer(torch.optim.AdamW, Capabilities.like_adamw())) == 19
 
 
 class Careless(torch.optim.Optimizer):
@@ -194,3 +194,9 @@ def test_the_callers_random_state_is_kept():
 def test_importing_the_package_needs_neither_torch_nor_pytest():
     code = "import sys, optlab.testing; sys.exit(bool({'torch', 'pytest'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_situations_run_only_when_claimed():
+    assert "huge_gradient" not in checks_for()
+    assert len(checks_for()) == 10
+    assert len(checks_for(Capabilities.like_adamw())) == 19

@@ -38,7 +38,9 @@ def building(monkeypatch, **overrides):
     """Make trials build the optimizer with other options than their label says."""
     construct = base.construct
     monkeypatch.setattr(
-        base, "construct", lambda entry, groups, given: construct(entry, groups, given | overrides)
+        base,
+        "construct",
+        lambda entry, groups, given, *more: construct(entry, groups, given | overrides, *more),
     )
 
 

@@ -57,7 +57,9 @@ CLAIMS = {
 def test_conformance(cls, svd):
     size, invalid = CLAIMS[cls]
     factory = partial(cls, lr=0.01, rank=4, update_proj_gap=3, svd=svd)
-    capabilities = Capabilities(bytes_per_parameter=size, invalid_options=INVALID | invalid)
+    capabilities = Capabilities.like_adamw(
+        bytes_per_parameter=size, invalid_options=INVALID | invalid
+    )
     assert {"bytes_per_parameter", "invalid_options"} < set(check_optimizer(factory, capabilities))
 
 
@@ -67,7 +69,7 @@ def test_conformance(cls, svd):
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_conformance_on_cuda(cls, svd, dtype):
     factory = partial(cls, lr=0.01, rank=4, update_proj_gap=3, svd=svd)
-    assert "resume" in check_optimizer(factory, Capabilities(device="cuda", dtype=dtype))
+    assert "resume" in check_optimizer(factory, Capabilities.like_adamw(device="cuda", dtype=dtype))
 
 
 @pytest.mark.parametrize("svd", ["exact", "randomized"])

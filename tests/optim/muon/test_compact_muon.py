@@ -32,7 +32,7 @@ def update(grad, layout=None, **options):
 def test_it_conforms(backend, dtype):
     invalid = {"lr": -1, "momentum": 1, "coefficients": "best", "ns_dtype": "float16"}
     invalid |= {"workspace_bytes": 0, "betas": (1, 2), "state_bits": 4}
-    claims = Capabilities(dtype=dtype, bytes_per_parameter=1.05, invalid_options=invalid)
+    claims = Capabilities.like_adamw(dtype=dtype, bytes_per_parameter=1.05, invalid_options=invalid)
     passed = check_optimizer(lambda g, **more: CompactMuon(g, backend=backend, **more), claims)
     assert "resume" in passed
 

@@ -50,9 +50,13 @@ def assert_same(resumed, unbroken):
     assert resumed.val_loss == unbroken.val_loss
     assert resumed.evidence == unbroken.evidence
     assert resumed.figures == unbroken.figures
-    ignored = {"rss_bytes", "peak_bytes"}
+    ignored = {"rss_bytes", "peak_bytes", "eval_peak_bytes"}
     assert resumed.memory.model_dump(exclude=ignored) == unbroken.memory.model_dump(exclude=ignored)
     assert resumed.memory.peak_bytes == pytest.approx(unbroken.memory.peak_bytes, rel=0.02)
+    # A loaded 8-bit state has its own copy of bitsandbytes' two tables of 1 KiB.
+    assert resumed.memory.eval_peak_bytes == pytest.approx(
+        unbroken.memory.eval_peak_bytes, abs=2048
+    )
 
 
 @pytest.mark.parametrize("name", CELLS)
