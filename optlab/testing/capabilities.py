@@ -90,7 +90,8 @@ class Capabilities:
     @classmethod
     def like_adamw(cls, **claims: Any) -> Self:
         """These claims, and every situation in which torch's AdamW works."""
-        return cls(**dict.fromkeys(_LIKE_ADAMW, True) | claims)
+        situations: dict[str, Any] = dict.fromkeys(_LIKE_ADAMW, True)
+        return cls(**situations | claims)
 
     def __post_init__(self) -> None:
         if self.steps < 1:
