@@ -41,7 +41,8 @@ def check_model(
             values = state.values() if isinstance(state, Mapping) else ()
             tensors = [value for value in values if isinstance(value, Tensor) and value.ndim]
             weight = param if stands_for is None else stands_for
-            check_storage(name, [weight, weight.grad, *tensors])
+            listed = [x for v in values if isinstance(v, list) for x in v if isinstance(x, Tensor)]
+            check_storage(name, [weight, weight.grad, *tensors, *listed])
             now = weight.shape, weight.device, param.dtype
             before = seen.get(id(param), now)
             if before != now and (change := _left_behind(tensors, before, now, follows_casts)):
