@@ -93,5 +93,5 @@ def regroup(optimizer: Optimizer, layout: list[list[int]], options: list[ParamGr
         each | {"params": [params[index] for index in indices]}
         for indices, each in zip(layout, options, strict=True)
     ]
-    if relink := getattr(optimizer, "_relink", None):
+    if relink := getattr(optimizer, "_follow_regrouping", None):
         relink(layout, options)

@@ -229,8 +229,7 @@ class Wrapper(Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         if packed := is_packed(state_dict):
             state_dict = unpack(state_dict)
-        if adopt_saved_groups(self, state_dict):
-            self._note_regrouping()
+        adopt_saved_groups(self, state_dict)
         self._check_header(state_dict.pop("wrapper", None))
         overrides = dict(overrides or {})
         known = {key for group in self.param_groups for key in options_of(group)}
@@ -250,7 +249,8 @@ class Wrapper(Optimizer):
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
-    def _note_regrouping(self) -> None:
+    def _follow_regrouping(self, layout: list[list[int]], options: list[ParamGroup]) -> None:
+        self._relink(layout, options)
         self._members = self._grouped_params()
         for group in self.param_groups:
             group[PACKED] = self._kind()
