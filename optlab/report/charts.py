@@ -11,8 +11,10 @@ from typing import Any
 
 import altair as alt
 
+from optlab.analysis.group import Group
 from optlab.analysis.rows import PHASES
-from optlab.report.chart_data import COMPONENTS, ChartRecord
+from optlab.report.advice import report_advice
+from optlab.report.chart_data import COMPONENTS, ChartRecord, chart_records, ranked
 
 # Okabe and Ito's colours, with a grey and a darker yellow that show on light and dark alike.
 # Dashes differ too, so that no line is known by its colour alone.
@@ -317,3 +319,17 @@ def with_data(figure: Chart, records: list[ChartRecord]) -> dict[str, Any]:
     values = {"labels": labels, "lines": lines, "timed": timed}
     params = [{"name": name, "value": value} for name, value in values.items()]
     return figure.spec | {"datasets": {"cells": records}, "params": params}
+
+
+def standalone_specs(group: Group, width: int = 520) -> dict[str, dict[str, Any]]:
+    """A group's charts by name, as complete Vega-Lite specs with data, title and legend."""
+    data = chart_records(group, ranked(report_advice(group)), len(group.entries))
+    # A white background keeps the picture legible on a dark page too.
+    look = {"config": theme("#1f2933", "#dde2e7"), "background": "white"}
+    return {
+        figure.name: {"$schema": alt.SCHEMA_URL, "width": width}
+        | with_data(figure, figure.choose(data[figure.source]))
+        | look
+        | {"title": {"text": figure.title, "subtitle": figure.caption}}
+        for figure in figures_for(data)
+    }

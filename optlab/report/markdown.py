@@ -10,7 +10,6 @@ from optlab.analysis.group import Group
 from optlab.files import write_text
 from optlab.report import summary
 from optlab.report.advice import contenders_sentence, report_advice
-from optlab.report.chart_data import chart_records, ranked
 from optlab.report.columns import columns_for, with_interval
 from optlab.report.text import for_markdown, visible
 
@@ -64,17 +63,10 @@ def write_pictures(comparison: Comparison, page: Path) -> Pictures:
     folder = page.with_name(f"{page.stem}-charts")
     pictures = {}
     for number, group in enumerate(comparison.groups, 1):
-        order = ranked(report_advice(group))
-        data = chart_records(group, order, len(comparison.entries))
         links = []
-        for figure in charts.figures_for(data):
-            spec = charts.with_data(figure, figure.choose(data[figure.source]))
-            # A white background keeps the picture legible on a dark page too.
-            look = {"config": charts.theme("#1f2933", "#dde2e7"), "background": "white"}
-            title = {"text": figure.title, "subtitle": figure.caption}
-            name = f"{number}-{figure.name}.svg"
-            svg = vl_convert.vegalite_to_svg({"width": 520} | spec | look | {"title": title})
-            write_text(folder / name, svg)
-            links.append((figure.title, f"{folder.name}/{name}"))
+        for chart, spec in charts.standalone_specs(group).items():
+            name = f"{number}-{chart}.svg"
+            write_text(folder / name, vl_convert.vegalite_to_svg(spec))
+            links.append((spec["title"]["text"], f"{folder.name}/{name}"))
         pictures[group] = links
     return pictures
