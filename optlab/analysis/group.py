@@ -11,7 +11,7 @@ from optlab.analysis.intervals import Gap, paired_gap, pooled_variance
 from optlab.analysis.noise import Noise, measure_noise
 from optlab.analysis.rows import cell_row
 from optlab.analysis.sample import Sample
-from optlab.analysis.target import Target, compile_seconds, default_target, reach
+from optlab.analysis.target import Target, compile_seconds, default_target, owed_to_time, reach
 from optlab.data.inputs import ignored_names
 from optlab.schema.settings import MinEffect
 
@@ -155,7 +155,8 @@ def _compare_losses(group: Group, baselines: dict[str | None, Entry]) -> None:
         if gap := paired_gap(entry.losses, reference, len(others)):
             scale = fmean(reference[seed] for seed in entry.losses if seed in reference)
             low, high = gap.bounds or (None, None)
-            entry.row |= _call("loss", gap, group.min_effect.for_loss(scale))
+            bias = owed_to_time(entry, baseline) if gap.mean < 0 else owed_to_time(baseline, entry)
+            entry.row |= _call("loss", gap, group.min_effect.for_loss(scale), bias)
             entry.row |= {"loss_gap": gap.mean, "loss_gap_low": low, "loss_gap_high": high}
 
 

@@ -11,7 +11,7 @@ from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
 from optlab.analysis.intervals import BySeed
 from optlab.analysis.rows import figure_key
-from optlab.analysis.target import Target, log_seconds_by_seed
+from optlab.analysis.target import Target, log_seconds_by_seed, owed_to_time
 from optlab.analysis.units import as_bytes, as_gap, as_loss, as_ratio, as_seconds, counted
 from optlab.errors import InputError, suggest
 from optlab.schema.settings import MinEffect
@@ -52,6 +52,8 @@ class Ranking:
     """Each seed's score. None where the seeds do not scatter."""
     timed: bool = False
     """Scores are log times, so they share the machine's noise."""
+    bias: Callable[[Entry, Entry], float] | None = None
+    """How much of the first cell's lead over the second may come from unequal time."""
 
 
 def metrics_of(group: Group) -> list[str]:
@@ -161,6 +163,7 @@ def by_loss(group: Group) -> Ranking:
     return Ranking(
         score=lambda row: row["val_loss"],
         by_seed=lambda entry: entry.losses,
+        bias=owed_to_time,
         min_effect=lambda best: group.min_effect.for_loss(best["val_loss"]),
         won=lambda row: f"ends at the lowest loss{_after(group, row)}: {as_loss(row['val_loss'])}",
         behind=behind,

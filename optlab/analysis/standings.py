@@ -91,11 +91,11 @@ def _standing(
     lead = ranking.score(entry.row) - ranking.score(winner.row)
     close = lead == 0 or lead < max(effect, noise)
     if group.equal_seconds and not ranking.timed and _short_of_budget(winner, entry) and gap:
-        return Standing(
-            f"{why}, but trained for {_had(entry)}, against {_had(winner)}", close, "repeat"
-        )
+        return _had_less_time(why, winner, entry, close)
     if gap is None:
         return Standing(why, close)
+    if ranking.bias and effect <= lead < ranking.bias(winner, entry):
+        return _had_less_time(why, winner, entry, close=True)
     if gap.margin is None:
         if close or lead < _ONE_SEED_LEAD * effect:
             return Standing(f"{why}; one seed cannot tell them apart", close, "seeds", FEWEST_SEEDS)
@@ -110,6 +110,11 @@ def _standing(
     if gap.mean - noise < -effect:
         return Standing(f"{why}; unclear, as the machine was too noisy", True, "repeat")
     return Standing(f"{why}; unclear, but at best the same", close=True)
+
+
+def _had_less_time(why: str, winner: Entry, entry: Entry, close: bool) -> Standing:
+    times = f"trained for {_had(entry)}, against {_had(winner)}"
+    return Standing(f"{why}, but {times}", close, "repeat")
 
 
 def _missed(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
+
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.intervals import BySeed
 from optlab.analysis.rows import TARGET_KEYS, on_seeds, shared_seeds
@@ -50,6 +52,21 @@ def seconds_at(entry: Entry, steps: float, step_seconds: float | None = None) ->
     left_out = train and train.seconds and not train.count_compile
     start = 0.0 if left_out else compile_seconds(entry)
     return start + steps * float(step_seconds or entry.row["step_seconds"])
+
+
+def owed_to_time(ahead: Entry, behind: Entry) -> float:
+    """Under equal time, how much of a lead in loss may come from having trained for longer.
+
+    It assumes that `behind` would have gone on as over the second half of its run. That errs on
+    the high side, since the decay of the lr is part of that fall.
+    """
+    band = behind.band("val_loss")
+    timed = all(e.cell and e.cell.train.seconds and e.row["step_seconds"] for e in (ahead, behind))
+    if not timed or band is None or not band.steps[-1]:
+        return 0.0
+    halfway = float(np.interp(band.steps[-1] / 2, band.steps, band.mean))
+    longer, shorter = (seconds_at(each, each.row["steps"]) for each in (ahead, behind))
+    return max(0.0, halfway - float(band.mean[-1])) * max(0.0, math.log2(longer / shorter))
 
 
 def reach(entry: Entry, target: Target | None, baseline: Entry | None = None) -> Row:

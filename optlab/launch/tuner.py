@@ -1,21 +1,27 @@
 """The rounds before a suite's own trials: calibrating its budget, and tuning its optimizers."""
 
+from collections.abc import Iterable
+from itertools import chain, zip_longest
+
 from optlab.errors import InputError
 from optlab.launch.launcher import Launcher
 from optlab.plan.budget import measurements, with_steps
 from optlab.plan.tuning import Study, studies_of, tuned_cells
-from optlab.schema.result import RunRecord
+from optlab.schema.result import Result, RunRecord
 from optlab.schema.settings import Tune
 from optlab.schema.trial import Cell, Trial
 
 
-def fit_to_budget(cells: list[Cell], launcher: Launcher) -> list[Cell]:
+def fit_to_budget(
+    cells: list[Cell], launcher: Launcher, tuning: Iterable[Result] = ()
+) -> list[Cell]:
     """The cells with the steps that a budget of epochs or seconds gives each."""
     trials = measurements(cells, launcher.host)
     if not trials:
         return cells
     distinct: dict[str, Trial] = {}
-    for trial in trials.values():
+    # Round by round, so that a temporary slowdown falls on one timing of each cell.
+    for trial in filter(None, chain(*zip_longest(*trials.values()))):
         distinct.setdefault(trial.id, trial)
     results = {each.trial.id: each for each in launcher.complete(list(distinct.values()))}
     for result in results.values():
@@ -24,7 +30,8 @@ def fit_to_budget(cells: list[Cell], launcher: Launcher) -> list[Cell]:
                 f"{result.trial.cell.label}: its steps are unknown, as their measurement was "
                 f"stopped ({result.reason}). Run the suite again to go on."
             )
-    return with_steps(cells, {cell: results[trial.id] for cell, trial in trials.items()})
+    by_cell = {cell: [results[trial.id] for trial in own] for cell, own in trials.items()}
+    return with_steps(cells, by_cell, tuning)
 
 
 def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord, list[Cell]]:
@@ -37,8 +44,9 @@ def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord,
     unfinished = _run_studies(studies, launcher)
     cells, tunings = tuned_cells(run.cells, [each for each in studies if each not in unfinished])
     waiting = {cell.id for study in unfinished for cell in study.cells}
-    # A tuned option, such as a rank, may have changed a cell's speed.
-    fitted = dict(zip((cell.id for cell in cells), fit_to_budget(cells, launcher), strict=True))
+    # A tuned option, such as a rank, may have changed a cell's speed, which is now better known.
+    timed = fit_to_budget(cells, launcher, [each for study in studies for each in study.results])
+    fitted = dict(zip((cell.id for cell in cells), timed, strict=True))
     tunings = [t.model_copy(update={"cells": [fitted[x].id for x in t.cells]}) for t in tunings]
     tuned = run.model_copy(update={"cells": list(fitted.values()), "tunings": tunings})
     return tuned, [cell for id_, cell in fitted.items() if id_ not in waiting]

@@ -204,9 +204,7 @@ def _arithmetic(choice: Choice) -> str:
 
 def _cost(cell: Cell) -> tuple[bool, int]:
     """A compiler starts afresh in every trial, and each other technique adds some work."""
-    choices = cell.choices.values()
-    compiles = any(Trait.COMPILED in choice.traits for choice in choices)
-    return compiles, sum(not choice.is_default for choice in choices)
+    return cell.compiles, sum(not choice.is_default for choice in cell.choices.values())
 
 
 def _with_options(cell: Cell, options: dict[str, Any]) -> Cell:

@@ -143,6 +143,10 @@ class Cell(Record):
         return int(self.choices["parallel"].options.get("ranks", 1))
 
     @property
+    def compiles(self) -> bool:
+        return any(Trait.COMPILED in choice.traits for choice in self.choices.values())
+
+    @property
     def samples_per_step(self) -> int:
         return self.train.batch_size * self.train.accumulation * self.ranks
 

@@ -283,7 +283,19 @@ def test_a_conflict_between_the_mean_curve_and_the_seeds_goes_to_equal_time(tmp_
 @pytest.mark.parametrize(("steps", "decided"), [((125, 100), False), ((114, 90), True)])
 def test_a_winner_that_overran_equal_time_has_not_won(tmp_path, steps, decided):
     a, b = (for_seconds(label, count) for label, count in zip("ab", steps, strict=True))
-    assert advise(tmp_path, [*repeats(a, near(2.0)), *repeats(b, near(2.05))]).decided == decided
+    assert advise(tmp_path, [*repeats(a, near(2.0)), *repeats(b, near(2.2))]).decided == decided
+
+
+@pytest.mark.parametrize(
+    ("steps", "end", "call"), [(112, 1.95, "unclear"), (112, 1.9, "better"), (89, 1.95, "better")]
+)
+def test_a_lead_that_extra_time_could_explain_is_not_called(tmp_path, steps, end, call):
+    """The baseline's loss falls by 0.4 as its time doubles, so by 0.065 in 12% more."""
+    a, b = for_seconds("a", 100), for_seconds("b", steps)
+    trials = [*repeats(a, curve=[4, 2.4, 2.0]), *repeats(b, curve=[4, 2.4, end])]
+    advice = advise(tmp_path, trials, "loss")
+    assert rows(tmp_path)["b"]["loss_call"] == call
+    assert (advice.winner.label, advice.decided) == ("b", call == "better")
 
 
 @pytest.mark.parametrize("from_outside", [True, False])

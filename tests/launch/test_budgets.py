@@ -117,14 +117,35 @@ def test_every_cell_trains_for_the_budget_and_a_rerun_trains_nothing(run):
     assert not run(**suite)[0]
 
 
-def test_tuning_at_equal_time_calibrates_once_and_runs_whole_schedules(run):
+def test_tuning_at_equal_time_shares_a_calibration_and_runs_whole_schedules(run):
     optimizers = [run.planted(seconds=0.05, lr=0.01), run.planted(seconds=0.2, lr=0.01)]
-    suite = {"matrix": {"optimizer": optimizers}, "train": {"seconds": 4}, "tune": {"trials": 3}}
+    tune = {"trials": 5, "options": {"vectors.lr_scale": [1, 2]}}
+    suite = {"matrix": {"optimizer": optimizers}, "train": {"seconds": 4}, "tune": tune}
     ran, [group] = run(**suite)
-    assert sum(trial.purpose == "calibrate" for trial in ran) == 2
+    assert [trial.seed for trial in ran if trial.purpose == "calibrate"] == [0, 0, 1, 1, 2, 2]
     assert {trial.cell.train.steps for trial in ran if trial.purpose == "tune"} == {80, 20}
     assert (column(group, "steps"), column(group, "tuned")) == ([80, 20], [True, True])
     assert not run(**suite)[0]
+
+
+@pytest.mark.parametrize(("slow_trials", "tune"), [(1, {}), (3, {"tune": {"trials": 4}})])
+def test_a_slowdown_while_calibrating_does_not_cost_a_cell_its_steps(
+    run, monkeypatch, slow_trials, tune
+):
+    start = InProcess._run
+
+    def slow_at_first(self, trial):
+        with monkeypatch.context() as patch:
+            if len(self.ran) < slow_trials:
+                patch.setattr(
+                    nn.Linear, "forward", lambda m, x: timed.spend(0.1) and x @ m.weight.T
+                )
+            return start(self, trial)
+
+    monkeypatch.setattr(InProcess, "_run", slow_at_first)
+    optimizer = run.planted(seconds=0.1, lr=0.01)
+    _, [group] = run(matrix={"optimizer": optimizer}, train={"seconds": 4}, **tune)
+    assert column(group, "steps") == [40]
 
 
 def test_a_cell_that_misses_the_budget_is_flagged(run, monkeypatch):

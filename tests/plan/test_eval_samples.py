@@ -53,8 +53,8 @@ def test_no_timing_decides_the_samples(budget, figures, samples, step_seconds):
     planned = cells({"batch_size": [8, 32]}, **budget)
     timing = Timing(step_seconds=step_seconds, samples_per_step=8)
     results = {
-        cell: Result(trial=trial, status="ok", timing=timing, figures=figures)
-        for cell, trial in measurements(planned, host()).items()
+        cell: [Result(trial=each, status="ok", timing=timing, figures=figures) for each in trials]
+        for cell, trials in measurements(planned, host()).items()
     }
     assert [cell.train.eval_samples for cell in with_steps(planned, results)] == [samples] * 2
 

@@ -9,7 +9,6 @@ from optlab.analysis.fitting import over_budget
 from optlab.analysis.units import as_bytes
 from optlab.catalog import AXES
 from optlab.catalog.host import Host
-from optlab.catalog.traits import Trait
 from optlab.plan.budget import calibration_of
 from optlab.plan.rules import judge
 from optlab.plan.search.ledger import Ledger
@@ -169,11 +168,11 @@ class Prober:
 
     def _estimates(self, cells: list[Cell]) -> list[dict[str, float | None]]:
         """A compiled cell has none, as a trace gives only an upper bound. Its probe decides."""
-        traced = [cell for cell in cells if not _compiles(cell)]
+        traced = [cell for cell in cells if not cell.compiles]
         limit = self.memory_bytes
         trials = [Trial(cell=c, seed=0, purpose="estimate", memory_bytes=limit) for c in traced]
         results = iter(self.ledger.run(trials))
-        return [{} if _compiles(cell) else next(results).figures for cell in cells]
+        return [{} if cell.compiles else next(results).figures for cell in cells]
 
     def _over(self, figures: dict[str, float | None]) -> bool:
         return (figures.get("needed_bytes") or 0) > (self.memory_bytes or math.inf)
@@ -187,7 +186,7 @@ class Prober:
         trial = calibration_of(cell, _PROBE_SECONDS, cell.train.untimed_steps + _PROBE_STEPS)
         return (
             trial.model_copy(update={"cell": trial.cell.with_train(timeout=limit)})
-            if _compiles(cell)
+            if cell.compiles
             else trial
         )
 
@@ -200,7 +199,7 @@ class Prober:
     def _quickest(self, alike: list[list[Cell]], plain: list[Probe | None]) -> list[Probe | None]:
         """For arithmetics that are short of memory: each way to save some, and then all at once."""
         singles = [
-            [c for c in cells if len(_changes(c, cells[0])) == 1 and not _compiles(c)]
+            [c for c in cells if len(_changes(c, cells[0])) == 1 and not c.compiles]
             for cells in alike
         ]
         probes = self._fit_each(singles)
@@ -231,7 +230,7 @@ class Prober:
             (cell, changes)
             for each in cells
             if len(changes := _changes(each, reference.cell)) == 1
-            and (_compiles(each) or not only_compile)
+            and (each.compiles or not only_compile)
             and (cell := _with_labels(cells, reference.cell, changes))
         ]
         gains = []
@@ -273,10 +272,6 @@ def _why_failed(result: Result) -> str:
 def _slower(probe: Probe, other: Probe) -> str:
     ratio = probe.step_seconds / other.step_seconds
     return f"it computes what {other.cell.label} does, in {ratio:.2f} times the time"
-
-
-def _compiles(cell: Cell) -> bool:
-    return any(Trait.COMPILED in choice.traits for choice in cell.choices.values())
 
 
 def _changes(cell: Cell, other: Cell) -> dict[str, str]:

@@ -143,10 +143,9 @@ class Search:
 
     def _baseline_training(self, baseline: Probe) -> Train:
         """With the steps and the validation samples that the suite's budget gives it."""
-        cell, results = baseline.cell, {baseline.cell.id: baseline.result}
-        if not cell.train.seconds:
-            counts = budget.measurements([cell], self.host)
-            results = dict(zip(counts, self.ledger.run(list(counts.values())), strict=True))
+        cell = baseline.cell
+        asked = budget.measurements([cell], self.host)
+        results = {id_: self.ledger.run(trials) for id_, trials in asked.items()}
         return budget.with_steps([cell], results)[0].train
 
     def _require_time(self, lab: TrialLab) -> None:

@@ -9,7 +9,7 @@ from optlab.worker.train.build import build, start
 from optlab.worker.train.loop import Training
 
 _FEWEST_STEPS = 3
-_LONGEST_WAIT = 10
+_LONGEST_WAIT = 30
 """As a multiple of the calibration's seconds: how long it waits for a whole period, or 3 steps."""
 
 
