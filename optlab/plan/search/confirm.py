@@ -44,13 +44,12 @@ class Confirmation:
     """As many as the last look needs."""
     steps: dict[Candidate, int] = field(default_factory=dict)
     outcomes: dict[Candidate, dict[int, Outcome]] = field(default_factory=dict)
-    cut_short: bool = False
-    """The time ran out before the call was clear, or before the speed-up was known."""
 
     def run(self) -> None:
         lab = self.lab
         while len(self.finalists) > 2 and least_cost(lab, self.finalists) > lab.seconds_left:
             lab.dropped[self.finalists.pop()] = "it was behind, and there was no time to confirm it"
+            lab.cut_short = True
         self.steps = {each: round(lab.steps(each)) for each in self.finalists}
         self.outcomes = {each: {} for each in self.finalists}
         done = 0
@@ -69,7 +68,7 @@ class Confirmation:
                     standing = f"its loss was {as_gap(gap.mean)} against {self.leader.label}"
                     behind[each] = self.leader
                     lab.dropped[each] = f"{standing} on {gap.seeds} new seeds"
-            self.cut_short = done < look and bool(self.open)
+            lab.cut_short |= done < look and bool(self.open)
             if done < look or not self.open:
                 break
 
@@ -193,7 +192,7 @@ class Confirmation:
             if steps in gaps:
                 break
             if lab.cost(attempts) > lab.seconds_left:
-                self.cut_short |= len(gaps) == 1
+                lab.cut_short |= len(gaps) == 1
                 break
             losses = [outcome.loss for outcome in lab.run(attempts)]
             if None in losses:

@@ -72,6 +72,8 @@ class Lab(ABC):
     min_effect: MinEffect
     dropped: dict[Candidate, str] = field(default_factory=dict)
     """Each with the reason, in the order in which they fell."""
+    cut_short: bool = False
+    """For lack of time, a candidate was dropped, or the call or the speed-up was left open."""
 
     @property
     @abstractmethod

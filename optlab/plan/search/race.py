@@ -204,6 +204,7 @@ class Race:
         asked = [(rival, rival.lead.tuned) for _, rival in faster]
         if not self._has_time_for(asked):
             lab.dropped |= {rival.lead: "there was no time to try it" for _, rival in faster}
+            lab.cut_short |= bool(faster)
             return
         steps: dict[_Rule, int] = {}
         families: dict[_Rule, list[_Rule]] = {rule: [rule] for rule in self._rules}
@@ -293,6 +294,7 @@ class Race:
         while len(rules) > 2 and not self._affords(rules, stage):
             last = rules.pop()
             self._drop(last, f"{self._standing(last)}, and there was no time to go on with it")
+            self.lab.cut_short = True
 
     def _drop(self, rule: _Rule, why: str) -> None:
         self.points += [self._point(rule)] if self._share in rule.best else []

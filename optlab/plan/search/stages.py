@@ -127,11 +127,9 @@ class Search:
         rules = [candidates.rule_of(cells[0]) for cells in alike]
         order = sorted(range(len(alike)), key=lambda i: rules[:i].count(rules[i]))
         count = max(2, 1 + int(spare / each))
-        for index in order[count:]:
-            self.prober.dropped[alike[index][0].label] = (
-                alike[index][0],
-                "there was no time to try it",
-            )
+        for cell in (alike[index][0] for index in order[count:]):
+            self.prober.dropped[cell.label] = cell, "there was no time to try it"
+            lab.cut_short = True
         setups = self.prober.setups([alike[index] for index in sorted(order[:count])], baseline)
         for setup in sorted(setups, key=lambda setup: candidates.is_lossy(setup.cell)):
             if setup.probe.result.emulated > baseline.result.emulated and lab.equal_time:
@@ -202,8 +200,7 @@ class Search:
             open=[ids[each] for each in confirmation.open],
             as_good=[ids[each] for each in confirmation.as_good],
             race=race.points,
-            cut_short=confirmation.cut_short
-            or any("no time" in why for _, why in self.prober.dropped.values()),
+            cut_short=lab.cut_short,
         )
         seeds = min(
             (list(each) for each in confirmation.outcomes.values() if each), key=len, default=[0]
