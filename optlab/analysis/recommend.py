@@ -27,6 +27,8 @@ class Recommendation:
     metric: Metric | None = None
     target: Target | None = None
     winner: Entry | None = None
+    as_ranked: Entry | None = None
+    """The winner with only the seeds that it was ranked on. None for a search's answer."""
     standings: dict[Entry, Standing] = field(default_factory=dict)
     """Every other cell, the runners-up first."""
     decided: bool = False
@@ -122,6 +124,7 @@ def recommend(
         cells = keep(cells, lambda entry: _unmeasured(advice, entry))
 
     best = _rank_on_shared_seeds(advice, cells, by_steps) if cells else None
+    advice.as_ranked = best
     advice.standings |= waiting
     order = sorted(out, key=lambda e: (not e.ok, e.row["val_loss"] is None, e.row["val_loss"]))
     advice.standings |= {entry: out[entry] for entry in order}

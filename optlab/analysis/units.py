@@ -2,13 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from optlab.catalog.option import has_decimal_comma, read_float
 from optlab.errors import InputError
 from optlab.schema.settings import Effect, read_effect
 
 _SIZE = re.compile(r"(.*?)(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE | re.DOTALL | re.ASCII)
+_EVERY_NAME = ContextVar("every_name", default=False)
 
 
 def read_amount(text: str, option: str, minimum: float | None = 0) -> float:
@@ -118,9 +121,19 @@ def as_ratio(ratio: float) -> str:
 
 def listing(names: Iterable[str], most: int = 6) -> str:
     unique = list(dict.fromkeys(names))
-    if len(unique) <= most:
+    if len(unique) <= most or _EVERY_NAME.get():
         return ", ".join(unique)
     return f"{', '.join(unique[: most - 1])} and {len(unique) - most + 1:,} more"
+
+
+@contextmanager
+def unabridged() -> Iterator[None]:
+    """Sentences written inside name everything, where they would end in "and 21 more"."""
+    token = _EVERY_NAME.set(True)
+    try:
+        yield
+    finally:
+        _EVERY_NAME.reset(token)
 
 
 def counted(count: int, noun: str) -> str:
