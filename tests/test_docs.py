@@ -65,12 +65,28 @@ def test_fragments_that_need_the_readers_own_files_are_python(page):
     assert all(ast.parse(block).body for block in blocks(page, "py"))
 
 
-def test_the_own_model_page_works_as_written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs/your-model.md"
+def write_files(page):
+    """Save each block whose first line is a comment with a file's name."""
     for block in blocks(page, "python") + blocks(page, "yaml"):
         if named := re.match(r"# (\S+)\n", block):
             Path(named[1]).write_text(block)
+
+
+@pytest.mark.slow
+def test_the_optimizer_recipe_works_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/recipes.md"
+    write_files(page)
+    run = shlex.split(blocks(page, "sh")[-1], comments=True)[1:]
+    assert optlab(*run, "seeds=0", "train.steps=10", "tune.trials=3")[0] == 0
+    rows = json.loads(optlab("report", "results/mine", "--format", "json")[1])
+    assert [(row["status"], row["tuned"]) for row in rows] == [("ok", True)] * 3
+
+
+def test_the_own_model_page_works_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/your-model.md"
+    write_files(page)
     run, report = (
         shlex.split(line, comments=True)[1:] for line in blocks(page, "sh")[0].splitlines()
     )
