@@ -1,8 +1,6 @@
 """fp32 master weights for an fp16 or bf16 model."""
 
-import copy
-from collections import OrderedDict, defaultdict
-from itertools import count
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -15,43 +13,13 @@ from optlab.optim.half_precision import HALF, AggregateNorm, HalfPrecision, scal
 from optlab.optim.linked_group import LinkedGroup
 from optlab.optim.loss_scaler import DynamicLossScaler
 from optlab.optim.master_copy import MasterCopy
+from optlab.optim.master_layout import MasterLayout
 from optlab.optim.model_changes import check_storage
-from optlab.optim.packing import MASTER, StateDict
+from optlab.optim.packing import StateDict
 from optlab.optim.regrouping import regroup
 from optlab.optim.wrapper import MakeOptimizer, Wrapper, build_inner, load_inner
 
 _Master = MasterCopy  # Its name in optimizers that were pickled whole.
-
-
-class _StateWithMaster(dict[str, Any]):
-    """The inner optimizer's state of one parameter, and its master. Changes reach that state."""
-
-    def __init__(self, inner: dict[str, Any], master: Tensor) -> None:
-        super().__init__(inner | {MASTER: master})
-        self._inner = inner
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        if key != MASTER:
-            self._inner[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        self.pop(key)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._inner.pop(key, None)
-        return super().pop(key, *default)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
-
-    def clear(self) -> None:
-        self._inner.clear()
-        super().clear()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (list(self.items()),)  # which `weights_only=True` can load
 
 
 class MasterWeights(HalfPrecision):
@@ -217,71 +185,20 @@ class MasterWeights(HalfPrecision):
         for master in self._masters:
             master.write_model()
 
+    def _layout(self) -> MasterLayout:
+        return MasterLayout(self.param_groups, self._inner, self._masters)
+
     def _states(self) -> dict[Tensor, Any]:
-        saved = self._saved_states()
-        owners: dict[Tensor, Tensor] = {m.tensor: m.params[0] for m in self._masters if not m.flat}
-        return {
-            owners.get(key, key): saved[owners[key]] if key in owners else state
-            for key, state in self._inner.state.items()
-            if state  # schedulefree's train() leaves empty ones.
-        }
+        return self._layout().states()
 
     def _saved_states(self) -> dict[Tensor, Any]:
-        owners = self._owners()
-        states = {owners.get(key, key): state for key, state in self._inner.state.items()}
-        return {p: _StateWithMaster(states.get(p, {}), x) for p, x in self._copies().items()}
-
-    def _owners(self) -> dict[Tensor, Tensor]:
-        """The parameter that stands for each master. For a flat one, that is its first."""
-        return {master.tensor: master.params[0] for master in self._masters}
-
-    def _copies(self) -> dict[Tensor, Tensor]:
-        return dict(pair for each in self._masters for pair in each.split(each.tensor.detach()))
-
-    def _positions(self) -> list[list[int]]:
-        """The inner optimizer's groups, as the positions of their owners among the parameters."""
-        owners, positions = self._owners(), {p: index for index, p in enumerate(self._params())}
-        groups = self._inner.param_groups
-        return [[positions[owners.get(each, each)] for each in group["params"]] for group in groups]
+        return self._layout().saved_states()
 
     def _fold(self, saved: StateDict) -> StateDict:
-        moves: dict[int, int] = {}
-        groups, indices = [], count()
-        for own, inner, positions in zip(
-            self.param_groups, saved["param_groups"], self._positions(), strict=True
-        ):
-            moves.update(zip(inner["params"], positions, strict=True))
-            groups.append({**inner, "params": [next(indices) for _ in own["params"]]})
-        state, copies = {moves.get(k, k): v for k, v in saved["state"].items()}, self._copies()
-        for index, param in enumerate(self._params()):
-            if param in copies:
-                state[index] = {**state.get(index, {}), MASTER: copies[param]}
-        shapes = [list(tensor.shape) for tensor in saved["master_weights"]]
-        rest = {key: value for key, value in saved.items() if key != "master_weights"}
-        return {**rest, "state": state, "param_groups": groups, "master_shapes": shapes}
+        return self._layout().fold(saved)
 
     def _unfold(self, folded: StateDict) -> StateDict:
-        folded = dict(folded)
-        state = {key: copy.copy(value) for key, value in folded["state"].items()}
-        copies = {p: state.get(i, {}).pop(MASTER, None) for i, p in enumerate(self._params())}
-        if "master_weights" not in folded:
-            self._check_master_shapes(folded.pop("master_shapes"))
-            folded["master_weights"] = [master.join(copies) for master in self._masters]
-        own: dict[Any, Any] = {key: value for key, value in state.items() if isinstance(key, str)}
-        groups, indices = [], count()
-        for inner, saved, positions in zip(
-            self._inner.param_groups, folded["param_groups"], self._positions(), strict=True
-        ):
-            members = [next(indices) for _ in positions]
-            own |= {i: state[at] for i, at in zip(members, positions, strict=True) if state.get(at)}
-            groups.append({**saved, "params": members})
-            if "param_names" not in inner:
-                groups[-1].pop("param_names", None)
-        return {**folded, "state": own, "param_groups": groups}
-
-    def _check_master_shapes(self, shapes: list[list[int]]) -> None:
-        if shapes != [list(tensor.shape) for tensor in self.master_params()]:
-            raise ValueError("state_dict was saved with other parameters in half precision")
+        return self._layout().unfold(folded)
 
     @torch.no_grad()
     def _save(self) -> StateDict:
@@ -296,7 +213,7 @@ class MasterWeights(HalfPrecision):
     @torch.no_grad()
     def _load(self, state_dict: StateDict) -> None:
         saved = state_dict.pop("master_weights")
-        self._check_master_shapes([list(tensor.shape) for tensor in saved])
+        self._layout().check_shapes([list(tensor.shape) for tensor in saved])
         self._load_scaling(state_dict.pop("scaling"))
         load_inner(self._inner, state_dict)
         for master, values in zip(self._masters, saved, strict=True):

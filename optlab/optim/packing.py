@@ -1,4 +1,4 @@
-"""Fitting a wrapper's whole state into `state` and `param_groups`.
+"""The format of a wrapper's `state_dict`: a header, and all of it in `state` and `param_groups`.
 
 `torch.distributed.checkpoint` keeps those two keys alone, and loads only the names that a new
 optimizer has as well. So master weights are saved as their parameters' state, where they are
@@ -18,6 +18,25 @@ StateDict = dict[str, Any]
 MASTER = "master_weight"
 PACKED = "optlab_wrapper"
 _STANDARD = {"state", "param_groups"}
+_VERSION = 1
+
+
+def header(kind: str, groups: list[ParamGroup]) -> StateDict:
+    shapes = [[list(param.shape) for param in group["params"]] for group in groups]
+    return {"version": _VERSION, "kind": kind, "shapes": shapes}
+
+
+def check_header(saved: StateDict | None, kind: str, groups: list[ParamGroup]) -> None:
+    """Refuse a state that a wrapper of this kind, with these groups, cannot load."""
+    if saved is not None and saved["version"] > _VERSION:
+        raise ValueError("state_dict comes from a newer optlab; upgrade to load it")
+    if saved is None or saved["kind"] != kind:
+        source = saved["kind"] if saved else "another optimizer"
+        raise ValueError(f"state_dict was saved by {source}, not by {kind}")
+    if saved["shapes"] != header(kind, groups)["shapes"]:
+        raise ValueError(
+            "state_dict was saved for other parameters: their groups, number or shapes differ"
+        )
 
 
 def is_standard(state_dict: StateDict) -> bool:

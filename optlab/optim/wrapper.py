@@ -10,14 +10,21 @@ from torch.optim import LBFGS, Adam, Optimizer
 from optlab.optim.groups import ParamGroup, Params
 from optlab.optim.linked_group import LinkedGroup, options_of
 from optlab.optim.model_changes import check_model
-from optlab.optim.packing import PACKED, StateDict, is_packed, is_standard, pack, unpack
+from optlab.optim.packing import (
+    PACKED,
+    StateDict,
+    check_header,
+    header,
+    is_packed,
+    is_standard,
+    pack,
+    unpack,
+)
 from optlab.optim.regrouping import adopt_saved_groups
 from optlab.optim.schedules import is_schedule_free
 from optlab.optim.state import load_state_exactly
 
 MakeOptimizer = Callable[[Any], Optimizer]
-
-_VERSION = 1
 
 
 class _State(defaultdict[Tensor, Any]):
@@ -208,7 +215,7 @@ class Wrapper(Optimizer):
         """Everything that an exact resume needs, loadable with `weights_only=True`."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = {**self._save(), "wrapper": self._header()}
+        state_dict = {**self._save(), "wrapper": header(self._kind(), self.param_groups)}
         if is_standard(state_dict):
             state_dict |= pack(self._fold(state_dict), self.param_groups)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
@@ -230,7 +237,7 @@ class Wrapper(Optimizer):
         if packed := is_packed(state_dict):
             state_dict = unpack(state_dict)
         adopt_saved_groups(self, state_dict)
-        self._check_header(state_dict.pop("wrapper", None))
+        check_header(state_dict.pop("wrapper", None), self._kind(), self.param_groups)
         overrides = dict(overrides or {})
         known = {key for group in self.param_groups for key in options_of(group)}
         if unknown := overrides.keys() - known:
@@ -258,22 +265,6 @@ class Wrapper(Optimizer):
     def _kind(self) -> str:
         """The name under which states are saved; subclasses made by users share it."""
         raise NotImplementedError
-
-    def _header(self) -> StateDict:
-        shapes = [[list(param.shape) for param in group["params"]] for group in self.param_groups]
-        return {"version": _VERSION, "kind": self._kind(), "shapes": shapes}
-
-    def _check_header(self, saved: StateDict | None) -> None:
-        own = self._header()
-        if saved is not None and saved["version"] > _VERSION:
-            raise ValueError("state_dict comes from a newer optlab; upgrade to load it")
-        if saved is None or saved["kind"] != own["kind"]:
-            source = saved["kind"] if saved else "another optimizer"
-            raise ValueError(f"state_dict was saved by {source}, not by {own['kind']}")
-        if saved["shapes"] != own["shapes"]:
-            raise ValueError(
-                "state_dict was saved for other parameters: their groups, number or shapes differ"
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         # Schedulers put a `step` on the instance that is bound to this very object.
