@@ -16,6 +16,12 @@ class AdviceFormat(StrEnum):
     PYTHON = auto()
 
 
+class Framework(StrEnum):
+    TORCH = auto()
+    TRAINER = auto()
+    LIGHTNING = auto()
+
+
 def recommend(
     paths: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Result folders.")],
     memory: Annotated[
@@ -36,6 +42,14 @@ def recommend(
     workload: Annotated[
         str | None, typer.Option(metavar="LABEL", help="One of several workloads.")
     ] = None,
+    framework: Annotated[
+        Framework,
+        typer.Option(
+            "--for",
+            case_sensitive=False,
+            help="Write the code for your own loop, for transformers.Trainer or for Lightning.",
+        ),
+    ] = Framework.TORCH,
     format: Annotated[
         AdviceFormat,
         typer.Option(case_sensitive=False, help="`python` prints only the winner's code."),
@@ -48,7 +62,7 @@ def recommend(
     from optlab.analysis.comparison import read_comparison
     from optlab.analysis.objectives import OBJECTIVES, metric_name, metrics_of
     from optlab.analysis.units import read_amount, read_bytes
-    from optlab.report.advice import NO_ADVICE, advice_as_data, code_for, print_advice
+    from optlab.report.advice import NO_ADVICE, advice_as_data, print_advice, snippet_for
     from optlab.report.grid import warn
 
     budget = None if memory is None else read_bytes(memory, "--memory")
@@ -72,14 +86,19 @@ def recommend(
     answers = [ranking.recommend(group, objective, budget, target) for group in groups]
 
     if format is AdviceFormat.JSON:
-        first, *others = [*map(advice_as_data, answers)] or [NO_ADVICE]
+        first, *others = [advice_as_data(each, framework) for each in answers] or [NO_ADVICE]
         typer.echo(json.dumps(first | {"other_groups": others}, indent=2))
     elif format is AdviceFormat.PYTHON:
         if len(answers) > 1:
             warn(f"This is for {answers[0].group.title}. Choose another with --workload.")
         answers = answers[:1]
-        if answers and (code := code_for(answers[0])):
-            typer.echo(code.encode(), nl=False)
+        if answers and (written := snippet_for(answers[0], framework)):
+            typer.echo(written.code.encode(), nl=False)
+            if written.refusal:
+                warn(written.refusal)
+                raise typer.Exit(1)
+            for missing in written.not_included:
+                warn(f"Not included: {missing}")
             if not answers[0].decided:
                 warn(answers[0].verdict)
         elif answers:
@@ -89,6 +108,6 @@ def recommend(
         for index, advice in enumerate(answers):
             if index:
                 console.print()
-            print_advice(advice, console)
+            print_advice(advice, console, framework)
     if not answers or not all(advice.winner for advice in answers):
         raise typer.Exit(1)

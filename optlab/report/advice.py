@@ -11,7 +11,7 @@ from optlab.analysis.fitting import figures_used
 from optlab.analysis.group import Group
 from optlab.analysis.recommend import Recommendation, recommend
 from optlab.analysis.rows import figure_key
-from optlab.analysis.snippet import snippet
+from optlab.analysis.snippet import Snippet, write_snippet
 from optlab.analysis.units import listing
 from optlab.plan.rows import cell_keys
 from optlab.report import summary
@@ -24,16 +24,22 @@ _KEYS = ("val_loss", "step_seconds", "peak_bytes", "lr")
 NO_ADVICE: dict[str, Any] = {"winner": None, "ties": [], "decided": False, "open": [], "next": None}
 
 
-def code_for(advice: Recommendation) -> str | None:
+def snippet_for(advice: Recommendation, framework: str = "torch") -> Snippet | None:
     winner = advice.winner
     if not (winner and winner.cell):
         return None
     blocks = next((sample.checkpointed for sample in winner.samples if sample.checkpointed), ())
     needs = next((sample.step_needs for sample in winner.samples if sample.step_needs), ())
-    return snippet(winner.cell, blocks, advice.stop_step, needs)
+    return write_snippet(winner.cell, blocks, advice.stop_step, needs, framework)
 
 
-def advice_as_data(advice: Recommendation) -> dict[str, Any]:
+def code_for(advice: Recommendation, framework: str = "torch") -> str | None:
+    written = snippet_for(advice, framework)
+    return written.code if written else None
+
+
+def advice_as_data(advice: Recommendation, framework: str = "torch") -> dict[str, Any]:
+    written = snippet_for(advice, framework)
     return {
         "winner": advice.winner and advice.row(advice.winner),
         "ties": [advice.row(entry) for entry in advice.ties],
@@ -50,7 +56,8 @@ def advice_as_data(advice: Recommendation) -> dict[str, Any]:
         "target_loss": advice.target_loss,
         "warnings": advice.group.warnings,
         "notes": advice.notes + advice.group.notes,
-        "snippet": code_for(advice),
+        "snippet": written and written.code,
+        "not_included": written.not_included if written else [],
     } | (search_as_data(advice.search, advice) if advice.search else {})
 
 
@@ -120,7 +127,7 @@ def print_reasons(console: Console, title: str, reasons: dict[str, str]) -> None
         console.print()
 
 
-def print_advice(advice: Recommendation, console: Console) -> None:
+def print_advice(advice: Recommendation, console: Console, framework: str = "torch") -> None:
     group = advice.group
     say(console, f"{group.title}: {summary.subtitle(group)}", "dim")
     print_verdict(advice, console)
@@ -144,7 +151,7 @@ def print_advice(advice: Recommendation, console: Console) -> None:
     target = summary.describe_target(advice.target)
     for note in filter(None, [target, _memory_figure(advice), *advice.notes, *group.notes]):
         say(console, note, "dim", lead="note: ")
-    if code := code_for(advice):
+    if code := code_for(advice, framework):
         console.print()
         # Unwrapped and unpadded, so that it can be copied.
         console.print(Text(code.rstrip()), soft_wrap=True)
