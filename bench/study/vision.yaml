@@ -1,42 +1,40 @@
-description: Every optimizer, with equal tuning, on a tiny Vision Transformer and Fashion-MNIST.
+description: Optimizers at equal time and with equal tuning, on a tiny Vision Transformer and Fashion-MNIST.
 workload: {name: vit, size: tiny, patch: 7, data: fashion-mnist}
-train: {steps: 300, batch_size: 32, clip: 1.0, eval_samples: 1000, eval_batch_size: 250, threads: 1}
-seeds: [0, 1, 2]
-tune: {trials: 6}
+train: {seconds: 3, batch_size: 32, clip: 1.0, eval_samples: 1000, eval_batch_size: 250, threads: 1}
+seeds: [0, 1, 2, 3, 4]
+tune: {trials: 12, options: [weight_decay, embeddings.lr_scale]}
 matrix:
   optimizer:
-    - adamw
     - adamw-fused
-    - adam
+    - adamw
     - sgd
     - adagrad
     - adafactor
+    - lion
+    - ademamix
+    - mars
     - muon
-    - adam-8bit
-    - adamw-8bit
-    - paged-adamw-8bit
-    - sgd-8bit
-    - adagrad-8bit
-    - lion-8bit
-    - dadapt-adam
-    - dadapt-adamw
-    - dadapt-sgd
-    - dadapt-adagrad
-    - prodigy
+    - compact-muon
+    - normuon
+    - soap
+    - kron
     - schedulefree-adamw
+    - schedulefree-adamw-fused
     - schedulefree-sgd
     - schedulefree-radam
-    - {name: galore-adamw, update_proj_gap: 50}
-    - {name: galore-adafactor, update_proj_gap: 50}
-    - {name: galore-adamw-8bit, update_proj_gap: 50}
-    - {name: q-galore, update_proj_gap: 50}
+    - prodigy
+    - prodigy-fused
+    - prodigy-schedulefree
+    - dadapt-adamw
+    - dadapt-adamw-fused
+    - dadapt-sgd
+    - dadapt-adagrad
+    - adamw-8bit
+    - lion-8bit
     - compact-adamw
     - {name: compact-adamw, state_bits: 4}
     - compact-lion
     - compact-sgd
-    - prodigy-fused
-    - dadapt-adamw-fused
-    - schedulefree-adamw-fused
-    - torchao-adamw-8bit
-    - torchao-adamw-4bit
-    - flash-adamw
+    - {name: galore-adamw, update_proj_gap: 50}
+    - {name: galore-adafactor, update_proj_gap: 50}
+    - {name: q-galore, update_proj_gap: 50}

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from optlab.catalog.host import Host
+from optlab.catalog.traits import Trait
 from optlab.errors import InputError
 from optlab.plan.cells import with_samples
 from optlab.plan.eval_samples import nominal_steps, with_eval_samples
@@ -113,7 +114,8 @@ def _count(cell: Cell) -> list[Trial]:
 
 def _calibrations(cell: Cell) -> list[Trial]:
     assert cell.train.seconds
-    rounds = 1 if cell.compiles else _ROUNDS  # each trial would compile anew
+    compiles = cell.compiles or Trait.COMPILES_ITSELF in cell.choices["optimizer"].traits
+    rounds = 1 if compiles else _ROUNDS  # each trial would compile anew
     # A power of two, so that a small change of the budget keeps the calibration.
     seconds = 2.0 ** round(math.log2(cell.train.seconds * _CALIBRATION_SHARE / rounds))
     first = calibration_of(cell, min(max(seconds, _SHORTEST), _LONGEST), _CALIBRATION_STEPS)

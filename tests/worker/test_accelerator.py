@@ -228,7 +228,7 @@ def test_techniques_are_seen_to_work_in_the_linear_kernel_of_mps(axes):
 def test_the_quickstart_is_ok_on_mps(steps):
     mac = replace(host(), device="mps")
     cells = expand(load_suite("quickstart", [f"train.steps={steps}"]), mac)
-    assert len(cells) == 8
+    assert len(cells) == 4
     for made in cells:
         assert judge(made, mac).status == "runnable"
         ok(simulated.run(made, mps=True))
