@@ -77,6 +77,7 @@ INT8_WEIGHTS = {"optimizer": {"name": "q-galore", "int8_weights": True}}
         (INT8_WEIGHTS | {"precision": "bf16-master"}, "fp32 copies"),
         (INT8_WEIGHTS | {"precision": "fp16-lean"}, "fp32 copies"),
         (INT8_WEIGHTS | {"precision": "fp8-te"}, "memory directly"),
+        (INT8_WEIGHTS | {"parallel": "ddp"}, "taken hold"),
         ({"adapter": {"name": "lora", "cast_frozen": True}}, "this precision has none"),
     ],
 )

@@ -124,6 +124,11 @@ RULES: tuple[Conflict | Requirement, ...] = (
         "{a} with int8_weights needs layers that decode them; those of {b} read a weight's "
         "memory directly. Drop either.",
     ),
+    Conflict(
+        Trait.INT8_WEIGHTS,
+        Trait.DISTRIBUTED,
+        "{a} with int8_weights replaces the weights after {b} has taken hold of them. Drop either.",
+    ),
     *(
         Conflict(
             trait,

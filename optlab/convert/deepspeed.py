@@ -109,7 +109,7 @@ def set_half(draft: Draft, half: str, fp16: Config) -> None:
         fp16.drop("optlab lowers the scale at the first overflow", "hysteresis")
     fp16.take("auto_cast", FLAG)  # inputs always arrive in the weights' dtype
     draft.notes.append(
-        "DeepSpeed runs fp16 only on accelerators. On a CPU, add matrix.parallel=single."
+        "DeepSpeed needs fp16 instructions. On a CPU without them, add matrix.parallel=single."
     )
 
 
