@@ -73,7 +73,7 @@ def _sentences(winner: Entry, baseline: Entry, search: SearchRecord) -> list[str
             else f"at {ratio:.2g} times the speed of"
         )
         opening.append(
-            f"It reaches the tuned baseline's loss of {as_loss(baseline.row['val_loss'])} {how} "
+            f"It reaches the tuned baseline's loss, {as_loss(baseline.row['val_loss'])}, {how} "
             f"{baseline.label} does{_interval(search.speedup)}, with a schedule of "
             f"{counted(search.steps_to_target or 0, 'step')}."
         )

@@ -116,3 +116,11 @@ def test_another_decay_must_beat_the_rule_s_own_at_the_same_budget():
     lab.cost = lambda asked: 1e10 * any(a.seed == SEEDS[2] and next(refused, False) for a in asked)
     [finalist] = Race(lab).run(candidates)
     assert finalist.tuned == {"weight_decay": 0.01}
+
+
+def test_a_faster_rule_gets_more_steps_even_in_the_shortest_trials():
+    lab, candidates = lab_of(lambda attempt: 1 / attempt.steps, "plain", "fast")
+    lab.baseline_steps, candidates[1].timings = 48, [(0.5, 10**6)]
+    race = Race(lab)
+    race.run(candidates)
+    assert {x.label: x.steps for x in race.points if x.share == 1 / 8} == {"plain": 16, "fast": 32}

@@ -106,7 +106,9 @@ class Race:
 
     def _attempt(self, candidate: Candidate, tuned: Tuned, steps: int | None = None) -> Attempt:
         whole = self.lab.steps(candidate)
-        wanted = max(self._share * whole, min(whole, _FEWEST_STEPS * self._share / SHARES[0]))
+        # Where the baseline's steps are raised to the fewest, a faster rule keeps its advantage.
+        fewest = _FEWEST_STEPS * self._share / SHARES[0] * max(1, whole / self.lab.baseline_steps)
+        wanted = max(self._share * whole, min(whole, fewest))
         exact = candidate is self.lab.baseline and self._share == 1
         steps = steps or (round(wanted) if exact else on_grid(wanted))
         return Attempt(candidate, tuned, steps, SEEDS[SHARES.index(self._share)])
