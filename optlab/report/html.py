@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -13,51 +15,58 @@ import jinja2
 from markupsafe import Markup
 
 from optlab import __version__
+from optlab.analysis import caveats
 from optlab.analysis.changes import environment
 from optlab.analysis.comparison import Comparison
-from optlab.analysis.entry import Entry
+from optlab.analysis.entry import Entry, Row
 from optlab.analysis.group import Group
-from optlab.analysis.recommend import Recommendation, recommend
+from optlab.analysis.recommend import Recommendation
 from optlab.analysis.settings import settings_of
-from optlab.analysis.units import as_bytes, as_loss, as_seconds
-from optlab.catalog import AXES
+from optlab.analysis.units import as_bytes, as_loss, as_seconds, unabridged
 from optlab.files import cache_folder, write_text
 from optlab.report import charts, summary
 from optlab.report.advice import code_for, contenders_sentence, dropped_labels, report_advice, role
 from optlab.report.chart_data import chart_records, ranked
 from optlab.report.columns import Column, columns_for, interval, other_figures, seeds_needed
+from optlab.report.headline import headline, headlines_by_memory, tiles
 from optlab.report.text import visible
+from optlab.store.folder import slug
 
-_BESTS: tuple[tuple[str, str, str, Any], ...] = (
-    ("loss", "Lowest loss", "val_loss", as_loss),
-    ("throughput", "Fastest step", "step_seconds", as_seconds),
-    ("memory", "Least peak memory", "peak_bytes", as_bytes),
-)
+_MORE = re.compile(r"(and [\d,]+ more)")
+_SHORT_NOTE = 200
+"""In characters. Longer notes start folded, so that the table is on the first screen."""
+_SENT_OF_A_CHART = ("spec", "title", "caption", "needs", "kind", "most", "source", "distinct")
 
 
 def render_html(comparison: Comparison) -> str:
     cells_in_all = len(comparison.entries)
     sections = [_section(group, cells_in_all) for group in comparison.groups]
+    anchors: Counter[str] = Counter()
+    for section in sections:
+        anchors[anchor := slug(section["name"])] += 1
+        section["anchor"] = f"{anchor}.{anchors[anchor]}".removesuffix(".1")
     used = {figure.name: figure for section in sections for figure in section["figures"]}
     data = {
         "groups": [section["data"] for section in sections],
         "figures": {
-            name: {"spec": f.spec, "needs": f.needs, "most": f.most, "source": f.source}
-            for name, f in used.items()
+            name: {key: getattr(figure, key) for key in _SENT_OF_A_CHART}
+            for name, figure in used.items()
         },
-        "light": charts.theme("#1f2933", "#e2e6ea"),
-        "dark": charts.theme("#dfe5eb", "#333c46"),
+        # Charts take the page's ink, so that dark mode and printing need no new drawing.
+        "onPage": charts.theme("currentColor", "rgba(128, 140, 152, 0.25)"),
+        "onPaper": charts.ON_PAPER,
     }
     # With no "<" in it, nothing in the data can end its script element.
     as_json = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return _template().render(
         comparison=comparison,
+        notes=_openable(comparison.notes, lambda: caveats.not_run(comparison.not_run)),
         sections=sections,
         version=__version__,
         data=Markup(as_json),
         vega=Markup(vega_script()),
         style=Markup(_asset("page.css")),
-        script=Markup(_asset("page.js")),
+        script=Markup(_asset("charts.js") + _asset("page.js")),
     )
 
 
@@ -81,58 +90,88 @@ def _section(group: Group, cells_in_all: int) -> dict[str, Any]:
     advice = report_advice(group)
     order = ranked(advice)
     data = chart_records(group, order, cells_in_all)
-    columns = columns_for([entry.row for entry in order])
+    columns = columns_for([advice.row(entry) for entry in order])
+    if advice.search:  # whose speed-up comes from a shorter schedule, and not from a crossing
+        columns = [column for column in columns if column.key != "seconds_to_target"]
+    facets = {entry: _facets(entry) for entry in group.entries}
     choices = {
-        key: list(dict.fromkeys(str(entry.row[key]) for entry in group.entries))
-        for key in ("status", *AXES, *(group.baseline.cell.varied if group.baseline.cell else ()))
+        key: list(dict.fromkeys(own.get(key, "") for own in facets.values()))
+        for key in dict.fromkeys(key for own in facets.values() for key in own)
     }
     filters = {key: values for key, values in choices.items() if len(values) > 1}
+    for entry, record in zip(order, data["cells"], strict=True):
+        places = [values.index(facets[entry].get(key, "")) for key, values in filters.items()]
+        record |= {"filters": places, "needed": entry.row["needed_bytes"] if entry.ok else None}
+    largest = max((entry.row["needed_bytes"] or 0 for entry in group.ok), default=0)
+    within = [(size, visible(text)) for size, text in headlines_by_memory(advice)]
     code = code_for(advice)
+    notes = _openable(
+        advice.notes + group.notes, lambda: [*report_advice(group).notes, *caveats.notes_on(group)]
+    )
+    first_notes = [note for note in notes if len("".join(note[0])) <= _SHORT_NOTE][:3]
     return {
         "group": group,
         "advice": advice,
-        "contenders": contenders_sentence(advice),
+        "name": summary.suite_name(group),
         "subtitle": summary.subtitle(group),
-        "legend": summary.legend(group),
-        "bests": _bests(group),
+        "headline": headline(advice),
+        "tiles": tiles(advice),
+        "contenders": _openable(
+            [contenders_sentence(advice)], lambda: [contenders_sentence(advice)]
+        ),
+        "warnings": _openable(group.warnings, lambda: caveats.warnings_on(group)),
+        "first_notes": first_notes,
+        "other_notes": [note for note in notes if note not in first_notes],
+        "legend": summary.legend(group, target=not advice.search),
         "code": code and Markup.escape(code),
         "dropped": dropped_labels(advice.search) if advice.search else {},
         "columns": columns,
         "filters": filters,
-        "lines": (_line(advice, entry, columns, filters) for entry in order),
-        "figures": charts.figures_for(data),
-        "data": data,
+        "memory_unit": largest and ("GB" if largest >= 1e9 else "MB"),
+        "lines": (
+            _line(advice, entry, columns) | {"color": record["color"]}
+            for entry, record in zip(order, data["cells"], strict=True)
+        ),
+        "figures": charts.figures_for(group, data),
+        "data": data | {"within": within},
     }
 
 
-def _bests(group: Group) -> list[dict[str, Any]]:
-    found = []
-    for objective, title, key, form in _BESTS if len(group.ok) > 1 else ():
-        advice = recommend(group, objective)
-        if advice.winner:
-            value, label = form(advice.winner.row[key]), advice.winner.label
-            found.append(
-                {
-                    "title": title,
-                    "value": value,
-                    "label": label,
-                    "close": len(advice.contenders) - 1,
-                }
-            )
-    return found
+def _facets(entry: Entry) -> dict[str, str]:
+    """What the table can be filtered by."""
+    axes = entry.cell.labels if entry.cell else {k: v for k, v in entry.names.items() if v}
+    return {"status": entry.status} | axes
 
 
-def _line(
-    advice: Recommendation, entry: Entry, columns: list[Column], filters: dict[str, list[str]]
-) -> dict[str, Any]:
-    row = entry.row
+def _openable(texts: list[str], write: Callable[[], Iterable[str]]) -> list[tuple[list[str], str]]:
+    """Each text split at its "and 21 more", and the same text with every name.
+
+    `write` gives the texts again, in the same order.
+    """
+    if not any(map(_MORE.search, texts)):
+        return [([text], text) for text in texts]
+    with unabridged():
+        pairs = zip(texts, write(), strict=True)
+        return [([text] if text == whole else _MORE.split(text), whole) for text, whole in pairs]
+
+
+def _sort_value(column: Column, row: Row) -> str:
+    if column.key == "loss_gap" and row["loss_call"] == "baseline":
+        return "0"
+    shown = row.get(column.key) is not None and column.write(row)
+    return f"{row[column.key]:.8g}" if shown else ""
+
+
+def _line(advice: Recommendation, entry: Entry, columns: list[Column]) -> dict[str, Any]:
+    row = advice.row(entry)
     standing = advice.standings.get(entry)
     cells = [
         (
             column.write(row),
-            "" if row.get(column.key) is None else f"{row[column.key]:.8g}",
+            _sort_value(column, row),
             row.get(column.verdict_key or "") or "",
-            ", ".join(filter(None, [interval(row, column.key), seeds_needed(column, row)])),
+            interval(row, column.key),
+            seeds_needed(column, row),
         )
         for column in (columns if entry.ok else ())
     ]
@@ -146,7 +185,6 @@ def _line(
             for tag in (role(advice, entry), "baseline" * (entry is advice.group.baseline))
             if tag
         ],
-        "filters": " ".join(str(values.index(str(row[key]))) for key, values in filters.items()),
         "cells": cells,
         "why": standing.why if standing and entry.ok else None,
         "evidence": list(evidence.values()),

@@ -1,12 +1,19 @@
 """The sentences that every format of the report shares."""
 
 from collections import defaultdict
+from pathlib import Path
 
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Row
 from optlab.analysis.group import Group
 from optlab.analysis.target import Target
 from optlab.analysis.units import as_loss, counted
+
+
+def suite_name(group: Group) -> str:
+    """The suites that asked for a group's cells, or else where they were read from."""
+    names = (e.run.name if e.run else Path(e.source).resolve().name for e in group.entries)
+    return ", ".join(dict.fromkeys(names))
 
 
 def subtitle(group: Group) -> str:
@@ -38,14 +45,14 @@ def failures(group: Group) -> list[tuple[str, str, str]]:
     return [(", ".join(names), status, reason) for (status, reason), names in labels.items()]
 
 
-def legend(group: Group) -> str:
+def legend(group: Group, target: bool = True) -> str:
     calls = {entry.row[key] for entry in group.ok for key in ("loss_call", "speed_call")}
     effect = group.min_effect
     within = f"{effect.loss} in loss, {effect.speed * 100:g}% in speed"
     sentences = [
         f"'same' is within min_effect ({within})." * ("same" in calls),
         "'unclear' needs more evidence." * ("unclear" in calls),
-        describe_target(group.target),
+        describe_target(group.target if target else None),
     ]
     return " ".join(filter(None, sentences))
 

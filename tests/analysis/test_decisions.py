@@ -308,4 +308,4 @@ def test_a_cell_whose_trial_was_interrupted_has_not_lost(tmp_path, from_outside)
         ["b"] * advice.decided,
     )
     assert advice.decided or overrides(advice) == []
-    assert ("Not decided" in render(read(tmp_path), "html")) == from_outside
+    assert ("but b could still win" in render(read(tmp_path), "html")) == from_outside

@@ -131,7 +131,7 @@ def test_markdown_links_svg_charts_that_draw_the_right_front(tmp_path):
     for link in re.findall(r"!\[.*]\((.*)\)", page.read_text()):
         svg = ElementTree.parse(page.parent / unquote(link))
         charts[link.rpartition("/1-")[2]] = {text.text for text in svg.iterfind(".//{*}text")}
-    assert set(points) <= charts["loss-steps.svg"] & charts["memory.svg"] & charts["map-loss.svg"]
+    assert set(points) <= charts["loss-steps.svg"] & charts["memory.svg"] & charts["gaps.svg"]
     front = {text for text in charts["pareto-memory.svg"] if re.match(r"\d  ", text or "")}
     assert front == {"1  <b>&small", "2  mid", "3  best"}
 

@@ -1,135 +1,174 @@
-"use strict";
-(() => {
-  const data = JSON.parse(document.getElementById("data").textContent);
-  const root = document.documentElement;
-  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-  const has = (value) => value != null && value !== "" && value !== false && value.length !== 0;
-  const later = (action, delay) => {
-    let timer;
-    return () => {
-      clearTimeout(timer);
-      timer = setTimeout(action, delay);
-    };
+// The table of each section: filtering, sorting and ticking cells.
+const PRINTED_WIDTH = 940; // of a landscape A4 or Letter page, in pixels
+
+function later(action, delay) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, delay);
   };
+}
 
-  // As Figure.choose and with_data in charts.py.
-  function choose(usable, most) {
-    if (most === null || usable.length <= most) return usable;
-    const late = usable.slice(most).filter((record) => record.baseline);
-    return [...usable.slice(0, most - late.length), ...late];
+// The labels that match as many of the words as go together. So "muon adamw" finds both, and
+// "muon adamw bf16" finds the bf16 cells of both.
+function matching(labels, text) {
+  const words = [...new Set(text.toLowerCase().split(/[\s,]+/).filter(Boolean))];
+  if (!words.length) return labels.map(() => true);
+  const found = labels.map((label) => {
+    const own = words.filter((word) => label.toLowerCase().includes(word));
+    return own.filter((word) => !own.some((other) => other !== word && other.includes(word)));
+  });
+  const sets = [...new Map(found.map((own) => [own.join(" "), own])).values()];
+  const beaten = (own) => sets.some((set) => set.length > own.length && own.every((word) => set.includes(word)));
+  return found.map((own, i) => words.includes(labels[i].toLowerCase()) || (own.length > 0 && !beaten(own)));
+}
+
+class Section {
+  constructor(element, group) {
+    this.element = element;
+    this.group = group;
+    this.id = element.id;
+    this.name = element.querySelector("h2").firstChild.textContent.trim();
+    this.form = element.querySelector("form");
+    this.table = element.querySelector("table.cells");
+    this.charts = [...element.querySelectorAll("figure")].map((figure) => new Chart(figure, this));
+    this.ranked = [...this.table.tBodies].map((body, i) => (
+      { body, record: group.cells[i], tick: body.querySelector("input") }
+    ));
+    this.lines = this.ranked;
+
+    this.table.addEventListener("click", (event) => this.click(event.target));
+    this.table.addEventListener("change", () => this.update());
+    this.form.addEventListener("change", () => this.update());
+    this.form.addEventListener("input", later(() => this.update(), 150));
+    this.form.addEventListener("submit", (event) => event.preventDefault());
+    this.form.querySelector(".clear").onclick = () => this.restore({});
   }
 
-  async function draw(element, sources) {
-    const figure = data.figures[element.dataset.figure];
-    const usable = sources[figure.source].filter((r) => figure.needs.every((key) => has(r[key])));
-    const records = choose(usable, figure.most);
-    const box = element.querySelector(".chart");
-    element.querySelector("figcaption span").textContent =
-      records.length < usable.length ? `Showing ${records.length} of ${usable.length} cells.` : "";
-    box.drawn?.finalize();
-    if (!records.length) {
-      box.textContent = "No cell in the table has this figure.";
-      return;
+  get state() {
+    const ticked = this.ranked.filter((line) => line.tick.checked).map((line) => line.record.label);
+    return { fields: Object.fromEntries(new FormData(this.form)), ticked, order: this.order, focus: this.focus };
+  }
+
+  restore({ fields = {}, ticked = [], order = null, focus = "" }) {
+    this.form.reset();
+    for (const field of this.form.elements) if (fields[field.name]) field.value = fields[field.name];
+    for (const { tick, record } of this.ranked) tick.checked = ticked.includes(record.label);
+    this.focus = focus;
+    this.sort(order);
+  }
+
+  click(target) {
+    const heading = target.closest("th");
+    if (heading?.scope === "col") {
+      // A heading sorts up, then down, then returns to the ranking.
+      const sign = this.order?.column === heading.cellIndex ? this.order.sign : 0;
+      this.sort(sign < 0 ? null : { column: heading.cellIndex, sign: sign ? -1 : 1 });
+    } else if (heading && target.type !== "checkbox") {
+      const about = heading.parentElement.nextElementSibling;
+      about.hidden = !about.hidden;
+      heading.querySelector("button").setAttribute("aria-expanded", !about.hidden);
     }
-    const labels = [...new Set(records.map((record) => record.label))];
-    const lines = records.reduce((n, r) => Math.max(n, (r.column ?? "").split(" ").length), 1);
-    const timed = records.filter((record) => record.timed).map((record) => record.label);
-    const fitted = { width: box.clientWidth - 10, autosize: { type: "fit-x" } };
-    const spec = structuredClone({
-      ...(figure.spec.width ? {} : fitted),
-      ...figure.spec,
-      background: "transparent",
-      config: data[root.dataset.theme],
-      datasets: { cells: records },
-      params: Object.entries({ labels, lines, timed }).map(([name, value]) => ({ name, value })),
+  }
+
+  // Missing values stay last.
+  sort(order) {
+    const before = this.lines;
+    this.order = order;
+    this.lines = [...this.ranked];
+    this.table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
+    if (order) {
+      const { column, sign } = order;
+      this.table.rows[0].cells[column]?.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+      const value = (line) => parseFloat(line.body.rows[0].cells[column]?.dataset.value);
+      this.lines.sort((a, b) => {
+        if (!column) return sign * a.record.label.localeCompare(b.record.label, "en", { numeric: true });
+        return isNaN(value(a)) - isNaN(value(b)) || sign * (value(a) - value(b)) || 0;
+      });
+    }
+    if (this.lines.some((line, i) => line !== before[i])) for (const { body } of this.lines) this.table.append(body);
+    this.update();
+  }
+
+  highlight(label) {
+    this.focus = this.focus === label ? "" : label;
+    this.update();
+  }
+
+  update() {
+    const { lines, form, group } = this;
+    const { words, memory, unit, picked } = form.elements;
+    const axes = [...form.querySelectorAll(".axis")];
+    const limit = memory.value === "" ? null : Math.round(memory.value * unit.value);
+    const named = matching(lines.map((line) => line.record.label), words.value);
+    lines.forEach(({ body, record, tick }, i) => {
+      body.hidden =
+        !named[i] ||
+        axes.some((axis, j) => axis.value && Number(axis.value) !== record.filters[j]) ||
+        (limit !== null && (record.needed ?? Infinity) > limit) ||
+        (picked.value !== "" && !tick.checked);
     });
-    if (spec.autosize && spec.height.step) spec.height = spec.height.step * labels.length;
-    const options = { actions: false, renderer: "svg", tooltip: { theme: root.dataset.theme } };
-    box.drawn = await vegaEmbed(box, spec, { ...options, mode: "vega-lite" });
+    const listed = lines.filter((line) => !line.body.hidden);
+    const ticked = lines.filter((line) => line.tick.checked);
+    const cells = (ticked.length ? ticked : listed).map((line) => line.record);
+    const labels = new Set(cells.map((record) => record.label));
+    const whole = !ticked.length && listed.length === lines.length;
+    const race = group.race.filter((rule) => whole || labels.has(rule.label));
+
+    picked.hidden = !ticked.length && !picked.value;
+    this.element.querySelector("output").textContent =
+      `${listed.length} of ${lines.length} cells` + (ticked.length ? `; the charts show the ${ticked.length} ticked` : "");
+    this.element.querySelector(".within").textContent =
+      limit === null ? "" : `Of all cells that need at most ${memory.value} ${unit.selectedOptions[0].text}: ${this.answer(limit)}`;
+    remember();
+    redraw(this.charts, { sources: { cells, race }, ticked: ticked.length > 0, focus: this.focus });
   }
 
-  // One chart at a time, so that the page answers while it draws and two drawings never cross.
-  const waiting = new Map();
-  async function redraw(section, sources) {
-    const idle = !root.dataset.drawing;
-    for (const element of section.querySelectorAll("figure")) waiting.set(element, sources);
-    if (!idle) return;
-    root.dataset.drawing = "yes";
-    for (const [element, latest] of waiting) {
-      waiting.delete(element);
-      await draw(element, latest).catch((error) => console.error(error));
-      await new Promise((resume) => setTimeout(resume));
+  // The answers were worked out with the report, as `optlab recommend --memory` would.
+  answer(limit) {
+    if (!this.group.cells.some((record) => (record.needed ?? Infinity) <= limit)) return "none fits.";
+    return this.group.within.findLast(([size]) => size <= limit)?.[1] ?? "optlab recommend --memory names the best.";
+  }
+
+  fitToPaper() {
+    this.table.style.width = "min-content";
+    this.table.style.setProperty("--fit", Math.min(1, PRINTED_WIDTH / this.table.offsetWidth));
+    this.table.style.width = "";
+  }
+}
+
+const sections = [...document.querySelectorAll(".group")].map((element, i) => new Section(element, data.groups[i]));
+
+// Kept in the browser's history, so that Back and Reload bring the same view.
+const remember = later(() => history.replaceState(sections.map((section) => section.state), ""), 0);
+addEventListener("hashchange", remember);
+
+document.addEventListener("click", ({ target }) => {
+  if (target.matches(".more")) {
+    target.parentElement.hidden = true;
+    target.parentElement.nextElementSibling.hidden = false;
+  }
+  if (target.matches(".copy")) {
+    // navigator.clipboard is missing from a page that is served over plain HTTP.
+    getSelection().selectAllChildren(target.nextElementSibling);
+    if (document.execCommand("copy")) {
+      getSelection().removeAllRanges();
+      target.textContent = "Copied";
+      setTimeout(() => (target.textContent = "Copy"), 2000);
     }
-    delete root.dataset.drawing;
   }
+});
 
-  function setUp(section, group) {
-    const table = section.querySelector("table.cells");
-    const search = section.querySelector("input");
-    const selects = [...section.querySelectorAll("select")];
-    const ranked = [...table.tBodies].map((body, i) => ({ body, record: group.cells[i] }));
-    let lines = ranked;
+addEventListener("beforeprint", () => {
+  for (const details of document.querySelectorAll(".printed")) details.open = true;
+  for (const section of sections) section.fitToPaper();
+});
 
-    function update() {
-      const words = search.value.toLowerCase().split(/\s+/);
-      for (const { body, record } of lines) {
-        const own = body.dataset.filters.split(" ");
-        body.hidden =
-          !words.every((word) => record.label.toLowerCase().includes(word)) ||
-          selects.some((select, i) => select.value && select.value !== own[i]);
-      }
-      const cells = lines.filter((line) => !line.body.hidden).map((line) => line.record);
-      section.querySelector("output").textContent = `${cells.length} of ${lines.length} cells`;
-      redraw(section, { ...group, cells });
-    }
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const setTheme = (dark) => (root.dataset.theme = dark ? "dark" : "light");
+document.querySelector(".theme").onclick = () => setTheme(root.dataset.theme !== "dark");
+prefersDark.onchange = () => setTheme(prefersDark.matches);
+setTheme(prefersDark.matches);
 
-    // A heading sorts up, then down, then returns to the ranking. Missing values stay last.
-    function sort(heading) {
-      const next = { ascending: "descending", descending: null };
-      const now = heading.getAttribute("aria-sort");
-      const order = now ? next[now] : "ascending";
-      table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
-      lines = [...ranked];
-      if (order) {
-        heading.setAttribute("aria-sort", order);
-        const sign = order === "ascending" ? 1 : -1;
-        const column = heading.cellIndex;
-        const value = (line) => parseFloat(line.body.rows[0].cells[column]?.dataset.value);
-        lines.sort((a, b) => {
-          if (!column) return sign * a.record.label.localeCompare(b.record.label, "en", { numeric: true });
-          return isNaN(value(a)) - isNaN(value(b)) || sign * (value(a) - value(b)) || 0;
-        });
-      }
-      for (const line of lines) table.append(line.body);
-      update();
-    }
-
-    table.addEventListener("click", (event) => {
-      const heading = event.target.closest("th");
-      if (heading?.scope === "col") sort(heading);
-      if (heading?.scope === "row") {
-        const about = heading.parentElement.nextElementSibling;
-        about.hidden = !about.hidden;
-        heading.querySelector("button").setAttribute("aria-expanded", !about.hidden);
-      }
-    });
-    search.addEventListener("input", later(update, 150));
-    for (const select of selects) select.addEventListener("change", update);
-    return update;
-  }
-
-  const updates = [...document.querySelectorAll(".group")].map((s, i) => setUp(s, data.groups[i]));
-  const updateAll = () => updates.forEach((update) => update());
-  function setTheme(dark) {
-    root.dataset.theme = dark ? "dark" : "light";
-    updateAll();
-  }
-  document.getElementById("theme").onclick = () => setTheme(root.dataset.theme !== "dark");
-  prefersDark.onchange = () => setTheme(prefersDark.matches);
-  let width = innerWidth;
-  addEventListener("resize", later(() => {
-    if (width !== innerWidth) updateAll();
-    width = innerWidth;
-  }, 200));
-  setTheme(prefersDark.matches);
-})();
+sections.forEach((section, i) => section.restore(history.state?.[i] ?? {}));
+addEventListener("resize", later(() => sections.forEach((section) => section.update()), 200));
