@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from optlab.analysis import load
 from optlab.analysis.units import read_bytes
+from optlab.config.live_code import with_saved_objects
 from optlab.config.suite import SuiteSource
-from optlab.errors import InputError
 from optlab.launch.estimate import estimate_source
 from optlab.launch.flags import SEARCH_FLAGS, with_flags
 from optlab.launch.launcher import Listener
 from optlab.launch.options import LaunchOptions
-from optlab.launch.suite_run import run_suite
+from optlab.launch.suite_run import Finished, run_suite
 from optlab.launch.torchrun import follow, is_follower
 from optlab.plan.search.stages import Question
+from optlab.report.estimate import print_estimate
+from optlab.report.notebook import (
+    ShownDict,
+    ShownList,
+    printed_html,
+    progress_display,
+    report_html,
+    showing_report,
+)
 from optlab.report.progress import ProgressDisplay
 from optlab.store import ResultFolder
 from optlab.targets import end_import
@@ -42,35 +53,48 @@ def run(
 ) -> pd.DataFrame:
     """Run what is missing of a suite, as `optlab run` does, and return a row for each cell.
 
-    `suite` is a file, a built-in name or a mapping. Bad input raises `optlab.InputError`.
+    `suite` is a file, a built-in name or a mapping. In a mapping, the workload may be a function
+    or a `Workload`, and an optimizer a class. Bad input raises `optlab.InputError`.
     `devices`, `shard`, `launcher` and the Slurm resources after it are the command's options.
     """
     end_import()
-    _refuse_live_code(suite, "suite")
-    if is_follower():  # under torchrun, rank 0 alone has the results
-        import pandas
+    import pandas as pd
 
+    if is_follower():  # under torchrun, rank 0 alone has the results
         follow()
-        return pandas.DataFrame()
-    options = LaunchOptions.parse(**launch)
-    with ProgressDisplay(quiet=not progress) as listener:
+        return pd.DataFrame()
+    options, display = LaunchOptions.parse(**launch), progress_display(progress)
+    finished, comparison = run_and_report(suite, overrides, out, device, display, options, retry)
+    if comparison is None:
+        return pd.DataFrame()
+    return showing_report(load(finished.folder), comparison, finished.folder)
+
+
+def run_and_report(
+    suite: SuiteSource,
+    overrides: Iterable[str],
+    out: str | os.PathLike[str] | None,
+    device: str,
+    display: ProgressDisplay,
+    options: LaunchOptions,
+    retry: bool = False,
+    question: Question | None = None,
+) -> tuple[Finished, Comparison | None]:
+    """Run a suite or a search, and write its report. An empty shard has no comparison."""
+    with display:
         finished = run_suite(
             suite,
             overrides,
             out=out,
             device=device,
             retry=retry,
-            listener=listener,
+            listener=display,
             options=options,
-            say=listener.say,
+            say=display.say,
             report=write_report,
+            question=question,
         )
-    if finished.empty_shard:
-        import pandas as pd
-
-        return pd.DataFrame()
-    write_report(finished.folder, listener)
-    return load(finished.folder)
+    return finished, None if finished.empty_shard else write_report(finished.folder, display)
 
 
 @with_flags(lambda flag: Any, SEARCH_FLAGS)
@@ -91,14 +115,18 @@ def search(
     `memory` is a size such as "24GB", or bytes. `time` is such as "30m", or a number of minutes.
     """
     end_import()
-    _refuse_live_code(suite, "suite")
     if is_follower():
         follow()
         return {}
-    display = ProgressDisplay(quiet=not progress)
-    return run_search(
-        suite, out, overrides, memory, time, objective, device, display, launch
-    ).as_data()
+    from optlab.report.search import print_answer
+
+    display = progress_display(progress)
+    answer = run_search(suite, out, overrides, memory, time, objective, device, display, launch)
+    if answer.advice:
+        html = partial(report_html, [answer.advice], answer.folder)
+    else:
+        html = partial(printed_html, partial(print_answer, answer))
+    return ShownDict(answer.as_data()).showing(html)
 
 
 def run_search(
@@ -121,20 +149,11 @@ def run_search(
         raise TypeError("a search cannot be sharded, as each round needs all of the last")
     others = {name: value for name, value in launch.items() if name != "job_memory"}
     options = LaunchOptions.parse(**others, memory=launch.get("job_memory"))
-    with display:
-        finished = run_suite(
-            suite,
-            overrides,
-            out=out,
-            device=device,
-            retry=False,
-            listener=display,
-            options=options,
-            say=display.say,
-            report=write_report,
-            question=question,
-        )
-    return Answer.of(finished.folder, write_report(finished.folder, display))
+    finished, comparison = run_and_report(
+        suite, overrides, out, device, display, options, question=question
+    )
+    assert comparison
+    return Answer.of(finished.folder, comparison)
 
 
 def estimate(
@@ -151,28 +170,12 @@ def estimate(
     size such as "24GB", or bytes. Bad input raises `optlab.InputError`.
     """
     end_import()
-    _refuse_live_code(suite, "suite")
     limit = None if memory is None else read_bytes(str(memory), "memory")
-    return estimate_source(suite, list(overrides), device, gpu, limit)[-1]
-
-
-def _refuse_live_code(value: object, key: str) -> None:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            _refuse_live_code(item, f"{key}.{name}")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            _refuse_live_code(item, f"{key}.{index}")
-    elif (
-        callable(value)
-        or callable(getattr(value, "loss", None))  # a Workload, without importing torch
-        or (isinstance(value, str) and value.startswith("__main__:"))
-    ):
-        raise InputError(
-            f"{key}: each trial has a process of its own, which cannot see this one's objects. "
-            'Name the file that defines it, as in {"target": "model.py:make"}. '
-            "In a notebook, begin its cell with `%%writefile model.py`."
-        )
+    with TemporaryDirectory(prefix="optlab-") as scratch:
+        if isinstance(suite, Mapping):
+            suite = with_saved_objects(suite, Path(scratch))
+        found = estimate_source(suite, list(overrides), device, gpu, limit)
+    return ShownList(found[-1]).showing(partial(printed_html, partial(print_estimate, *found)))
 
 
 def write_report(folder: Path, listener: Listener) -> Comparison:

@@ -1,11 +1,14 @@
-"""Loading the code that a `module:attr` or `file.py:attr` target names."""
+"""Loading what a target names: `module:attr`, `file.py:attr`, or an object that was saved."""
 
 import hashlib
 import importlib
 import importlib.util
+import linecache
+import pickle
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +18,11 @@ _importing: ContextVar[bool] = ContextVar("importing", default=False)
 
 partly_imported: list[Path] = []
 """Scripts whose import was stopped at their call of `optlab.run`."""
+
+SAVED_SUFFIX = ".optlab-pickle"
+"""Of a file that holds an object of a notebook or script. Loading it runs code."""
+saved_sources: set[str] = set()
+"""The cells and scripts that the loaded objects' code was written in."""
 
 
 class ScriptError(Exception):
@@ -31,7 +39,13 @@ def end_import() -> None:
         raise _StopImport
 
 
+def is_saved(target: str) -> bool:
+    return target.rpartition(":")[0].endswith(SAVED_SUFFIX)
+
+
 def load_target(target: str) -> Any:
+    if is_saved(target):
+        return _load_saved_once(target)
     where, _, attribute = target.rpartition(":")
     token = _importing.set(True)
     try:
@@ -70,3 +84,47 @@ def _load_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def load_saved(target: str) -> Any:
+    """A new copy of the object, as it was when it was saved."""
+    with open(target.rpartition(":")[0], "rb") as file:
+        file.readline()  # what planning reads
+        value, sources = pickle.load(file), pickle.load(file)
+    for name, lines in sources.items():  # for tracebacks, and for compilers that read source
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+        saved_sources.add(name)
+    return value
+
+
+_load_saved_once = cache(load_saved)
+
+# Saved objects name the functions below, which unpickling calls.
+
+
+def new_globals(names: dict[str, Any]) -> dict[str, Any]:
+    """Those of a real module, since torch.compile looks a function's globals up by its name."""
+    name = f"__saved_{len(sys.modules)}__"
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(names, __name__=name)
+    return vars(module)
+
+
+def made_class(make: Callable[..., type], *arguments: Any) -> type:
+    """With a name that pickle can find, since loader processes send batches that way."""
+    made = make(*arguments)
+    if made.__module__ == "__main__":
+        vars(sys.modules["__main__"]).setdefault(made.__name__, made)
+    return made
+
+
+def storage_of(data: bytearray, device: str) -> Any:
+    torch = importlib.import_module("torch")  # the command's own process never comes here
+    if not data:
+        return torch.UntypedStorage(0, device=device)
+    return torch.frombuffer(data, dtype=torch.uint8).clone().to(device).untyped_storage()
+
+
+def typed_storage(storage: Any, dtype: Any) -> Any:
+    torch = importlib.import_module("torch")
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

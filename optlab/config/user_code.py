@@ -12,12 +12,15 @@ from importlib.machinery import PathFinder
 from itertools import zip_longest
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from optlab.catalog.option import OptionKind
 from optlab.errors import InputError, suggest
 from optlab.files import path_from
+from optlab.targets import SAVED_SUFFIX
 
 _INSTALLED = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
-_KINDS: dict[str, OptionKind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}
+KINDS: dict[str, OptionKind] = {"int": "int", "float": "float", "bool": "bool", "str": "str"}
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,27 @@ class UserCode:
     """The type of each argument that has a simple annotation or default."""
 
 
+@dataclass(frozen=True)
+class SavedObject:
+    """The first line of the file that holds an object of a notebook or script."""
+
+    name: str
+    digest: str
+    python: str
+    files: list[str]
+    """The user's modules that it refers to, and that a trial will import."""
+    search_path: list[str]
+    keywords: list[str] | None
+    kinds: dict[str, OptionKind]
+
+
 def find_user_code(target: str, folder: Path) -> UserCode:
     where, _, attribute = target.rpartition(":")
     if not where or not all(part.isidentifier() for part in attribute.split(".")):
         raise InputError(f"write '{target}' as file.py:name or package.module:name")
     roots = list(dict.fromkeys([folder, Path.cwd()]))
+    if where.endswith(SAVED_SUFFIX):
+        return _saved_code(path_from(folder, where))
     if where.endswith(".py"):
         path = path_from(folder, where).resolve()
         if not path.is_file():
@@ -48,17 +67,16 @@ def find_user_code(target: str, folder: Path) -> UserCode:
             raise InputError(f"there is no file {path}. {hint}")
         target, module, roots = f"{path}:{attribute}", path.stem, [path.parent, *roots]
     else:
-        found = _module_file(where, roots)
+        found = module_file(where, roots)
         if found is None:
             raise InputError(f"there is no module '{where}' beside the suite or installed")
         path, module = found, where.rpartition(".")[2]
     arguments = _arguments(_parse(path), attribute, path)
     digest = hashlib.sha256(attribute.encode())
-    if _is_installed(path):
+    if is_installed(path):
         owners = metadata.packages_distributions().get(where.partition(".")[0], [])
         digest.update(repr([where, *map(metadata.version, owners)]).encode())
-    for source in _sources(path, roots):
-        digest.update(hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).digest())
+    digest.update(_source_digests([path], roots))
     return UserCode(
         target=target,
         name=attribute.rpartition(".")[2],
@@ -70,11 +88,40 @@ def find_user_code(target: str, folder: Path) -> UserCode:
     )
 
 
-def _is_installed(path: Path) -> bool:
+def _saved_code(path: Path) -> UserCode:
+    again = "Call optlab.run again in the notebook or script that it came from."
+    try:
+        with path.open("rb") as file:
+            saved = TypeAdapter(SavedObject).validate_json(file.readline())
+        roots = [Path(folder) for folder in saved.search_path]
+        sources = _source_digests([Path(file) for file in saved.files], roots)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read: {error.strerror}. {again}") from None
+    except ValidationError:
+        raise InputError(f"{path}: is not an object that optlab saved. {again}") from None
+    if saved.python != sys.implementation.cache_tag:
+        raise InputError(f"{path}: was saved by another version of Python. {again}")
+    return UserCode(
+        target=f"{path}:{saved.name}",
+        name=saved.name,
+        module=saved.name,
+        search_path=tuple(saved.search_path),
+        digest=hashlib.sha256(saved.digest.encode() + sources).hexdigest(),
+        keywords=None if saved.keywords is None else tuple(saved.keywords),
+        kinds=saved.kinds,
+    )
+
+
+def _source_digests(files: list[Path], roots: list[Path]) -> bytes:
+    texts = (source.read_bytes().replace(b"\r\n", b"\n") for source in _sources(files, roots))
+    return b"".join(hashlib.sha256(text).digest() for text in texts)
+
+
+def is_installed(path: Path) -> bool:
     return any(path.is_relative_to(folder) for folder in _INSTALLED)
 
 
-def _module_file(name: str, roots: Iterable[Path]) -> Path | None:
+def module_file(name: str, roots: Iterable[Path]) -> Path | None:
     top, *parts = name.split(".")
     if not all(part.isidentifier() for part in (top, *parts)):
         return None
@@ -101,12 +148,12 @@ def _parse(path: Path) -> ast.Module | None:
         raise InputError(f"{path}: cannot be read: {error}") from None
 
 
-def _sources(start: Path, roots: list[Path]) -> list[Path]:
-    found = [start]
+def _sources(files: list[Path], roots: list[Path]) -> list[Path]:
+    found = list(files)
     for path in found:
-        if not _is_installed(path):
+        if not is_installed(path):
             for imported in _imports(path, roots):
-                if imported and imported not in found and not _is_installed(imported):
+                if imported and imported not in found and not is_installed(imported):
                     found.append(imported)
     return found
 
@@ -131,7 +178,7 @@ def _imports(path: Path, roots: list[Path]) -> Iterator[Path | None]:
         for parts in (name.split(".") for name in names):
             if parts[0] != "optlab":
                 for length in range(1, len(parts) + 1):
-                    yield _module_file(".".join(parts[:length]), where)
+                    yield module_file(".".join(parts[:length]), where)
 
 
 def _arguments(tree: ast.Module | None, attribute: str, path: Path) -> ast.arguments | None:
@@ -172,6 +219,6 @@ def _kinds(arguments: ast.arguments) -> dict[str, OptionKind]:
             continue
         shown = type(default.value).__name__ if isinstance(default, ast.Constant) else ""
         shown = ast.unparse(arg.annotation).removesuffix(" | None") if arg.annotation else shown
-        if shown in _KINDS:
-            kinds[arg.arg] = _KINDS[shown]
+        if shown in KINDS:
+            kinds[arg.arg] = KINDS[shown]
     return kinds

@@ -4,12 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from optlab.launch.attempt import attempt
 from optlab.launch.launcher import Launcher
+from optlab.launch.mistakes import Mistakes
 from optlab.launch.workers import Workers
 from optlab.schema.result import Result
 from optlab.schema.trial import Trial
@@ -55,6 +56,7 @@ def run_on_lanes(lanes: list[Lane], work: Callable[[Lane], Answer]) -> list[Answ
 class LocalLauncher(Launcher):
     workers: Workers
     device: str
+    _mistakes: Mistakes = field(default_factory=Mistakes, init=False)
 
     def launch(self, trials: list[Trial]) -> list[Result]:
         waiting, lanes = deque(trials), [Lane(self.workers, self.device)]
@@ -86,6 +88,8 @@ class LocalLauncher(Launcher):
         return results
 
     def _run(self, trial: Trial, workers: Workers, device: str) -> Result:
+        if refusal := self._mistakes.refusal(trial, workers, device, self.listener):
+            return self.store(refusal)
         with self.folder.reserve_space(trial):
             self.listener.started(trial)
             result = attempt(
@@ -97,6 +101,7 @@ class LocalLauncher(Launcher):
             )
             if workers.stopped and result.status not in ("ok", "inactive", "diverged"):
                 raise KeyboardInterrupt
+            self._mistakes.note(result)
             return self.store(result)
 
     def _relay(self, trial: Trial, update: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Running a suite: load it, expand it, and launch the missing trials."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +9,7 @@ from os.path import expanduser
 from pathlib import Path
 
 from optlab.catalog.host import Host
+from optlab.config.live_code import with_saved_objects
 from optlab.config.suite import Suite, SuiteSource, load_suite
 from optlab.launch.devices import DevicesLauncher, open_lanes
 from optlab.launch.launcher import Launcher, Listener
@@ -63,9 +64,11 @@ def run_suite(
     device = options.device(device)
     with ExitStack() as stack:
         workers = stack.enter_context(open_workers(options))
+        if isinstance(source, Mapping):  # with the results, where a cluster's nodes see them too
+            home = _results_path(out, str(source.get("name") or "suite"), question)
+            source = with_saved_objects(source, home / "objects")
         suite = load_suite(source, overrides, workers.backends)
-        name = suite.name.removesuffix("search") + "-search" if question else suite.name
-        folder = ResultFolder(Path(expanduser(out)) if out else Path("results", slug(name)))
+        folder = ResultFolder(_results_path(out, suite.name, question))
         if options.shard and not _places(suite, options.shard, Host(device)):
             say("This shard is empty: the suite has fewer trials than there are shards.")
             return Finished(folder.path, [], empty_shard=True)
@@ -96,6 +99,11 @@ def run_suite(
             first = (lanes[0].workers, lanes[0].device)
             launcher = DevicesLauncher(folder, host, provenance, listener, retry, *first, lanes)
         return Finished(folder.path, complete(launcher))
+
+
+def _results_path(out: str | os.PathLike[str] | None, name: str, question: Question | None) -> Path:
+    name = name.removesuffix("search") + "-search" if question else name
+    return Path(expanduser(out)) if out else Path("results", slug(name))
 
 
 def _identity(suite: Suite, task: Shard | Question | None) -> str:

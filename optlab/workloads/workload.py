@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,9 @@ class Workload:
     model: nn.Module
     loss: Callable[[Any, Any], Tensor]
     """Takes `(model, batch)`, and returns the batch's mean loss."""
-    train: Dataset[Any]
-    val: Dataset[Any]
+    train: Dataset[Any] | DataLoader[Any]
+    """A DataLoader keeps its sampler, collate function and workers. The suite sets batch sizes."""
+    val: Dataset[Any] | DataLoader[Any]
     _: KW_ONLY
     count: Callable[[Any], int] | None = None
     """How many items the loss of a batch is the mean of, where that is not its number of samples.
@@ -54,14 +55,30 @@ class Workload:
             object.__setattr__(self, "blocks", list(self.blocks))
         for name in ("train", "val"):
             data = getattr(self, name)
+            if isinstance(data, DataLoader):
+                self._check_loader(name, data)
+                data = data.dataset
             if isinstance(data, IterableDataset):
                 continue
-            if isinstance(data, DataLoader):
-                raise TypeError(
-                    f"Workload.{name} must be a dataset, since the suite sets the batches. "
-                    "Pass the DataLoader's .dataset, and its collate_fn as collate."
-                )
             if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
-                raise TypeError(f"Workload.{name} must be a dataset, not {type(data).__name__}")
+                raise TypeError(
+                    f"Workload.{name} must be a dataset or a DataLoader, not {type(data).__name__}"
+                )
             if len(data) == 0:
                 raise ValueError(f"Workload.{name} is empty")
+
+    def _check_loader(self, name: str, loader: DataLoader[Any]) -> None:
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            raise TypeError(
+                f"Workload.{name} is a {type(loader).__name__}, whose own __iter__ a trial would "
+                "not call. Give a plain DataLoader, and do that work in its collate_fn."
+            )
+        if loader.batch_sampler is None:
+            raise ValueError(
+                f"Workload.{name} has batch_size=None, and a suite makes its batches from "
+                "samples. Give the DataLoader a batch_size or a batch_sampler."
+            )
+        if self.collate and loader.collate_fn not in (default_collate, self.collate):
+            raise ValueError(
+                f"Workload.{name} has a collate_fn, and Workload.collate is set too. Drop either."
+            )

@@ -207,9 +207,3 @@ def test_a_script_without_a_main_guard_can_be_its_own_workload(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "script.py"]
     assert subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=300) == b"ok\n"
-
-
-@pytest.mark.parametrize("workload", [{"target": has_ended}, [has_ended], "__main__:make"])
-def test_code_that_lives_in_a_notebook_is_refused_with_the_remedy(workload):
-    with pytest.raises(optlab.InputError, match=r"suite\.workload.*%%writefile"):
-        optlab.run({"workload": workload})

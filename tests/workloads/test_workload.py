@@ -12,7 +12,11 @@ FIELDS = {"model": MODEL, "loss": lambda model, batch: model(batch), "train": [1
     ("fields", "message"),
     [
         ({"model": nn.Linear}, "model must be an nn.Module"),
-        ({"train": DataLoader([1])}, r"train must be a dataset.*\.dataset"),
+        ({"train": iter([1])}, "train must be a dataset or a DataLoader, not list_iterator"),
+        ({"train": DataLoader([1], batch_size=None)}, "train has batch_size=None"),
+        ({"val": DataLoader([1], collate_fn=list), "collate": tuple}, "val has a collate_fn"),
+        ({"val": type("Own", (DataLoader,), {"__iter__": None})([1])}, "own __iter__"),
+        ({"val": DataLoader([])}, "val is empty"),
         ({"val": []}, "val is empty"),
         ({"metrics": {"accuracy": max}}, "metrics must be a function, not dict"),
     ],

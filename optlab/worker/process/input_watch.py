@@ -21,6 +21,7 @@ import psutil
 import optlab
 from optlab.data.inputs import Accesses, stamp_of
 from optlab.files import cache_folder
+from optlab.targets import SAVED_SUFFIX, saved_sources
 
 _READS = {"open": 0, "import": 1, "ctypes.dlopen": 0, "sqlite3.connect": 0}
 _LISTINGS = {"os.listdir": 0, "os.scandir": 0}
@@ -129,7 +130,7 @@ class InputWatch:
 
     def _is_foreign(self, path: str) -> bool:
         system = f"{path}/".startswith(_SYSTEM) and not path.startswith("/dev/shm/")
-        return system or path.startswith(self._foreign)
+        return system or path.startswith(self._foreign) or path.endswith(SAVED_SUFFIX)
 
     def _write(self, kind: str, path: str) -> None:
         self._seen.add((kind, path))
@@ -178,7 +179,7 @@ def _is_for_the_user(frame: FrameType | None) -> bool:
                 calls = module.startswith(_CALLERS) and not module.startswith(_MACHINERY)
                 return calls and not through_optlab
             through_optlab = True  # such as a reference workload, whose data is in the cell's id
-        elif not _is_library(frame.f_code.co_filename):
+        elif frame.f_code.co_filename in saved_sources or not _is_library(frame.f_code.co_filename):
             return not module.startswith(("torch._dynamo", "torch._inductor"))  # generated code
         elif module.startswith(_MACHINERY):
             return False

@@ -15,7 +15,7 @@ import torch
 from optlab.errors import InputError, InvalidError, UnavailableError
 from optlab.files import is_full_disk
 from optlab.schema.result import Evidence, Result, Status
-from optlab.targets import ScriptError, load_target, partly_imported
+from optlab.targets import ScriptError, load_target, partly_imported, saved_sources
 from optlab.worker.process.recorder import TrialContext
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -131,6 +131,8 @@ def _place(error: BaseException) -> str:
     """The last line of the user's own code that the error passed through."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
+        if frame.filename in saved_sources and frame.line:  # a cell's file name would say nothing
+            return f" (in {frame.name}, at `{frame.line[:120]}`)"
         if path.is_file() and not any(path.is_relative_to(folder) for folder in _LIBRARIES):
             return f" (at {path.name}:{frame.lineno})"
     return ""

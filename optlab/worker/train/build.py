@@ -4,13 +4,14 @@ from contextlib import nullcontext
 from dataclasses import asdict
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from optlab.catalog import Technique
 from optlab.catalog.axes import AXES, Stage, build_order
 from optlab.errors import InvalidError
 from optlab.nn.modes import keeping_modes, start_training
 from optlab.schema.trial import Choice
-from optlab.targets import load_target
+from optlab.targets import is_saved, load_saved, load_target
 from optlab.worker.process.outcome import seed_everything
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.checkpoint_weights import load_initial_weights, load_weights
@@ -19,6 +20,7 @@ from optlab.worker.train.evaluation import warn_of_long_evaluation
 from optlab.worker.train.placement import counting_as_build, move_after_adapters
 from optlab.worker.train.run import Run
 from optlab.workloads.batches import ArrayDataset
+from optlab.workloads.loaders import Loaded
 from optlab.workloads.workload import Workload
 
 
@@ -39,10 +41,19 @@ def start(context: TrialContext) -> Run:
     """A run with its workload built from the trial's seed, and no technique applied yet."""
     if threads := context.trial.cell.train.threads:
         torch.set_num_threads(threads)
-    run = Run(context, make_workload(context.trial.cell.workload, context.trial.seed))
+    choice, made = context.trial.cell.workload, []
+    with register_module_parameter_registration_hook(lambda *_: made.append(True)):
+        workload = make_workload(choice, context.trial.seed)
+    if is_saved(choice.target or "") and not made:
+        context.recorder.notes.append(
+            "The model was built before the trials, so every seed starts from the same weights, "
+            "and the intervals leave initialisation out. To include it, build it in a function."
+        )
+    run = Run(context, workload)
     if run.cell.measure.name == "train" and context.trial.purpose not in ("calibrate", "count"):
         warn_of_long_evaluation(run)
     _report_data(run)
+    _report_batch_size(run)
     if not run.trains:
         run.model.eval()
     elif run.model.training:
@@ -74,13 +85,26 @@ def _report_data(run: Run) -> None:
         run.context.warn(warning)
 
 
+def _report_batch_size(run: Run) -> None:
+    data, size = run.workload.train, run.cell.train.batch_size
+    if isinstance(data, Loaded) and (note := data.batch_size_note(size)):
+        run.recorder.notes.append(note)
+        if "batch_size" not in run.cell.varied and not run.context.trial.is_preliminary:
+            run.context.warn(note)
+
+
 def make_workload(choice: Choice, seed: int) -> Workload:
-    make = load_target(choice.technique.target)
+    saved = is_saved(choice.technique.target)
+    make = (load_saved if saved else load_target)(choice.technique.target)
     seed_everything(seed)  # after the import, which may itself draw or seed
+    if saved and isinstance(make, Workload):
+        if any(param.is_cuda or param.is_mps for param in make.model.parameters()):
+            make.model.cpu()
+        return make
     workload = make(**choice.technique.fixed, **choice.options)
     if not isinstance(workload, Workload):
         raise InvalidError(
-            f"{choice.technique.target} must return an optlab.Workload, "
+            f"{choice.name if saved else choice.technique.target} must return an optlab.Workload, "
             f"not {type(workload).__name__}"
         )
     return workload

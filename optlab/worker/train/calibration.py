@@ -1,7 +1,5 @@
 """The short trials that turn a budget of seconds or epochs into steps."""
 
-from torch.utils.data import IterableDataset
-
 from optlab.errors import InvalidError
 from optlab.worker.meters.flops import count_values
 from optlab.worker.process.recorder import TrialContext
@@ -50,7 +48,7 @@ def time_steps(context: TrialContext) -> None:
 def count_samples(context: TrialContext) -> None:
     """Records the samples of an epoch. Overlapping windows of text declare fewer than they have."""
     data = start(context).workload.train
-    if isinstance(data, IterableDataset) and not hasattr(data, "__len__"):
+    if not getattr(data, "has_epochs", hasattr(data, "__len__")):
         raise InvalidError("its training data has no length. Give the budget as train.samples.")
     count = getattr(data, "samples_per_epoch", None) or len(data)  # type: ignore[arg-type]
     context.recorder.figures["samples_per_epoch"] = count

@@ -18,6 +18,7 @@ from optlab.schema.settings import Train
 from optlab.worker.process.ranks import Ranks
 from optlab.worker.train.batches import MicroBatch, training_batches, validation_batches
 from optlab.workloads.images import StoredImages
+from optlab.workloads.loaders import LoadedSet
 from optlab.workloads.workload import Workload
 
 _MOST_REPLAYED_BYTES = 1 << 30
@@ -30,6 +31,9 @@ class Feed:
     """How many of a stream's first batches `again` can give. Raise it before training starts."""
 
     def __init__(self, workload: Workload, train: Train, seed: int, ranks: Ranks) -> None:
+        self._val_workers = _own_workers(workload.val)
+        self.workers = train.workers or _own_workers(workload.train)
+        train = train.model_copy(update={"workers": self.workers})
         self._workload, self._train, self._seed, self._ranks = workload, train, seed, ranks
         self._alone = train.model_copy(update={"workers": 0})
         self._evaluating = train
@@ -47,6 +51,8 @@ class Feed:
             train = self._train if self._streamed else self._alone
             self._rest = training_batches(self._workload, train, self._seed, self._ranks)
             self._head.append(_copied(next(self._rest)))
+            if self.workers:
+                self._rest = iter(())  # which ends any process that it took
         batch = _copied(self._head[0])
         if isinstance(images := self._workload.train, StoredImages):
             # Dry runs must see the dtype that the model will get.
@@ -71,7 +77,7 @@ class Feed:
     def validation(self) -> Iterator[MicroBatch]:
         """The same batches every time. Those of a stream are replayed from a temporary file."""
         if not isinstance(self._workload.val, IterableDataset):
-            return validation_batches(self._workload, self._evaluating)
+            return validation_batches(self._workload, self._evaluating, self._val_workers)
         return self._replayed(self._replay) if self._replay else self._recorded()
 
     def halve_validation_batches(self) -> bool:
@@ -113,6 +119,11 @@ class Feed:
         self._replay, self._val_batches = file if whole else None, count
         if not whole:
             file.close()
+
+
+def _own_workers(data: object) -> int:
+    """Those of a DataLoader. One that streams runs them itself."""
+    return data.loader.num_workers if isinstance(data, LoadedSet) else 0
 
 
 def _compact(batch: MicroBatch) -> MicroBatch:

@@ -37,6 +37,6 @@ def prefetched(run: Run, done_steps: int) -> Iterator[MicroBatch]:
     """
     train, workload, device = run.cell.train, run.workload, Device(run.device)
     batches = run.feed.training(done_steps * train.accumulation)
-    if device.has_queue and (train.workers or is_plain(workload.train, workload.collate)):
+    if device.has_queue and (run.feed.workers or is_plain(workload.train, workload.collate)):
         return Prefetcher(batches, device, (train.steps - done_steps) * train.accumulation)
     return batches

@@ -18,6 +18,7 @@ from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.feed import Feed
 from optlab.worker.train.updater import StandardUpdater, Updater
 from optlab.workloads.images import StoredImages, with_stored_images
+from optlab.workloads.loaders import without_loaders
 from optlab.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Run:
         self.device = context.device
         self.recorder = context.recorder
         self.ranks = context.ranks
+        workload = without_loaders(workload, context.trial.seed)
         self.workload = workload if self.device.type == "cpu" else with_stored_images(workload)
         self.feed = Feed(self.workload, self.cell.train, context.trial.seed, context.ranks)
         self.trains = Trait.TRAINS in self.cell.measure.traits

@@ -1,0 +1,167 @@
+"""Objects of a notebook as targets: what their identity depends on, and what a trial gets."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from support.cells import CELL, run_cell
+
+import optlab
+from optlab.config.live_code import with_saved_objects
+from optlab.config.suite import load_suite
+from optlab.targets import load_saved
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return lambda workload, **keys: load_suite(
+        with_saved_objects({"workload": workload, **keys}, tmp_path / "objects")
+    )
+
+
+@pytest.fixture
+def identity(suite):
+    return lambda value: suite(value).workloads[0].id
+
+
+@pytest.mark.parametrize("name", ["make", "built"])
+def test_running_a_cell_again_keeps_the_identity(identity, name):
+    names = run_cell()
+    first = identity(names[name])
+    names["loss"](names["built"].model, next(iter(names["loader"]))).backward()
+    names["unrelated"] = 1
+    assert identity(names[name]) == first
+    assert identity(run_cell("\n\n# moved down\n" + CELL)[name]) == first
+
+
+@pytest.mark.parametrize("name", ["make", "built"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("SCALE = 2.0", "SCALE = 2"),
+        ("x.tanh() *", "x.tanh() +"),
+        ("x.tanh()", "x.sin()"),
+        ("power=2", "power=4"),
+        ("output + 1", "output + 2"),
+        ("width: int = 8", "width: int = 9"),
+        ('"beta"', '"delta"'),
+        ('"c"}', '"d"}'),
+        ("data = T", "x[31, 3] += 1e-3; data = T"),
+        ("TensorDataset(x,", "TensorDataset(x.view(torch.int32),"),
+        ("TensorDataset(x,", "TensorDataset(x.view(4, 32).T,"),
+        ("arange(4.0)", "arange(4.0)[::-1].copy()"),
+        ("shuffle=True", "shuffle=False"),
+    ],
+)
+def test_an_edit_to_anything_that_it_uses_changes_the_identity(identity, name, old, new):
+    assert identity(run_cell(CELL.replace(old, new))[name]) != identity(run_cell()[name])
+
+
+def test_weights_count_only_where_they_are_used(identity):
+    names = run_cell()
+    make, built = identity(names["make"]), identity(names["built"])
+    names["built"].model.head.bias.data += 1
+    assert identity(names["make"]) == make
+    assert identity(names["built"]) != built
+
+
+def test_the_identity_does_not_depend_on_the_hash_seed(tmp_path):
+    script = """
+import dataclasses, io, typing
+from optlab.config.fingerprint import fingerprint
+from optlab.config.pickling import Pickler
+T = typing.TypeVar("T")
+@dataclasses.dataclass(frozen=True)
+class Word(typing.Generic[T]):
+    text: str
+WORDS = set("abcdefgh"), set(map(Word, "abcdefgh"))
+print(fingerprint(lambda x: x in {"p", "q", "r", "s"} or WORDS, Pickler(io.BytesIO())))
+"""
+    outputs = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": x}
+        )
+        for x in "12"
+    }
+    assert len(outputs) == 1
+
+
+def test_a_module_of_the_users_counts_by_its_file(identity, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_sizes.py").write_text("from my_widths import WIDTH\n")
+    (tmp_path / "my_widths.py").write_text("WIDTH = 4\n")
+    make = run_cell("import my_sizes\ndef make(): return my_sizes.WIDTH")["make"]
+    first = identity(make)
+    (tmp_path / "my_widths.py").write_text("WIDTH = 5\n")
+    assert identity(make) != first
+
+
+def test_every_load_is_a_new_copy_in_which_views_share_memory(suite):
+    whole = torch.arange(4096.0).bfloat16().view(64, 64)
+    rows = list(whole)
+    [choice] = suite(lambda: (whole, rows, torch.empty(0))).workloads
+    assert os.path.getsize(choice.target.rpartition(":")[0]) < 4 * whole.nbytes
+    copy, views, empty = load_saved(choice.target)()
+    copy.zero_()
+    assert not views[5].any()
+    assert empty.shape == (0,)
+    assert torch.equal(load_saved(choice.target)()[0], whole)
+
+
+def test_options_go_by_the_signature_and_may_be_objects(suite):
+    def make(data, width: int = 2):
+        return data, width
+
+    [choice] = suite({"target": make, "data": torch.ones(2), "width": 1e3}).workloads
+    assert (choice.label, choice.options) == ("make", {"width": 1000})
+    assert load_saved(choice.target)()[0].tolist() == [1, 1]
+    with pytest.raises(optlab.InputError, match=r"widht: unknown key. Did you mean 'width'"):
+        suite({"target": make, "widht": 3})
+
+
+def test_an_installed_class_is_named_and_not_pickled(suite, tmp_path):
+    optimizers = ["adamw", torch.optim.RAdam]
+    made = suite("mlp", matrix={"optimizer": optimizers}, exclude=[{"optimizer": optimizers[1]}])
+    assert made.axes["optimizer"][1].target == "torch.optim.radam:RAdam"
+    assert not (tmp_path / "objects").exists()
+
+
+def test_what_cannot_be_pickled_is_named(suite):
+    names = run_cell("def helper(): return state\ndef make(): return helper()")
+    names["state"] = {"guard": threading.Lock()}
+    with pytest.raises(
+        optlab.InputError, match=r"workload: make .* helper > state > guard .* lock"
+    ):
+        suite(names["make"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"workload": torch.nn.Linear(1, 1)}, "needs a loss and data"),
+        ({"workload": "__main__:absent"}, "does not define __main__:absent"),
+        ({"matrix": {"optimizer": [torch.optim.SGD([torch.ones(1)])]}}, "Give the class, SGD"),
+        ({"train": {"schedule": lambda step: 1}}, "train.schedule: must be a plain value"),
+    ],
+)
+def test_an_object_in_the_wrong_place_is_refused(suite, keys, message):
+    with pytest.raises(optlab.InputError, match=message):
+        suite(**{"workload": "mlp"} | keys)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[10:], "is not an object that optlab saved"),
+        (lambda data: data.replace(b"cpython-3", b"cpython-2"), "another version of Python"),
+    ],
+)
+def test_a_saved_object_that_cannot_be_loaded_is_refused(suite, tmp_path, damage, message):
+    [choice] = suite(lambda: None).workloads
+    [path] = (tmp_path / "objects").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(optlab.InputError, match=message):
+        load_suite({"workload": choice.target})
