@@ -88,6 +88,7 @@ def reserved_bytes(step: Span) -> int:
         if block.role != "state":
             allocator.allocate(block)
     for _ in range(3):
+        before = allocator.reserved, allocator.held.copy()
         for block, sign, phase in step.events:
             while phase == "update" and waiting:
                 allocator.allocate(waiting.pop(0))
@@ -97,4 +98,6 @@ def reserved_bytes(step: Span) -> int:
                 allocator.free(block)
         while waiting:
             allocator.allocate(waiting.pop(0))
+        if before == (allocator.reserved, allocator.held):
+            break  # the next step would repeat this one
     return allocator.reserved

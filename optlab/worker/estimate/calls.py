@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+PLAIN_TYPES = frozenset((int, float, bool, type(None), torch.dtype))
+"""Asking whether one of these is a tensor would be slow."""
+
 
 class NeedsValuesError(Exception):
     """What the code allocates depends on the values in its tensors."""
@@ -57,17 +60,17 @@ class OperatorCall(NamedTuple):
 
 def call_of(func: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall:
     named = tuple(zip(kwargs, map(_key, kwargs.values()), strict=True)) if kwargs else ()
-    return OperatorCall(func, _key(args), named, tuple(map(type, args)))
+    return OperatorCall(func, tuple(map(_key, args)), named, tuple(map(type, args)))
 
 
 def _key(value: Any) -> Any:
-    if type(value) in (int, float, bool):  # first, since asking whether it is a tensor is slow
+    if type(value) in PLAIN_TYPES:
         return value
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_key, value))
     if isinstance(value, Tensor):
         strided = value.layout == torch.strided
         return TensorLayout(value.shape, value.stride(), value.dtype) if strided else None
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
     return None if isinstance(value, torch.Generator) else value
 
 

@@ -20,7 +20,14 @@ from torch._C import DispatchKey
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optlab.worker.estimate.calls import NeedsValuesError, OperatorCall, Output, call_of, outputs_of
+from optlab.worker.estimate.calls import (
+    PLAIN_TYPES,
+    NeedsValuesError,
+    OperatorCall,
+    Output,
+    call_of,
+    outputs_of,
+)
 from optlab.worker.estimate.cpu import gloo_scratch
 from optlab.worker.estimate.patching import patched
 from optlab.worker.estimate.timeline import Block, Timeline
@@ -160,14 +167,15 @@ class FakeTensors(TorchDispatchMode):
         elif func is aten.copy_.default:
             used = blocks[:1]
         for block in used if on_device else ():
-            timeline.allocate(block)  # whatever meets a tensor on the device must have moved there
+            if not block.phase:  # whatever meets a tensor on the device must have moved there
+                timeline.allocate(block)
 
         call = call_of(func, args, kwargs)
         result, has_values = self._result(call, args, kwargs, inputs, blocks, on_device)
         for position, name in () if has_values else operator.written:
             for each in _tensors([args[position] if position < len(args) else kwargs.get(name)]):
                 self.block(each).has_values = False
-        for each in _tensors([result]):
+        for each in (result,) if type(result) is Tensor else _tensors([result]):
             if (block := self.block(each)) not in blocks:
                 block.has_values = has_values
                 if on_device:
@@ -197,13 +205,9 @@ class FakeTensors(TorchDispatchMode):
             raise MemoryError(f"a real run took more than {MOST_REAL_BYTES // 10**9} GB")
         if self.real or (known and (is_data or operator.written)):
             return func(*args, **kwargs), True
-        if func is aten._local_scalar_dense.default and not known:
+        if func is aten._local_scalar_dense.default:
             self._read(args[0])
-        # Arithmetic on single numbers goes on from their guesses, so that it stays consistent.
-        computable = known or all(
-            block.has_values or each.numel() == 1
-            for each, block in zip(inputs, blocks, strict=True)
-        )
+            return func(*args, **kwargs), known
         if operator.in_place:
             if all(each.numel() == 1 for each in inputs):
                 return func(*args, **kwargs), False
@@ -216,11 +220,14 @@ class FakeTensors(TorchDispatchMode):
         try:
             outputs = outputs_of(call)
         except NeedsValuesError:
-            if known or func is aten._local_scalar_dense.default:
-                return func(*args, **kwargs), known
+            if known:
+                return func(*args, **kwargs), True
             raise
-        if computable and _is_small(outputs, inputs) and not func.namespace.startswith("_c10d"):
-            return func(*args, **kwargs), known
+        if _is_small(outputs, inputs) and not func.namespace.startswith("_c10d"):
+            # Arithmetic on single numbers goes on from their guesses, so that it stays consistent.
+            pairs = zip(inputs, blocks, strict=True)
+            if all(block.has_values or each.numel() == 1 for each, block in pairs):
+                return func(*args, **kwargs), known
         return self._make(outputs, inputs, func), False
 
     def _make(self, output: Any, inputs: list[Tensor], func: Any) -> Any:
@@ -309,16 +316,18 @@ def _storage_size(storage: UntypedStorage) -> int:
 def _tensors(values: Any) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) in PLAIN_TYPES:
+            continue
+        if isinstance(value, (list, tuple)):
+            found += _tensors(value) if value and type(value[0]) is not int else ()
+        elif isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-            found += _tensors(value)
     return found
 
 
 def _is_small(output: Any, inputs: list[Tensor]) -> bool:
     """Indices and masks also stay real for as long as they do not grow."""
-    if not isinstance(output, Output):
+    if type(output) is not Output:
         return not isinstance(output, list | tuple) or all(_is_small(x, inputs) for x in output)
     values = output.size // output.layout.dtype.itemsize
     if output.layout.dtype in _INDEX_TYPES:

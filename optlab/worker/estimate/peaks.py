@@ -15,6 +15,7 @@ from optlab.schema.estimate import Estimate
 from optlab.schema.trial import Cell
 from optlab.worker.estimate.calls import NeedsValuesError
 from optlab.worker.estimate.fake import MOST_REAL_BYTES
+from optlab.worker.estimate.imports import import_libraries
 from optlab.worker.estimate.sizing import REAL_SIZES, ROLES, Sizing
 from optlab.worker.estimate.stand_ins import as_traced
 from optlab.worker.estimate.timeline import total
@@ -31,9 +32,12 @@ def estimates(job: Job) -> dict[str, Any]:
     """The job's processes share the cells. Each says what it starts, in case that ends it."""
     host = TypeAdapter(Host).validate_python(job.payload["host"])
     gc.disable()  # imports and traces make many objects, and searching them all again is slow
-    for key, cell in list(job.payload["cells"].items())[job.rank :: job.ranks]:
+    share = list(job.payload["cells"].items())[job.rank :: job.ranks]
+    cells = {key: Cell.model_validate(cell) for key, cell in share}
+    import_libraries(list(cells.values()))
+    for key, cell in cells.items():
         job.progress({"rank": job.rank, "key": key})
-        found = estimate(Cell.model_validate(cell), host, job.payload["largest_batch"])
+        found = estimate(cell, host, job.payload["largest_batch"])
         job.progress({"rank": job.rank, "key": key, "estimate": found.model_dump()})
         gc.collect(1)
     return {}

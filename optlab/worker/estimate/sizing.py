@@ -8,7 +8,7 @@ from itertools import count
 from optlab.schema.estimate import LARGEST_BATCH
 from optlab.worker.estimate import allocator
 from optlab.worker.estimate.cpu import measure_scratch
-from optlab.worker.estimate.timeline import Peak, Span, total
+from optlab.worker.estimate.timeline import Peak, Span, interpolated, total
 from optlab.worker.estimate.trace import Trace
 from optlab.worker.meters.devices import CONTEXT_BYTES
 
@@ -16,6 +16,7 @@ ROLES = ("weight", "grad", "state", "activation", "temporary")
 REAL_SIZES = (2, 4)
 _PASSES = ("forward", "backward")
 _LINEAR_GUESSES = 5
+_OVERSHOOT = 1.2
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Sizing:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._cuda = trace, trace.host.device == "cuda"
         self.batch_size, self._evaluates = trace.cell.train.batch_size, True
+        self._steps: dict[int, tuple[Span, int]] = {}
+        """By batch size, each traced step and the bytes of its activations."""
+        self._interpolates = trace.host.device != "cpu"  # whose kernels' buffers are measured
         first = self._peaks(trace.step(REAL_SIZES[0] if trace.real else self.batch_size))
         self._fixed = {"build": self._peaks(trace.building)["build"], "first": first["update"]}
         paged = trace.paged_blocks()
@@ -81,6 +85,8 @@ class Sizing:
             guess = size + (limit - passes) / slope if slope > 0 else 8 * size
             if attempt >= _LINEAR_GUESSES:
                 guess = math.sqrt(max(fits, 1) * too_large)
+            elif not before and self._interpolates:  # so that the answer lies between two traces
+                guess = guess * _OVERSHOOT + 1 if fits else guess / _OVERSHOOT
             before, size = (size, passes), max(fits + 1, min(too_large - 1, int(guess)))
             try:
                 sized = self.at(size)
@@ -92,12 +98,12 @@ class Sizing:
 
     def _traced(self, batch_size: int) -> Sized:
         trace = self._trace
-        step = trace.step(batch_size)
+        step, activation_bytes = self._step(batch_size)
         found = self._peaks(step)
         peaks = {phase: found[phase] for phase in (*_PASSES, "update")}
         if self._evaluates:
             peaks["evaluation"] = self._peaks(trace.evaluation(batch_size))["evaluation"]
-        sized = Sized(peaks | self._fixed, trace.activation_bytes, 0)
+        sized = Sized(peaks | self._fixed, activation_bytes, 0)
         if not self._cuda:
             return sized
         # The allocator's history decides its slack, and another history may strand one more block.
@@ -106,6 +112,17 @@ class Sizing:
         slack = max(0, max(allocator.reserved_bytes(step), stranded) - sized.highest.size)
         extra = slack + CONTEXT_BYTES * min(2, trace.cell.ranks) - self.paged_bytes
         return Sized(sized.peaks, sized.activation_bytes, extra)
+
+    def _step(self, size: int) -> tuple[Span, int]:
+        """Tracing is the slow part, so a step is worked out from its neighbours where it can be."""
+        below = max((each for each in self._steps if each < size), default=None)
+        above = min((each for each in self._steps if each > size), default=None)
+        if below and above and self._interpolates:
+            (small, low), (large, high) = self._steps[below], self._steps[above]
+            if step := interpolated({below: small, above: large}, size):
+                return step, low + (high - low) * (size - below) // (above - below)
+        self._steps[size] = self._trace.step(size), self._trace.activation_bytes
+        return self._steps[size]
 
     def _peaks(self, span: Span) -> dict[str, Peak]:
         if self._trace.host.device == "cpu" and span is not self._trace.building:

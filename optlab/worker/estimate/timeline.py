@@ -108,6 +108,28 @@ class Span:
         return peaks
 
 
+def interpolated(spans: dict[int, Span], batch_size: int) -> Span | None:
+    """The span at a batch size between those of two others, if they determine it.
+
+    They do if both have the same events, and each block keeps its size or grows with the batch.
+    """
+    (few, small), (many, large) = spans.items()
+    if (len(small.resident), len(small.events)) != (len(large.resident), len(large.events)):
+        return None
+    partners = dict(zip(large.resident, small.resident, strict=True))
+    for low, high in zip(small.events, large.events, strict=True):
+        if low[1:] != high[1:] or partners.setdefault(high[0], low[0]) is not low[0]:
+            return None
+    grown = {}
+    for block, partner in partners.items():
+        if block.size != partner.size:
+            if block.size * few != partner.size * many:
+                return None
+            grown[block] = Block(block.size * batch_size // many, role=block.role)
+    events = [(grown.get(block, block), sign, phase) for block, sign, phase in large.events]
+    return Span([grown.get(block, block) for block in large.resident], events)
+
+
 @dataclass(frozen=True)
 class Peak:
     phase: str

@@ -118,8 +118,7 @@ class Trace:
         return {self.fake.block(each) for each in plain_tensors(tensors) if each.is_cpu}
 
     def state_blocks(self) -> set[Block]:
-        state = self.run.updater.state_tensors() if self.run.trains else []
-        return self.blocks(state) - self.blocks(self.weights())
+        return self.blocks(self._state()) - self.blocks(self.weights())
 
     def paged_blocks(self) -> set[Block]:
         """bitsandbytes pages the moments of tensors that have at least 100,000 values."""
@@ -133,6 +132,9 @@ class Trace:
             if key in state and state[key].numel() >= 1e5
         ]
         return self.blocks(moments)
+
+    def _state(self) -> list[Any]:
+        return self.run.updater.state_tensors() if self.run.trains else []
 
     def _loaded(self, batch: MicroBatch) -> MicroBatch:
         """A CPU uses a batch where it lies, so each step needs a new one that it then frees."""
@@ -184,10 +186,8 @@ class Trace:
             block.role = role
 
     def _assign_roles(self) -> None:
-        for role, blocks in (
-            ("state", self.state_blocks()),
-            ("weight", self.blocks(self.weights())),
-        ):
-            for block in blocks:
+        # Weights come last, since an optimizer's state may hold them too.
+        for role, tensors in (("state", self._state()), ("weight", self.weights())):
+            for block in self.blocks(tensors):
                 block.role = role
                 self.timeline.allocate(block)
