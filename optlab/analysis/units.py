@@ -96,6 +96,13 @@ def as_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def as_count(count: int) -> str:
+    for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size * 0.9995:
+            return f"{digits(count / size)}{unit}"
+    return str(count)
+
+
 def as_seconds(seconds: float) -> str:
     if seconds == 0:
         return "0 s"

@@ -55,7 +55,7 @@ def target_host(workers: Workers, device: str, gpu: str | None, memory: int | No
         here = replace(
             here,
             device="cuda",
-            device_name=f"{card.name} {card.gibibytes} GB" if card else "a CUDA device",
+            device_name=f"{card.name} ({card.gibibytes} GiB)" if card else "a CUDA device",
             capability=capability,
             memory_bytes=card.memory_bytes if card else None,
             native_dtypes=("bfloat16", "float16") if capability >= (8, 0) else ("float16",),

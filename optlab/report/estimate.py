@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from optlab.analysis.units import as_bytes, listing
+from optlab.analysis.units import as_bytes, as_count, listing
 from optlab.catalog.host import Host
 from optlab.report.grid import print_grid, say
 from optlab.schema.estimate import LARGEST_BATCH
@@ -22,6 +22,7 @@ _PARTS = {
     "temporaries": "peak_temporary_bytes",
 }
 _SIGNS = {"upper bound": "<", "extrapolated": "~"}
+_LONGEST_LEGEND = 10
 
 
 def print_estimate(
@@ -29,31 +30,53 @@ def print_estimate(
 ) -> None:
     device = host.device_name if host.device == "cuda" else "the CPU"
     room = f", with {as_bytes(host.memory_bytes)} to use" if host.memory_bytes else ""
-    say(console, f"{title} on {device}{room}", "bold")
+    say(console, f"{title}{_model_size(rows)} on {device}{room}", "bold")
     say(console, _work(cells), "dim")
     console.print()
     labels = [row["label"] for row in rows]
     verdicts = [("needs", [_size(row, row["needed_bytes"]) for row in rows])]
     if host.memory_bytes:
         verdicts += [("fits", list(map(_fits, rows))), ("max batch", list(map(_largest, rows)))]
-    peaks = [
-        ("peak", [_size(row, _highest(row)) for row in rows]),
-        ("in", [Text(row["peak_phase"] or "-") for row in rows]),
-    ]
-    parts = [(name, [_size(row, row[key], False) for row in rows]) for name, key in _PARTS.items()]
-    columns = verdicts + peaks + parts
+    verdicts += [("peak", [_size(row, _highest(row)) for row in rows])]
+    parts = [("phase", [Text(row["peak_phase"] or "-") for row in rows])]
+    parts += [(name, [_size(row, row[key], False) for row in rows]) for name, key in _PARTS.items()]
+    columns = verdicts + parts
     width = sum(2 + max(len(name), *map(len, texts)) for name, texts in columns)
     if width + min(40, max(map(len, labels))) <= console.width:
         print_grid(console, labels, columns, len(columns))
     else:
-        print_grid(console, labels, verdicts + peaks, len(verdicts + peaks))
-        say(console, "At the peak", "bold")
+        print_grid(console, labels, verdicts, len(verdicts))
+        say(console, "When the peak falls, and what is in memory at that moment", "bold")
         print_grid(console, labels, parts, len(parts))
+    _print_legend(cells, console)
     for (lead, text), named in _by_remark(rows).items():
         about = "" if len(named) == len(rows) else f"{listing(named)}: "
         say(console, about + text, "dim" if lead == "note" else "yellow", lead=f"{lead}: ")
     for note in _notes(host, rows):
         say(console, note, "dim", lead="note: ")
+
+
+def _model_size(rows: list[Row]) -> str:
+    """Of a single workload, without adapters if any cell has none."""
+    counts = [row["parameters"] for row in rows if row["parameters"]]
+    if not counts or len({row["workload"] for row in rows}) > 1:
+        return ""
+    return f" ({as_count(min(counts))} parameters)"
+
+
+def _print_legend(cells: list[Cell], console: Console) -> None:
+    """What the names in the labels mean, each as the override that chooses it."""
+    meanings = {
+        f"matrix.{axis}={choice.name}": choice.technique.summary
+        for cell in cells
+        for axis, choice in cell.choices.items()
+        if not (choice.is_default or choice.target)
+    }
+    if 0 < len(meanings) <= _LONGEST_LEGEND:
+        width = 2 + max(map(len, meanings))
+        for override, summary in sorted(meanings.items()):
+            say(console, summary, "dim", lead=override.ljust(width))
+        console.print()
 
 
 def _work(cells: list[Cell]) -> str:
@@ -97,10 +120,21 @@ def _by_remark(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
     return labels
 
 
+def _fails_in_foreach(row: Row) -> bool:
+    in_update = row["optimizer"] == "adamw" and row["peak_phase"] == "update"
+    large = in_update and row["peak_temporary_bytes"] > 0.9 * row["peak_grad_bytes"] > 0
+    return large and row["fits"] is False
+
+
 def _notes(host: Host, rows: list[Row]) -> Iterator[str]:
     if any(row["basis"] == "upper bound" for row in rows):
         yield "< is an upper bound: compiled code is traced as eager, which usually needs more."
     if host.device == "cuda":
-        yield "Beyond its peak, a cell needs room for the allocator's slack and CUDA's context."
+        yield '"needs" is the peak, plus the allocator\'s slack and the CUDA context.'
+        if any(map(_fails_in_foreach, rows)):
+            yield (
+                "adamw's update holds a temporary as large as the weights that it trains. "
+                "matrix.optimizer=adamw-fused holds none."
+            )
     if not host.memory_bytes:
         yield "For what fits and the largest batch, add --gpu NAME or --memory 24GB."

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from optlab.analysis.settings import budget_of
-from optlab.analysis.units import as_bytes, counted, digits, listing
+from optlab.analysis.units import as_bytes, as_count, counted, listing
 from optlab.catalog.host import Host
 from optlab.config.suite import Suite
 from optlab.report.grid import say
@@ -46,16 +46,9 @@ def _total(row: Row) -> int | None:
     return sum(row[key] or 0 for key in _PARTS.values())
 
 
-def _as_count(count: int) -> str:
-    for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= size * 0.9995:
-            return f"{digits(count / size)}{unit}"
-    return str(count)
-
-
 def _table(rows: list[Row], width: int) -> Iterator[str]:
     size = cache(as_bytes)
-    figures = {"params": ([row["parameters"] for row in rows], cache(_as_count))}
+    figures = {"params": ([row["parameters"] for row in rows], cache(as_count))}
     figures |= {title: ([row[key] for row in rows], size) for title, key in _PARTS.items()}
     figures["total"] = ([_total(row) for row in rows], size)
     columns = [["status", *(row["status"] for row in rows)]]

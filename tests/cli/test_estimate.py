@@ -53,6 +53,16 @@ def test_the_table_marks_bounds_and_gives_reasons(tmp_path):
         assert words in text
 
 
+def test_the_table_explains_its_names_and_adamws_temporary():
+    words = ("workload.size=large", "matrix.precision=[fp32, bf16-mixed]", "--memory", "10MB")
+    status, out, error = command("estimate", "mlp", *words)
+    assert status == 0, error
+    text = " ".join(out.split())
+    assert "M parameters) on a CUDA device" in text
+    assert "matrix.precision=bf16-mixed fp32 weights under bf16 autocast" in text
+    assert "matrix.optimizer=adamw-fused holds none" in text
+
+
 def test_a_cell_that_ends_its_process_loses_only_its_own_estimate(tmp_path):
     (tmp_path / "dies.py").write_text(CRASHES)
     own = [{"target": f"{tmp_path}/dies.py:make", "dies": x, "label": str(x)} for x in (1, 0)]
