@@ -1,6 +1,5 @@
 """What the harness itself costs: in the step time that it reports, and for each extra trial."""
 
-import statistics
 import time
 from itertools import islice
 
@@ -17,7 +16,7 @@ from optlab.worker.process.outcome import run_trial
 from optlab.worker.process.recorder import TrialContext
 from optlab.workloads.reference import build
 
-BATCH, UNTIMED, STEPS, ROUNDS = 12, 5, 25, 25
+BATCH, UNTIMED, STEPS, ROUNDS = 12, 5, 15, 50
 MODEL = {"size": "small", "depth": 2}
 
 
@@ -51,21 +50,21 @@ def plain_step_seconds(device):
     [{"name": "gpt", **MODEL}, {"target": f"{__file__}:own_workload"}],
     ids=["reference", "own-code"],
 )
-def test_the_reported_step_time_is_a_plain_loops(workload, capsys):
+def test_the_reported_step_time_is_a_plain_loops(ratio_in_turns, workload, capsys):
     """On a CPU, each allocation in the steps of a user's own workload is logged."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     train = {"steps": STEPS, "batch_size": BATCH, "eval_samples": 1, "eval_every": 0}
     host = describe_host(device)
     [cell] = expand(load_suite({"workload": workload, "train": train}), host)
-    ratios = []
-    for _ in range(ROUNDS):  # in turns, so that both see the same machine
-        result = run_trial(TrialContext(Trial(cell=cell, seed=0), host, device))
-        ratios.append(result.timing.step_seconds / plain_step_seconds(device))
-    low, ratio, high = statistics.quantiles(ratios, n=4)
+
+    def reported():
+        return run_trial(TrialContext(Trial(cell=cell, seed=0), host, device)).timing.step_seconds
+
+    ratio = ratio_in_turns(reported, lambda: plain_step_seconds(device), ROUNDS)
     with capsys.disabled():
         print(
-            f"\nreported / plain step time: {ratio:.3f} (quartiles {low:.3f} and {high:.3f}) "
-            f"at {result.timing.step_seconds * 1e3:.1f} ms a step, on {host.hardware}"
+            f"\nreported / plain step time: {ratio:.3f} "
+            f"at {reported() * 1e3:.1f} ms a step, on {host.hardware}"
         )
     assert ratio == pytest.approx(1, abs=0.02)
 

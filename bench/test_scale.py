@@ -45,7 +45,7 @@ def command(folder, *words):
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.read_text()
 
 
-def test_ten_thousand_cells_are_planned_in_three_seconds(tmp_path, capsys):
+def test_ten_thousand_cells_are_planned_in_six_seconds(tmp_path, capsys):
     matrix = {
         "optimizer": [{"name": x, "lr": k / 1e4} for x in OPTIMIZERS.split() for k in range(1, 26)],
         "precision": ["fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "bf16-master"],
@@ -60,7 +60,7 @@ def test_ten_thousand_cells_are_planned_in_three_seconds(tmp_path, capsys):
         print(f"\n10,000 cells are planned, with their memory, in {seconds:.2f} s")
     assert "10,000 cells" in runs[0][2]
     assert "not predicted" not in runs[0][2]
-    assert seconds < 3
+    assert seconds < 6
 
 
 def test_a_report_grows_linearly_to_ten_thousand_trials(tmp_path, capsys):

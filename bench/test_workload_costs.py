@@ -3,8 +3,9 @@
 Run `pytest bench/test_workload_costs.py` on a quiet machine. Each test prints its ratio.
 """
 
-import statistics
+import sys
 import time
+import timeit
 from pathlib import Path
 
 import pytest
@@ -44,36 +45,43 @@ def stepper(device="cpu", *, chunked=False, batch, context, vocab=50_304, **shap
 
 TINY = {"batch": 16, "context": 64, "depth": 2, "width": 64, "vocab": 65}
 SIZES = [
-    pytest.param("cpu", {"batch": 4, "context": 128, "depth": 6, "width": 768}, id="distilgpt2"),
-    pytest.param("cpu", {"batch": 8, "context": 128, "depth": 2, "width": 128}, id="mostly-head"),
-    pytest.param("cpu", TINY, id="tiny"),
+    pytest.param("cpu", {"batch": 4, "context": 128, "depth": 6, "width": 768}, 8, id="distilgpt2"),
+    pytest.param(
+        "cpu", {"batch": 8, "context": 128, "depth": 2, "width": 128}, 16, id="mostly-head"
+    ),
+    pytest.param("cpu", TINY, 200, id="tiny"),
     pytest.param(
         "cuda",
         {"batch": 8, "context": 1024, "depth": 12, "width": 768},
+        30,
         marks=pytest.mark.gpu,
         id="gpt2-cuda",
     ),
 ]
 
 
-@pytest.mark.parametrize(("device", "size"), SIZES)
-def test_chunked_cross_entropy(benchmark, device, size, capsys):
+@pytest.mark.parametrize(("device", "size", "rounds"), SIZES)
+def test_chunked_cross_entropy(ratio_in_turns, device, size, rounds, capsys):
     full, chunked = (stepper(device, chunked=x, **size) for x in (0, 1))
-    ratios = []
-    benchmark.pedantic(lambda: ratios.append(chunked() / full()), rounds=6)
-    ratio = benchmark.extra_info["ratio"] = statistics.median(ratios[1:])
+    ratio = ratio_in_turns(chunked, full, rounds)
     with capsys.disabled():
         print(f"\n{device}, {size}: a chunked step takes {ratio:.2f} times as long as a full one")
     assert ratio < 1.15
 
 
-def test_watching_files(benchmark, capsys):
-    """An audit hook stays for good, so this must be the first test of its process to watch."""
-    step = stepper(**TINY | {"batch": 2})
-    before = min(step() for _ in range(500))
+def test_watching_files(ratio_in_turns, capsys):
+    """An audit hook stays for good, so steps with and without it cannot take turns.
+
+    Its cost is that of one audit event, such as `id` raises, times the events in a step.
+    """
+    step, events, counting = stepper(**TINY | {"batch": 2}), [], True
     with InputWatch().watching(str(Path.cwd())):
-        watched = benchmark.pedantic(lambda: min(step() for _ in range(500)), rounds=1)
-    ratio = benchmark.extra_info["ratio"] = watched / before
+        share = ratio_in_turns(lambda: timeit.timeit("id(0)", number=5000) / 5000, step, 200)
+        sys.addaudithook(lambda event, _: counting and events.append(event))
+        step()
+        counting = False
     with capsys.disabled():
-        print(f"\na tiny GPT's step takes {ratio:.3f} times as long while files are watched")
-    assert ratio < 1.02
+        print(f"\nwatching files adds {share * len(events):.2%} to a tiny GPT's step")
+    assert events
+    assert not {"open", "import", "os.listdir", "os.scandir"} & set(events)  # which cost far more
+    assert share * len(events) < 0.02
