@@ -11,7 +11,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
-from pickle import PickleBuffer
+from pickle import PickleBuffer, PicklingError
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -19,8 +19,13 @@ from optlab.config.pickling import PROTOCOL, Pickler, is_instance
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str))
 _TRACKING_ID = re.compile(r"[0-9a-f]{32}")
-_CACHED_IN_CLASSES = ("__firstlineno__", "__slotnames__", "__doc__")
-"""Pickling an instance adds the second. A dataclass's `__doc__` may hold addresses."""
+_INCIDENTAL = (
+    "__firstlineno__",
+    "__slotnames__",  # added when an instance is pickled
+    "__doc__",  # a dataclass's may hold addresses
+    "_autograd_function_id",  # from a counter for the whole process
+)
+"""The attributes of a class that say nothing of what it does."""
 
 Seen = MutableMapping[int, tuple[int, Any]]
 """By id, an object's place in the walk, and the object, so that its id is not used again."""
@@ -93,6 +98,8 @@ def _parts(value: Any, pickler: Pickler, seen: Seen, count: int) -> Any:
         reduced = reducer(value) if reducer else value.__reduce_ex__(PROTOCOL)
     if isinstance(reduced, str):
         module = getattr(value, "__module__", None)
+        if module == "__main__":
+            raise PicklingError("it goes by a name that only this process has")
         pickler.note_module(module)
         return module, reduced
     make, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
@@ -118,7 +125,7 @@ def _class_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in attributes.items()
-        if name not in _CACHED_IN_CLASSES and (name != "__annotations__" or value)
+        if name not in _INCIDENTAL and (name != "__annotations__" or value)
     }
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from typing import Any
 from optlab.catalog import AXES
 from optlab.config.fingerprint import UnpicklableError, fingerprint
 from optlab.config.pickling import Pickler, is_instance
-from optlab.config.user_code import KINDS, SavedObject, is_installed, module_file
+from optlab.config.user_code import KINDS, SavedObject, constants_in, is_installed, module_file
 from optlab.errors import InputError
 from optlab.files import replacing
 from optlab.targets import SAVED_SUFFIX
@@ -102,6 +103,7 @@ def _target(value: Any, bound: dict[str, Any], axis: str, where: str, folder: Pa
     if fault := _fault(value, bound, axis):
         raise InputError(f"{where}: {fault}")
     if not bound and (importable := _importable(value)):
+        _warn_of_changed_constants(value.__module__)
         return importable
     name = _name(value, axis)
     try:
@@ -142,11 +144,25 @@ def _importable(value: Any) -> str | None:
     return f"{module}:{name}" if is_near or is_installed(path) else None
 
 
+def _warn_of_changed_constants(name: str) -> None:
+    """A trial imports a module afresh, so it does not see `config.WIDTH = 8` or an old version."""
+    values = vars(sys.modules[name])
+    for constant, written in constants_in(Path(values["__file__"]).resolve()).items():
+        if type(now := values.get(constant)) is type(written) and now != written:
+            warnings.warn(
+                f"{name}.{constant} is {now!r} here, but trials import {name} from its file, "
+                f"where it is {written!r}. Edit the file, or make it an option.",
+                stacklevel=2,
+            )
+
+
 def _save(value: Any, name: str, folder: Path) -> Path:
     """A line of JSON, which planning reads, and then the pickles, which only trials read."""
     walker, python = Pickler(io.BytesIO()), sys.implementation.cache_tag
     with walker.in_use():
         digest = fingerprint((python, value), walker)
+        for module in filter(walker.modules.get, walker.modules):
+            _warn_of_changed_constants(module)
         folders = dict.fromkeys(Path(each).resolve() for each in (".", *sys.path))
         header = SavedObject(
             name=name,

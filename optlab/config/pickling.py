@@ -1,12 +1,15 @@
 """Pickling the objects of a notebook or script, with the code that exists only there."""
 
+import dis
 import linecache
 import marshal
+import operator
 import os
 import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -23,6 +26,7 @@ _GLOBAL_GENERATORS = {
     "torch": "default_generator",
 }
 """A copy of one of these, as `from random import shuffle` would bring, would escape the seed."""
+_CACHED = type(cache(id))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -38,6 +42,15 @@ class _Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
+
+
+def _read_in_class_bodies(code: CodeType) -> Iterator[str]:
+    """Globals that cloudpickle overlooks, such as a decorator in a class inside a function."""
+    names = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME")
+    yield from (name for name in names if not name.startswith("__"))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _read_in_class_bodies(inner)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -86,6 +99,11 @@ class Pickler(cloudpickle.Pickler):
         elif is_instance(value, "torch.utils.data", "DataLoader"):
             unused = {"_iterator": None, "_IterableDataset_len_called": None}
             return object.__new__, (kind,), vars(value) | unused
+        elif kind is cached_property:  # it holds a lock
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        elif kind is _CACHED and self._is_by_value(value.__module__):
+            decorator = _Call(partial(lru_cache, **value.cache_parameters()))
+            return operator.call, (decorator, value.__wrapped__)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return reduced
@@ -93,12 +111,15 @@ class Pickler(cloudpickle.Pickler):
         if kind is not FunctionType:
             return targets.made_class, (make, *arguments), *rest
         code, names, *others = arguments
-        if names.get("__name__") == "__main__" or self._is_by_value(names.get("__name__")):
+        used = sorted(name for name in _read_in_class_bodies(code) if name in value.__globals__)
+        rest[0][1]["__globals__"] |= {name: value.__globals__[name] for name in used}
+        if self._is_by_value(names.get("__name__")):
             names = self._namespaces.setdefault(id(names), _Call(targets.new_globals, names))
         return make, (code, names, *others), *rest
 
     def _is_by_value(self, name: str | None) -> bool:
-        return name not in sys.modules or name in cloudpickle.list_registry_pickle_by_value()
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        return name in by_value or name not in sys.modules
 
     def note_module(self, name: Any) -> None:
         """A module that a trial could not import by its name has to travel in the pickle."""

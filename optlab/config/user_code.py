@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -115,6 +116,22 @@ def _saved_code(path: Path) -> UserCode:
 def _source_digests(files: list[Path], roots: list[Path]) -> bytes:
     texts = (source.read_bytes().replace(b"\r\n", b"\n") for source in _sources(files, roots))
     return b"".join(hashlib.sha256(text).digest() for text in texts)
+
+
+def constants_in(path: Path) -> dict[str, object]:
+    """The names that a file of the user's sets once, to a number, a string or a flag."""
+    if is_installed(path) or (tree := _parse(path)) is None:
+        return {}
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    stores = Counter(node.id for node in names if isinstance(node.ctx, ast.Store))
+    found: dict[str, object] = {}
+    for node in tree.body:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Constant(value)) | ast.AnnAssign(
+                ast.Name(name), _, ast.Constant(value)
+            ) if stores[name] == 1:
+                found[name] = value
+    return found
 
 
 def is_installed(path: Path) -> bool:

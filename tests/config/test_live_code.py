@@ -1,5 +1,6 @@
 """Objects of a notebook as targets: what their identity depends on, and what a trial gets."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -97,6 +98,47 @@ def test_a_module_of_the_users_counts_by_its_file(identity, tmp_path, monkeypatc
     first = identity(make)
     (tmp_path / "my_widths.py").write_text("WIDTH = 5\n")
     assert identity(make) != first
+
+
+def test_a_constant_that_trials_would_not_see_gets_a_warning(suite, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_config.py").write_text("WIDTH = 4\nCALLS = 0\nCALLS += 1\n")
+    names = run_cell("import my_config\nmy_config.WIDTH = 8\ndef make(): return my_config.WIDTH")
+    with pytest.warns(UserWarning, match=r"my_config\.WIDTH is 8 here.*where it is 4") as caught:
+        suite(names["make"])
+    assert len(caught) == 1
+
+
+CACHES = """
+import functools, torch
+WIDTH = 3
+
+@functools.cache
+def total(n): return n and n + total(n - 1)
+
+class Data:
+    @functools.cached_property
+    def size(self): return total(4)
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 2)
+    backward = staticmethod(lambda context, grad: grad * 7)
+
+def make():
+    class Inner:
+        width = WIDTH
+    Double.apply(x := torch.ones((), requires_grad=True)).backward()
+    return Data().size, Inner.width, x.grad.item()
+"""
+
+
+def test_caches_inner_classes_and_autograd_functions_travel(suite, identity):
+    [choice] = suite(run_cell(CACHES)["make"]).workloads
+    assert identity(run_cell(CACHES)["make"]) == choice.id
+    for old, new in (("n + total", "n * total"), ("WIDTH = 3", "WIDTH = 4"), ("* 7", "* 8")):
+        assert identity(run_cell(CACHES.replace(old, new))["make"]) != choice.id
+    gc.collect()  # or cloudpickle would find the classes themselves, and rebuild none
+    assert load_saved(choice.target)() == (10, 3, 7.0)
 
 
 def test_every_load_is_a_new_copy_in_which_views_share_memory(suite):

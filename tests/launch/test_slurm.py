@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import slurm
+from support.cells import run_cell
 from support.command import optlab as command
 from support.spreading import STEPS, Gate, losses, results, until
 
@@ -131,6 +132,15 @@ def test_a_tuned_suite_finishes_after_the_user_logs_out(cluster, gate, tmp_path)
     table = optlab.run(suite, tmp_path / "local", device="cpu", progress=False)
     assert losses(tmp_path / "out") == losses(tmp_path / "local")
     assert optlab.load(tmp_path / "out").lr.tolist() == table.lr.tolist()
+
+
+@pytest.mark.slow
+def test_a_notebooks_objects_reach_the_jobs(cluster, gate):
+    names = run_cell()
+    suite = {"workload": names["built"], "matrix": {"optimizer": names["Sign"]}}
+    overrides = ["train.steps=4", "train.batch_size=4"]
+    rows = optlab.run(suite, overrides=overrides, launcher="slurm", device="cpu", progress=False)
+    assert list(rows.status) == ["ok"]
 
 
 def test_slurms_refusal_is_passed_on(cluster, gate):
