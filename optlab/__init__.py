@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optlab import nn, optim, testing
-    from optlab.analysis import load
+    from optlab.analysis import curves, load
     from optlab.api import estimate, run, search
     from optlab.errors import InputError
     from optlab.injection import inject
@@ -19,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Workload",
+    "curves",
     "estimate",
     "inject",
     "load",
@@ -32,6 +33,7 @@ __all__ = [
 _HOMES = {
     "InputError": "optlab.errors",
     "Workload": "optlab.workloads.workload",
+    "curves": "optlab.analysis",
     "estimate": "optlab.api",
     "inject": "optlab.injection",
     "load": "optlab.analysis",
