@@ -18,8 +18,22 @@ from optlab.store import ResultFolder
 _MOST_CAUSES_SHOWN = 3
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """The trials of a run that follow its next round."""
+
+    trials: int
+    seconds_each: float | None = None
+    """Their budget, if it is one of time."""
+    rough: bool = False
+    """The number depends on results that are still to come."""
+
+
 class Listener:
     """Receives progress callbacks from a launcher. This base class only shows warnings."""
+
+    def expect(self, later: Forecast) -> None:
+        """What will follow the next round."""
 
     def planned(self, missing: list[Trial], stored: int) -> None:
         """A round of trials begins; `stored` more of its trials already have results."""
@@ -92,6 +106,17 @@ class Launcher(ABC):
         self.listener.planned(list(missing.values()), len(results))
         results |= {result.trial.id: result for result in self.launch(list(missing.values()))}
         return [results[trial.id] for trial in trials if trial.id in results]
+
+    def count_missing(self, trials: list[Trial]) -> int:
+        """How many of these trials `complete` would run."""
+
+        def is_missing(trial: Trial) -> bool:
+            stored = self.folder.read_result(trial, lambda message: None)
+            current = stored and not self.changed_since(stored, trial, {})
+            cached = stored and current and self.is_cached(stored, trial)
+            return not cached and judge(trial.cell, self.host).status == "runnable"
+
+        return sum(map(is_missing, filter(self.owns, trials)))
 
     def owns(self, trial: Trial) -> bool:
         """Whether this shard runs a trial.

@@ -12,7 +12,7 @@ from optlab.catalog.host import Host
 from optlab.config.live_code import with_saved_objects
 from optlab.config.suite import Suite, SuiteSource, load_suite
 from optlab.launch.devices import DevicesLauncher, open_lanes
-from optlab.launch.launcher import Launcher, Listener
+from optlab.launch.launcher import Forecast, Launcher, Listener
 from optlab.launch.local import LocalLauncher
 from optlab.launch.options import LaunchOptions
 from optlab.launch.provenance import provenance_of
@@ -21,8 +21,9 @@ from optlab.launch.shards import Shard, ShardKey
 from optlab.launch.slurm.cluster import Cluster
 from optlab.launch.slurm.planner import Planner
 from optlab.launch.torchrun import open_workers
-from optlab.launch.tuner import fit_to_budget, tune_run
+from optlab.launch.tuner import fit_to_budget, forecast, tune_run
 from optlab.plan.cells import controls_of, expand, trials_of
+from optlab.plan.rules import judge
 from optlab.plan.search.candidates import check_searchable
 from optlab.plan.search.stages import Question
 from optlab.schema.result import Result, RunRecord
@@ -134,6 +135,7 @@ def _complete_shard(suite: Suite, shard: Shard | None, launcher: Launcher) -> li
 def complete_suite(suite: Suite, launcher: Launcher) -> list[Result]:
     cells = expand(suite, launcher.host)
     launcher.folder.prepare()
+    launcher.listener.expect(forecast(cells, suite.seeds, suite.tune, launcher))
     cells = fit_to_budget(cells, launcher)
     run = RunRecord(
         name=suite.name,
@@ -145,7 +147,11 @@ def complete_suite(suite: Suite, launcher: Launcher) -> list[Result]:
     if suite.tune:
         run, cells = tune_run(run, suite.tune, launcher)
     launcher.folder.write_run(run)
+    runnable = [cell for cell in cells if judge(cell, launcher.host).status == "runnable"]
+    controls = launcher.count_missing(controls_of(runnable, suite.seeds))
+    launcher.listener.expect(Forecast(controls, suite.train.seconds))
     results = launcher.complete(trials_of(cells, suite.seeds))
     ran = {result.trial.cell.id for result in results if result.status == "ok"}
+    launcher.listener.expect(Forecast(0))
     launcher.complete(controls_of([cell for cell in cells if cell.id in ran], suite.seeds))
     return results

@@ -1,15 +1,28 @@
 """The rounds before a suite's own trials: calibrating its budget, and tuning its optimizers."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain, zip_longest
 
 from optlab.errors import InputError
-from optlab.launch.launcher import Launcher
+from optlab.launch.launcher import Forecast, Launcher
 from optlab.plan.budget import measurements, with_steps
+from optlab.plan.cells import controls_of, trials_of
+from optlab.plan.rules import judge
 from optlab.plan.tuning import Study, studies_of, tuned_cells
 from optlab.schema.result import Result, RunRecord
 from optlab.schema.settings import Tune
 from optlab.schema.trial import Cell, Trial
+
+
+def forecast(
+    cells: list[Cell], seeds: list[int], tune: Tune | None, launcher: Launcher
+) -> Forecast:
+    """A suite's trials, before calibration and tuning have settled which of them are stored."""
+    runnable = [cell for cell in cells if judge(cell, launcher.host).status == "runnable"]
+    own = sum(map(launcher.owns, [*trials_of(runnable, seeds), *controls_of(runnable, seeds)]))
+    tuning = tune.trials * len(studies_of(cells, tune, seeds, launcher.host)) if tune else 0
+    return Forecast(own + tuning, cells[0].train.seconds, rough=True)
 
 
 def fit_to_budget(
@@ -41,7 +54,9 @@ def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord,
     if not launcher.folder.run_path(run).exists():
         launcher.folder.write_run(run)
     studies = studies_of(run.cells, tune, run.seeds, launcher.host)
-    unfinished = _run_studies(studies, launcher)
+    later = forecast(run.cells, run.seeds, None, launcher)
+    unfinished = _run_studies(studies, launcher, later)
+    launcher.listener.expect(later)
     cells, tunings = tuned_cells(run.cells, [each for each in studies if each not in unfinished])
     waiting = {cell.id for study in unfinished for cell in study.cells}
     # A tuned option, such as a rank, may have changed a cell's speed, which is now better known.
@@ -52,11 +67,13 @@ def tune_run(run: RunRecord, tune: Tune, launcher: Launcher) -> tuple[RunRecord,
     return tuned, [cell for id_, cell in fitted.items() if id_ not in waiting]
 
 
-def _run_studies(studies: list[Study], launcher: Launcher) -> list[Study]:
+def _run_studies(studies: list[Study], launcher: Launcher, later: Forecast) -> list[Study]:
     """Run the studies together, and return those that a stopped trial left unfinished."""
     unfinished: list[Study] = []
     rounds = [(study, study.next_trials()) for study in studies]
     while rounds := [(study, trials) for study, trials in rounds if trials]:
+        left = sum(each.tune.trials - len(each.results) - len(trials) for each, trials in rounds)
+        launcher.listener.expect(replace(later, trials=later.trials + max(left, 0)))
         completed = launcher.complete([trial for _, trials in rounds for trial in trials])
         # A trial that was killed from outside tells nothing about its options.
         results = {each.trial.id: each for each in completed if not each.stopped_from_outside}
