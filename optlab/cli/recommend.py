@@ -74,6 +74,10 @@ def recommend(
     if workload is not None:
         known = dict.fromkeys(group.baseline.names["workload"] or "" for group in groups)
         if workload not in known:
+            cells = filter(None, (group.baseline.cell for group in groups))
+            forms = (cell.workload.label for cell in cells if workload in cell.workload.labels)
+            workload = next(forms, workload)
+        if workload not in known:
             raise InputError(f"--workload: no results for '{workload}'. {suggest(workload, known)}")
         groups = [group for group in groups if group.baseline.names["workload"] == workload]
     groups = [group for group in groups if group.ok] or groups

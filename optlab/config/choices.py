@@ -78,10 +78,11 @@ class ChoiceReader:
             labels.add(choice.label)
         twins: Counter[str] = Counter()
         uses: Counter[str] = Counter()
-        differing, distinct = _differing(choices), []
-        for choice in choices:
+        names = _short_names(choices)
+        differing, distinct = _differing(choices, names), []
+        for choice, name in zip(choices, names, strict=True):
             if not (label := choice.label):
-                label = plain = _describe(choice, differing[choice.name])
+                label = plain = _describe(choice, name, differing[name])
                 while label in labels:
                     uses[plain] += 1
                     label = f"{plain} #{uses[plain] + 1}"
@@ -262,20 +263,33 @@ def _has_param_groups(entry: Technique, code: UserCode | None, given: Options) -
     return is_rules(given[PARAM_GROUPS])  # The trial sees the signature, and decides.
 
 
-def _differing(choices: list[Choice]) -> dict[str, set[str]]:
+def _short_names(choices: list[Choice]) -> list[str]:
+    """A workload goes by its function, with the module where several have such a function."""
+    owners = defaultdict(set)
+    for choice in choices:
+        owners[choice.function or choice.name].add(choice.name)
+    return [
+        f"{choice.name}:{choice.function}"
+        if choice.function and len(owners[choice.function]) > 1
+        else choice.function or choice.name
+        for choice in choices
+    ]
+
+
+def _differing(choices: list[Choice], names: list[str]) -> dict[str, set[str]]:
     """For each name, the options in which the choices of that name do not all agree."""
     firsts: dict[str, Options] = {}
     differing: dict[str, set[str]] = defaultdict(set)
-    for choice in choices:
+    for choice, name in zip(choices, names, strict=True):
         own = flat_options(choice.options)
-        first = firsts.setdefault(choice.name, own)
-        differing[choice.name].update(n for n in {*first, *own} if first.get(n) != own.get(n))
+        first = firsts.setdefault(name, own)
+        differing[name].update(n for n in {*first, *own} if first.get(n) != own.get(n))
     return differing
 
 
-def _describe(choice: Choice, distinguishing: set[str]) -> str:
+def _describe(choice: Choice, short_name: str, distinguishing: set[str]) -> str:
     """Its name, and the options that set it apart from others of that name."""
-    words, options = [choice.name], flat_options(choice.options)
+    words, options = [short_name], flat_options(choice.options)
     differing = [name for name in options if name in distinguishing]
     if "model" in differing and "revision" in differing:  # each model has its own commits
         differing.remove("revision")

@@ -57,13 +57,17 @@ def _matching(document: Document, key: Key, value: Any, choices: list[Choice]) -
     if isinstance(value, dict):
         wanted = read_loose(document, key, value) if any(c.target for c in choices) else value
         if "label" in value:
-            wanted = wanted | {"label": document.text((*key, "label"), value["label"])}
+            label = document.text((*key, "label"), value["label"])
+            forms = [each.label for each in choices if label in each.labels]
+            wanted = wanted | {"label": label if label in forms or not forms else forms[0]}
         found = [choice for choice in choices if _agrees(choice, wanted)]
         if not found:
             raise document.error(key, f"matches no {axis} of this suite")
         return found
     word = name = document.text(key, value)
     labels = [choice.label for choice in choices]
+    if word not in labels and (found := [each for each in choices if word in each.labels]):
+        return [each for each in choices if each in found or each.name == word]
     try:
         name = technique_named(axis, value).name
     except InputError:

@@ -64,7 +64,7 @@ class Timing(Stored):
     host_data_seconds: Measured = None
     """The part of that in which it fetched and sent batches."""
     host_bound_share: Measured = None
-    """Each phase's fraction of the step time: data, forward, backward and optimizer."""
+    """The share of the step time in which the accelerator waits for the host."""
     flops_per_step: Measured = None
     """Of the model's forward and backward passes, on one device."""
     matmul_flops_per_second: Measured = None

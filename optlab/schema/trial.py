@@ -3,6 +3,7 @@
 import hashlib
 import json
 from functools import cache, cached_property
+from pathlib import PurePath
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -73,6 +74,26 @@ class Choice(Record):
     def is_default(self) -> bool:
         """Whether it is its axis's default technique, with any options."""
         return self.axis in AXES and self.name == AXES[self.axis].default.name and not self.target
+
+    @property
+    def function(self) -> str | None:
+        """For a workload that is named after its target's module, the target's function."""
+        where, _, attribute = (self.target or "").rpartition(":")
+        module = PurePath(where).stem if where.endswith(".py") else where.rpartition(".")[2]
+        named_after = self.axis == "workload" and self.name == module
+        return attribute.rpartition(".")[2] if named_after else None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Every form of its label: a workload's may begin with `module:function`, or either part.
+
+        The first is the same for all forms. Release 0.1.0 labelled a workload by its module.
+        """
+        first, space, rest = self.label.partition(" ")
+        starts = (f"{self.name}:{self.function}", self.name, self.function)
+        if self.function and first in starts:
+            return tuple(f"{start}{space}{rest}" for start in starts)
+        return (self.label,)
 
     def with_options(self, **options: Any) -> "Choice":
         """The same choice with some options changed. (`model_copy` would keep the cached id.)"""
@@ -164,7 +185,7 @@ class Cell(Record):
     def slot(self) -> tuple[str, ...]:
         """What a user would call "the same cell" after changing its settings, code or libraries."""
         labels = (f"{axis}: {label}" for axis, label in self.labels.items())
-        return (self.workload.label, self.measure.name, self.device, *labels)
+        return (self.workload.labels[0], self.measure.name, self.device, *labels)
 
     def with_train(self, **settings: Any) -> "Cell":
         return self.replace(train=self.train.model_copy(update=settings))
