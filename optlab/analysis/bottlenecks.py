@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from optlab.analysis.entry import Entry, Row
-from optlab.analysis.units import listing
+from optlab.analysis.naming import name_cells
 
 KEYS = ("tflops_per_second", "matmul_peak_share", "enqueue_seconds", "host_bound_share", "bound_by")
 _DATA_SHARE = 0.25
@@ -40,7 +40,7 @@ def _bound_by(timing: Row, step_seconds: float, data_share: float | None) -> str
 
 def warnings_on(entries: Sequence[Entry]) -> Iterator[str]:
     def bound_by(cause: str) -> str:
-        return listing(entry.label for entry in entries if entry.row["bound_by"] == cause)
+        return name_cells((each for each in entries if each.row["bound_by"] == cause), entries)
 
     if labels := bound_by("launches"):
         yield (

@@ -7,6 +7,7 @@ from optlab.analysis import bottlenecks
 from optlab.analysis.entry import Entry
 from optlab.analysis.group import BUDGET_TOLERANCE, Group
 from optlab.analysis.intervals import MOST_SEEDS, Gap
+from optlab.analysis.naming import name_cells
 from optlab.analysis.target import seconds_at
 from optlab.analysis.units import as_seconds, counted, listing
 
@@ -95,19 +96,21 @@ def notes_on(group: Group) -> Iterator[str]:
         )
     yield from _fairness(group)
     yield from _replaced_min_effect(group)
-    if emulated := [entry.label for entry in group.ok if entry.emulated]:
-        yield f"Emulated on this hardware, so not ranked by speed: {listing(emulated)}."
-    if elsewhere := [entry.label for entry in group.ok if entry.hardware != group.hardware]:
-        yield f"Not run on {group.hardware}, so not ranked by speed: {listing(elsewhere)}."
-    if partial := [entry.label for entry in group.entries if entry.missing_seeds]:
-        yield f"Some seeds have not run yet: {listing(partial)}."
-    labels = defaultdict(list)
+    if emulated := [entry for entry in group.ok if entry.emulated]:
+        names = name_cells(emulated, group.ok)
+        yield f"Emulated on this hardware, so not ranked by speed: {names}."
+    if elsewhere := [entry for entry in group.ok if entry.hardware != group.hardware]:
+        names = name_cells(elsewhere, group.ok)
+        yield f"Not run on {group.hardware}, so not ranked by speed: {names}."
+    if partial := [entry for entry in group.entries if entry.missing_seeds]:
+        yield f"Some seeds have not run yet: {name_cells(partial, group.entries)}."
+    cells = defaultdict(list)
     for entry in group.entries:
         for note in entry.notes:
-            labels[note].append(entry.label)
-    for note, noted in labels.items():
-        everywhere = len(group.ok) > 1 and {entry.label for entry in group.ok} <= set(noted)
-        yield note if everywhere else f"{listing(noted)}: {note}"
+            cells[note].append(entry)
+    for note, noted in cells.items():
+        everywhere = len(group.ok) > 1 and set(group.ok) <= set(noted)
+        yield note if everywhere else f"{name_cells(noted, group.ok)}: {note}"
 
 
 def _replaced_min_effect(group: Group) -> Iterator[str]:
@@ -140,25 +143,24 @@ def _fairness(group: Group) -> Iterator[str]:
             "of losses. Add tune.trials=6 for a fair comparison."
         )
     elif untuned and len(trained) > 1:
-        yield f"Untuned, unlike the others: {listing(entry.label for entry in untuned)}."
+        yield f"Untuned, unlike the others: {name_cells(untuned, trained)}."
 
 
 def _seeds_needed(group: Group) -> Iterator[str]:
     for figure in ("loss", "speed"):
-        labels = defaultdict(list)
+        cells = defaultdict(list)
         for entry in group.ok:
             if entry.row[f"{figure}_call"] == "unclear":
-                labels[entry.row[f"{figure}_seeds_needed"]].append(entry.label)
-        unsettled = labels.pop(None, None)
-        parts = [f"about {seeds} for {listing(labels[seeds])}" for seeds in sorted(labels)]
+                cells[entry.row[f"{figure}_seeds_needed"]].append(entry)
+        unsettled = cells.pop(None, None)
+        parts = [f"about {n} for {name_cells(cells[n], group.ok)}" for n in sorted(cells)]
         if len(parts) > _MOST_PARTS:
-            rest = counted(sum(len(labels[n]) for n in sorted(labels)[_MOST_PARTS:]), "other")
-            parts[_MOST_PARTS:] = [f"up to {max(labels)} for {rest}"]
+            rest = counted(sum(len(cells[n]) for n in sorted(cells)[_MOST_PARTS:]), "other")
+            parts[_MOST_PARTS:] = [f"up to {max(cells)} for {rest}"]
         if unsettled:
             noisy = figure == "speed" and group.noise.level > group.min_effect.log_speed
-            parts.append(
-                f"over {MOST_SEEDS}{', or a quieter machine,' * noisy} for {listing(unsettled)}"
-            )
+            names = name_cells(unsettled, group.ok)
+            parts.append(f"over {MOST_SEEDS}{', or a quieter machine,' * noisy} for {names}")
         if parts:
             yield f"Seeds that would settle an unclear {figure}: {'; '.join(parts)}."
 

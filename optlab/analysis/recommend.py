@@ -8,6 +8,7 @@ from optlab.analysis import objectives
 from optlab.analysis.entry import Entry, Row
 from optlab.analysis.fitting import needed_bytes, over_budget
 from optlab.analysis.group import Group
+from optlab.analysis.naming import name_cells
 from optlab.analysis.next_run import next_command
 from optlab.analysis.objectives import OBJECTIVES, Metric, Ranking, read_metric
 from optlab.analysis.rows import TARGET_KEYS, figure_key, on_seeds, shared_seeds
@@ -246,14 +247,14 @@ def _understated(advice: Recommendation, winner: Entry) -> Iterator[str]:
     lost = {entry: advice.row(entry) for entry in advice.lost if entry in advice._rows}
     if _by_time(advice) and not advice.group.equal_seconds:
         early = [
-            entry.label
+            entry
             for entry, row in lost.items()
             if (row["steps_to_target"] or math.inf) < row["steps"] and row["schedule"] != "constant"
         ]
         if early:
             yield (
                 "Crossing the target before the lr has decayed understates a cell: "
-                f"{listing(early)}. train.seconds compares whole schedules."
+                f"{name_cells(early, advice.group.ok)}. train.seconds compares whole schedules."
             )
     elif advice.objective == "loss" and not advice.metric:
         least = winner.row["best_val_loss"]

@@ -12,6 +12,7 @@ from optlab.cli.compare import compare
 from optlab.cli.convert import convert
 from optlab.cli.doctor import doctor
 from optlab.cli.estimate import estimate
+from optlab.cli.help import Command, Commands
 from optlab.cli.init import init
 from optlab.cli.listing import list_techniques
 from optlab.cli.plan import plan
@@ -22,11 +23,13 @@ from optlab.cli.search import search
 from optlab.cli.selftest import selftest
 from optlab.errors import InputError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for command in (run, search, plan, estimate, report, recommend, compare, doctor, init, convert):
-    app.command()(command)
-app.command()(selftest)
-app.command("list")(list_techniques)
+    app.command(cls=Command)(command)
+app.command(cls=Command)(selftest)
+app.command("list", cls=Command)(list_techniques)
 
 
 def _print_version(wanted: bool) -> None:

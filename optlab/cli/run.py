@@ -14,7 +14,7 @@ from optlab.launch.flags import with_flags
 def run(
     words: SuiteAndOverrides = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default results/<suite>.")
+        Path | None, typer.Option(metavar="DIR", help="For the results. By default results/SUITE.")
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run failed trials again.")] = False,
     device: DeviceOption = "auto",

@@ -31,7 +31,8 @@ def search(
         str, typer.Option(metavar="NAME", help="time, or loss to compare at equal steps.")
     ] = "time",
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default results/<suite>-search.")
+        Path | None,
+        typer.Option(metavar="DIR", help="For the results. By default results/SUITE-search."),
     ] = None,
     device: DeviceOption = "auto",
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.TABLE,

@@ -46,7 +46,12 @@ class Document:
         if len(cause) > _LONGEST_CAUSE:  # it quotes a huge value
             cause = f"{cause[:200]} ... {cause[-200:]}"
         place, dotted = self.place(key), ".".join(map(str, key))
-        return InputError(f"{place}: {dotted}: {cause}" if key else f"{place}: {cause}")
+        quoted = place.removeprefix(f"override '{dotted}=")
+        if (quotes_key := quoted != place) and cause.count(quoted[:-1]) > 1 and len(quoted) > 3:
+            place = f"override '{dotted}'"  # the cause gives the value, and where it was looked for
+        return InputError(
+            f"{place}: {dotted}: {cause}" if key and not quotes_key else f"{place}: {cause}"
+        )
 
     def text(self, key: Key, value: Any) -> str:
         """A name or label exactly as written, so that `1.10` does not become 1.1."""

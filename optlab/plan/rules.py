@@ -1,5 +1,6 @@
 """Deciding whether a cell can run on a host, with every reason why not."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -23,7 +24,7 @@ class Verdict:
 def judge(cell: Cell, host: Host) -> Verdict:
     conflicts = conflicts_of(cell)
     unmet = [
-        f"{choice.name} {cause}"
+        _unmet(choice.name, cause, conflicts)
         for choice in _choices(cell)
         for need in choice.needs
         if (cause := need.unmet_reason(host))
@@ -31,13 +32,32 @@ def judge(cell: Cell, host: Host) -> Verdict:
     unmet += _engine_lacks_fp16(cell, host) + _lacks_weights(cell.workload)
     if not conflicts and not unmet:
         return Verdict("runnable")
-    reason = " ".join(dict.fromkeys(conflicts + unmet))
+    reason = _joined(conflicts + unmet)
     return Verdict("invalid" if conflicts else "unavailable", reason)
 
 
 def conflicts_of(cell: Cell) -> list[str]:
     """The conflicts that make a cell invalid on any machine."""
     return list(_unused(cell)) or list(_conflicts(cell))
+
+
+def _unmet(name: str, cause: str, conflicts: list[str]) -> str:
+    """A missing package stands alone where naming the technique again would add nothing."""
+    package = re.match(r"needs (\S+), which (is not installed.*)", cause)
+    if package and (package[1] == name or " ".join(conflicts).count(name) > 1):
+        return " ".join(package.groups())
+    return f"{name} {cause}"
+
+
+def _joined(reasons: list[str]) -> str:
+    """Reasons that begin with the same technique stand together, and name it once."""
+    by_subject: dict[str, list[str]] = {}
+    for reason in dict.fromkeys(reasons):
+        subject, _, rest = reason.partition(" ")
+        earlier = by_subject.setdefault(subject, [])
+        goes_on = earlier and re.match(r"\w+s ", rest) and not subject.endswith(":")
+        earlier.append(f"It also {rest}" if goes_on else reason)
+    return " ".join(reason for alike in by_subject.values() for reason in alike)
 
 
 def _engine_lacks_fp16(cell: Cell, host: Host) -> list[str]:
