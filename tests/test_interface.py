@@ -11,7 +11,7 @@ from optlab.analysis.rows import KEYS, TRIAL_KEYS
 from optlab.cli import app
 
 EXPORTS = {
-    "optlab": "InputError Workload estimate inject load nn optim run search testing",
+    "optlab": "InputError Workload curves estimate inject load nn optim run search testing",
     "optlab.optim": """
         Builder CompactAdamW CompactLion CompactMuon CompactSGD DynamicLossScaler
         FusedDAdaptAdam FusedProdigy FusedScheduleFreeAdamW GaLoreAdafactor GaLoreAdamW
@@ -61,7 +61,7 @@ FLAGS = {
         --time-limit --cpus --job-memory --account --sbatch""",
     "plan": "--format --device --memory",
     "estimate": "--memory --gpu --device --format",
-    "report": "--format --trials -o --output --target-loss",
+    "report": "--format --trials -o --output --target-loss --chart",
     "recommend": "--memory --target-loss --objective --workload --format",
     "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
     "convert": "--from -o --output --force --strict",

@@ -93,6 +93,8 @@ class Sample:
     memory: dict[str, int | None] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     """The figures and metrics that only some cells have."""
+    metrics: tuple[str, ...] = ()
+    """The keys of `extras` that are the workload's metrics."""
     curves: dict[str, Curve] = field(default_factory=dict)
     """The validation curves and a thinned train_loss; on request, every curve in full."""
     evidence: tuple[tuple[str, str, str, bool], ...] = ()
@@ -143,6 +145,7 @@ def summarize(result: Result, whole_curves: bool, hosts: dict[str, Host]) -> Sam
         utilization={key: getattr(timing, key) for key in UTILIZATION_KEYS},
         memory={key: getattr(memory, key) for key in MEMORY_KEYS},
         extras=metrics | result.figures,
+        metrics=tuple(metrics),
         curves=curves,
         evidence=tuple((e.technique, e.claim, e.observed, e.holds) for e in result.evidence),
         notes=tuple(result.notes),

@@ -18,6 +18,10 @@ class ReportFormat(StrEnum):
     JSON = auto()
     PARQUET = auto()
     TENSORBOARD = auto()
+    LATEX = auto()
+    PDF = auto()
+    PNG = auto()
+    SVG = auto()
 
 
 _SUFFIXES = {
@@ -28,6 +32,10 @@ _SUFFIXES = {
     ".csv": ReportFormat.CSV,
     ".json": ReportFormat.JSON,
     ".parquet": ReportFormat.PARQUET,
+    ".tex": ReportFormat.LATEX,
+    ".pdf": ReportFormat.PDF,
+    ".png": ReportFormat.PNG,
+    ".svg": ReportFormat.SVG,
 }
 
 
@@ -38,23 +46,37 @@ def report(
     ],
     format: Annotated[
         ReportFormat | None,
-        typer.Option(case_sensitive=False, help="By default a table, or what -o's suffix says."),
+        typer.Option(
+            case_sensitive=False,
+            metavar="NAME",
+            help=f"{', '.join(ReportFormat)}. By default what -o's suffix says, or a table.",
+        ),
     ] = None,
     trials: Annotated[bool, typer.Option("--trials", help="One row for each trial.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write here: report.html, charts.pdf, table.tex."
+        ),
     ] = None,
     target_loss: Annotated[
         str | None,
         typer.Option(metavar="L", help="By default the baseline's final loss."),
     ] = None,
+    chart: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="For pdf, png and svg: only this chart, such as loss-steps. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
-    """Show stored results as a table, a page or data."""
+    """Show stored results as a table, a page, charts or data."""
     from rich.console import Console
 
     from optlab.analysis.comparison import read_comparison
     from optlab.analysis.units import read_amount
-    from optlab.report.formats import render, write
+    from optlab.report.formats import PICTURE_FORMATS, TEXT_FORMATS, render, write
     from optlab.report.grid import warn
     from optlab.report.terminal import print_table
 
@@ -64,15 +86,17 @@ def report(
             if output
             else ReportFormat.TABLE
         )
-    if output is None and format in (ReportFormat.PARQUET, ReportFormat.TENSORBOARD):
-        raise InputError(f"--format {format} is not text. Name where to write it with -o.")
+    if output is None and format not in TEXT_FORMATS:
+        raise InputError(f"--format {format} is not printed. Name where to write it with -o.")
+    if chart and format not in PICTURE_FORMATS:
+        raise InputError("--chart chooses what a picture shows. Add -o with a .pdf, .png or .svg.")
     if output and output.resolve() in [path.resolve() for path in paths if path.is_file()]:
         raise InputError(f"{output}: is one of the inputs, which the report would overwrite.")
     target = None if target_loss is None else read_amount(target_loss, "--target-loss", None)
     whole_curves = trials or format is ReportFormat.TENSORBOARD
     comparison = read_comparison(paths, warn, whole_curves=whole_curves, target_loss=target)
     if output:
-        write(comparison, format, output, trials)
+        write(comparison, format, output, trials, chart or ())
     elif format is ReportFormat.TABLE:
         print_table(comparison, Console(), trials)
     else:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from optlab.analysis.entry import Row
+from optlab.analysis.group import Group
 from optlab.analysis.intervals import MOST_SEEDS
-from optlab.analysis.rows import KEYS
+from optlab.analysis.rows import KEYS, figure_key
 from optlab.analysis.units import as_bytes, as_gap, as_loss, as_ratio, as_seconds, digits
 
 _SPEED_CALLS = {"better": "faster", "worse": "slower"}
@@ -157,6 +158,13 @@ _KNOWN = {column.key for column in COLUMNS}.union(KEYS)
 def metric_column(key: str) -> Column:
     known = (column for column in COLUMNS if column.key == key)
     return next(known, _figure(key, key, lambda value: f"{value:.4g}", ""))
+
+
+def metric_columns(group: Group, rows: Sequence[Row]) -> list[Column]:
+    """The workload's metrics, but for perplexity, which only restates the loss."""
+    names = (name for entry in group.ok for sample in entry.samples for name in sample.metrics)
+    wanted = (metric_column(figure_key(name)) for name in dict.fromkeys(names))
+    return [each for each in wanted if each.key != "perplexity" and any(map(each.write, rows))]
 
 
 def columns_for(rows: Sequence[Row]) -> list[Column]:

@@ -1,7 +1,7 @@
 """Choosing a format, and writing it to a file."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,12 +9,14 @@ from rich.console import Console
 
 from optlab.analysis.comparison import Comparison
 from optlab.errors import InputError, suggest
-from optlab.files import write_text
+from optlab.files import replacing, write_text
 from optlab.report import exports
+from optlab.report.latex import render_latex
 from optlab.report.markdown import render_markdown, write_pictures
 from optlab.report.terminal import print_table
 
-TEXT_FORMATS = ("table", "markdown", "html", "csv", "json")
+TEXT_FORMATS = ("table", "markdown", "html", "csv", "json", "latex")
+PICTURE_FORMATS = ("pdf", "png", "svg")
 _FILE_WIDTH = 160
 
 
@@ -28,7 +30,7 @@ def drawing_charts() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        remedy = "Run: pip install altair vl-convert-python jinja2"
+        remedy = "Run: pip install altair vl-convert-python jinja2 pypdf"
         raise NoChartsError(f"Charts need a library that is missing ({error}). {remedy}") from None
 
 
@@ -40,6 +42,8 @@ def render(comparison: Comparison, format: str, trials: bool = False) -> str:
         return out.getvalue()
     if format == "markdown":
         return render_markdown(comparison, trials)
+    if format == "latex":
+        return render_latex(comparison, trials)
     if format == "html":
         with drawing_charts():
             from optlab.report.html import render_html
@@ -53,8 +57,17 @@ def render(comparison: Comparison, format: str, trials: bool = False) -> str:
     raise InputError(f"unknown format '{format}'. {suggest(format, TEXT_FORMATS)}")
 
 
-def write(comparison: Comparison, format: str, path: Path, trials: bool = False) -> None:
-    """Write the report. Markdown gets a folder of SVG charts beside it."""
+def write(
+    comparison: Comparison,
+    format: str,
+    path: Path,
+    trials: bool = False,
+    charts: Sequence[str] = (),
+) -> None:
+    """Write the report. Markdown gets a folder of SVG charts beside it.
+
+    `charts` names those that a picture shows, by default all.
+    """
     try:
         # The file is renamed into place, which must not replace a link, a pipe or a device.
         path = path.resolve() if path.is_symlink() else path
@@ -67,6 +80,13 @@ def write(comparison: Comparison, format: str, path: Path, trials: bool = False)
         elif format == "parquet":
             rows = comparison.trial_rows if trials else comparison.rows
             exports.write_parquet(comparison.keys(trials), rows, path)
+        elif format in PICTURE_FORMATS:
+            with drawing_charts():
+                from optlab.report.pictures import draw
+
+                picture = draw(comparison, format, charts)
+            with replacing(path) as temporary:
+                temporary.write_bytes(picture)
         elif format == "markdown":
             with drawing_charts():
                 pictures = write_pictures(comparison, path)

@@ -10,7 +10,9 @@ from rich.text import Text
 
 from optlab.report.text import visible
 
-_GAP = 2
+Titled = tuple[str, Sequence[Text]]
+"""A column: its title and its cells."""
+GAP = 2
 _NARROWEST_LABEL = 12
 
 
@@ -28,7 +30,7 @@ def say(console: Console, text: str, style: str = "", lead: str = "") -> None:
 def print_grid(
     console: Console,
     labels: Sequence[str],
-    columns: Sequence[tuple[str, Sequence[Text]]],
+    columns: Sequence[Titled],
     together: int = 0,
 ) -> None:
     """Print titled columns beside their labels. Those that do not fit go to a further table.
@@ -36,32 +38,57 @@ def print_grid(
     Labels wrap to make room for the first `together` columns.
     """
     labels = [visible(label) for label in labels]
-    widths = [max(cell_len(title), *(c.cell_len for c in cells)) for title, cells in columns]
+    widths = list(map(_width, columns))
     longest = max(4, *map(cell_len, labels))
-    room = console.width - sum(width + _GAP for width in widths[:together])
+    room = console.width - sum(width + GAP for width in widths[:together])
     label_width = min(longest, max(room, console.width // 4, _NARROWEST_LABEL))
     pages: list[list[int]] = [[]]
     used = label_width
     for index, width in enumerate(widths):
-        if pages[-1] and used + _GAP + width > console.width:
+        if pages[-1] and used + GAP + width > console.width:
             pages.append([])
             used = label_width
         pages[-1].append(index)
-        used += _GAP + width
+        used += GAP + width
     for page in pages:
-        needed = sum(widths[index] + _GAP for index in page)
+        needed = sum(widths[index] + GAP for index in page)
         own_width = max(label_width, min(longest, console.width - needed))
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-        table.width = own_width + needed
-        table.add_column("cell", width=own_width, overflow="fold")
-        for index in page:
-            table.add_column(Text(columns[index][0]), justify="right", width=widths[index])
-        for row, label in enumerate(labels):
-            cells = [columns[index][1][row] for index in page]
-            if page is pages[0] or any(cells):
-                table.add_row(Text(label), *cells)
-        console.print(table, crop=False, width=max(console.width, table.width))
-        console.print()
+        chosen = [columns[index] for index in page]
+        rows = [
+            row
+            for row in range(len(labels))
+            if page is pages[0] or any(cells[row] for _, cells in chosen)
+        ]
+        chosen = [(title, [cells[row] for row in rows]) for title, cells in chosen]
+        print_columns(console, [Text(labels[row]) for row in rows], own_width, chosen)
+
+
+def print_columns(
+    console: Console, labels: Sequence[Text], label_width: int, columns: Sequence[Titled]
+) -> None:
+    """Print one table, in which labels wrap at `label_width`."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    table.width = label_width + sum(_width(column) + GAP for column in columns)
+    table.add_column("cell", width=label_width, overflow="fold")
+    for column in columns:
+        table.add_column(Text(column[0]), justify="right", width=_width(column))
+    for row, label in enumerate(labels):
+        table.add_row(_hanging(console, label, label_width), *(cells[row] for _, cells in columns))
+    console.print(table, crop=False, width=max(console.width, table.width))
+    console.print()
+
+
+def _hanging(console: Console, label: Text, width: int) -> Text:
+    """A wrapped label's further lines are indented, so that they do not read as rows."""
+    if label.cell_len <= width:
+        return label
+    lines = label.wrap(console, max(width - GAP, 2), overflow="fold")
+    return Text("\n  ".join(line.plain.rstrip() for line in lines), label.style)
+
+
+def _width(column: Titled) -> int:
+    title, cells = column
+    return max([cell_len(title), *(cell.cell_len for cell in cells)])
 
 
 def warn(message: str) -> None:

@@ -8,9 +8,9 @@ from optlab.analysis.comparison import Comparison
 from optlab.analysis.entry import Row
 from optlab.analysis.group import Group
 from optlab.files import write_text
-from optlab.report import summary
+from optlab.report import findings, summary
 from optlab.report.advice import contenders_sentence, report_advice
-from optlab.report.columns import columns_for, with_interval
+from optlab.report.columns import columns_for, metric_columns, with_interval
 from optlab.report.text import for_markdown, visible
 
 Pictures = Mapping[Group, Sequence[tuple[str, str]]]
@@ -36,16 +36,16 @@ def _section(comparison: Comparison, group: Group, trials: bool) -> Iterator[str
     yield for_markdown(f"{summary.subtitle(group)}. {summary.legend(group)}")
     for warning in group.warnings:
         yield f"> **Warning:** {for_markdown(warning)}"
-    yield _table(*summary.lines(comparison, group, trials))
-    remarks = [f"{labels} ({status}): {why}" for labels, status, why in summary.failures(group)]
+    yield _table(group, *summary.lines(comparison, group, trials))
+    remarks = [f"{status}: {line}" for status, line in findings.failures(group)]
     if remarks := remarks + advice.notes + group.notes:
         yield "\n".join(f"- {for_markdown(remark)}" for remark in remarks)
 
 
-def _table(labels: list[str], rows: list[Row]) -> str:
-    columns = columns_for(rows)
+def _table(group: Group, labels: list[str], rows: list[Row]) -> str:
+    columns = list({x.key: x for x in (*columns_for(rows), *metric_columns(group, rows))}.values())
     lines = [
-        ["cell", "status", *(column.title for column in columns)],
+        ["cell", "status", *(for_markdown(column.title) for column in columns)],
         [":--", ":--", *("--:" for _ in columns)],
     ]
     for label, row in zip(labels, rows, strict=True):

@@ -52,6 +52,9 @@ def test_bad_input_is_status_2_with_the_cause(folder, tmp_path):
     for arguments, cause in [
         ([tmp_path / "absent"], "does not exist"),
         ([folder, "--format", "parquet"], "-o"),
+        ([folder, "--format", "pdf"], "-o"),
+        ([folder, "--chart", "memory"], ".pdf"),
+        ([folder, "--chart", "memori", "-o", tmp_path / "x.png"], "Did you mean 'memory'"),
         ([folder, "-o", tmp_path], "is a folder"),
         ([folder, "-o", tmp_path / "file" / "x.csv"], "cannot be written"),
         ([tmp_path / "file", "-o", tmp_path / "file"], "overwrite"),

@@ -45,7 +45,7 @@ def shown(comparison, width, trials=False):
     return out.getvalue()
 
 
-@pytest.mark.parametrize("width", [40, 80, 120])
+@pytest.mark.parametrize("width", [40, 80, 120, 300])
 def test_the_terminal_table_fits_and_cuts_no_figure(tmp_path, width):
     long = cell("schedulefree-adamw-fused bf16-master inductor in-backward 模型 " * 2)
     trials = repeats(cell("a")) + repeats(long, [1.0, 1.1, 1.2], 123.456, figures=FIGURES)
@@ -53,9 +53,13 @@ def test_the_terminal_table_fits_and_cuts_no_figure(tmp_path, width):
     text = shown(comparison, width)
     assert max(map(cell_len, text.splitlines())) <= width
     assert "…" not in text
-    figures = [c.write(row) for c in columns_for(comparison.rows) for row in comparison.rows]
-    assert {"62.5 s", "5.25 s", "17", "37.5%", "87.5%", "12.3 ms", "81.5%"} <= set(figures)
-    assert [figure for figure in figures if figure not in text] == []
+    assert (text.count("\ncell "), "1.100" in text) == (1, True)
+    figures = {"62.5 s": "compile", "17": "skipped", "87.5%": "in fp8", "12.3 ms": "p99"}
+    left_out = " ".join(text.split()).partition("No room for")[2]
+    assert [figure for figure, title in figures.items() if figure in text] == [
+        figure for figure, title in figures.items() if title not in left_out
+    ]
+    assert all(f"| {figure} |" in render(comparison, "markdown") for figure in figures)
 
 
 def test_a_real_trials_fp8_share_and_perplexity_reach_the_table(tmp_path):

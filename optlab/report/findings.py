@@ -1,0 +1,33 @@
+"""What stands above and below a table, in the terminal, Markdown and LaTeX."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from optlab.analysis.comparison import Comparison
+from optlab.analysis.group import Group
+from optlab.analysis.naming import name_cells
+from optlab.report import summary
+from optlab.report.layout import Layout
+
+
+def heading(comparison: Comparison, group: Group) -> str:
+    return f"{comparison.name}: {group.title}"
+
+
+def legend(group: Group, layout: Layout) -> str:
+    """How to read a table's marks and calls, and its target if it has a column for one."""
+    has_target = any(each.column.key == "seconds_to_target" for each in layout.columns)
+    whole, target = summary.legend(group), summary.describe_target(group.target) or ""
+    return f"{layout.legend} {whole if has_target else whole.removesuffix(target)}".strip()
+
+
+def failures(group: Group) -> Iterator[tuple[str, str]]:
+    """The status of cells that are not ok, and a line with their names and their one cause."""
+    alike = defaultdict(list)
+    for entry in group.entries:
+        if not entry.ok:
+            alike[entry.status, entry.reason or "no reason was recorded"].append(entry)
+    for (status, reason), cells in alike.items():
+        names = name_cells(cells, [*group.entries, *group.not_run], most=len(cells))
+        names_itself = reason.startswith((f"{names} ", f"{names}: "))
+        yield status, reason if names_itself else f"{names}: {reason}"
