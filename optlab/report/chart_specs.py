@@ -102,7 +102,9 @@ def _stack(parts: list[str], x: Any, amount: Any) -> Any:
         .encode(
             x,
             _by_label(),
-            color=alt.Color("part:N", scale=alt.Scale(domain=parts, range=_PARTS)),
+            color=alt.Color("part:N", scale=alt.Scale(domain=parts, range=_PARTS)).legend(
+                columns=4, symbolOpacity=1
+            ),
             opacity=_opacity(),
             order="place:Q",
             tooltip=[_CELL, "part:N", amount],

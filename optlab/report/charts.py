@@ -21,7 +21,6 @@ def theme(ink: str, faint: str) -> dict[str, Any]:
     font = "system-ui, -apple-system, Segoe UI, Helvetica, Arial, sans-serif"
     text = {"labelColor": ink, "titleColor": ink, "labelFontSize": 11, "titleFontWeight": "normal"}
     legend = {"orient": "bottom", "columns": 2, "title": None, "labelLimit": 260, "symbolLimit": 60}
-    legend |= {"symbolSize": 300, "symbolStrokeWidth": 2}
     return {
         "font": font,
         "view": {"stroke": None},
@@ -156,13 +155,19 @@ def parameters(records: list[ChartRecord]) -> dict[str, Any]:
 
 
 def _legend(records: list[ChartRecord]) -> dict[str, Any]:
-    """A layer that draws only the legend of a chart of lines. charts.js mirrors this."""
+    """A layer that draws only a legend. It goes first, or the legend takes another layer's opacity.
+
+    charts.js mirrors this.
+    """
     labels = [record["label"] for record in records]
+    look = {"symbolType": "stroke", "symbolSize": 600, "symbolStrokeWidth": 2}
     encoding = {
-        channel: {"field": "label", "scale": {"domain": labels, "range": [r[key] for r in records]}}
+        channel: {"field": "label", "legend": look}
+        | {"scale": {"domain": labels, "range": [record[key] for record in records]}}
         for channel, key in (("color", "color"), ("strokeDash", "dash"))
     }
-    return {"transform": [{"filter": "false"}], "mark": "line", "encoding": encoding}
+    mark = {"type": "line", "opacity": 1}
+    return {"transform": [{"filter": "false"}], "mark": mark, "encoding": encoding}
 
 
 def standalone_specs(group: Group, width: int = 520) -> dict[str, dict[str, Any]]:
@@ -179,7 +184,7 @@ def standalone_specs(group: Group, width: int = 520) -> dict[str, dict[str, Any]
         title = {"text": figure.title, "subtitle": textwrap.wrap(caption, width // 6)}
         own: dict[str, Any] = {"title": title, "datasets": {"cells": records}, "params": params}
         if figure.kind == "lines":
-            own["layer"] = [*figure.spec["layer"], _legend(records)]
+            own["layer"] = [_legend(records), *figure.spec["layer"]]
         specs[figure.name] = (
             {"$schema": alt.SCHEMA_URL, "width": width} | figure.spec | ON_PAPER | own
         )

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from optlab.analysis.entry import Entry, Row
+from optlab.analysis.fitting import over_budget
 from optlab.analysis.group import Group
 from optlab.analysis.recommend import Recommendation, recommend
 from optlab.analysis.rows import on_seeds
 from optlab.analysis.units import as_bytes, as_loss, as_seconds, counted, digits
 
-_MOST_RANKED = 10_000
+_MOST_RANKED = 64 * 64
 """Cells times memory limits. Beyond it, ranking at every limit would slow the report."""
 
 
@@ -32,7 +33,8 @@ def headline(advice: Recommendation) -> str:
             f"The untrained model already has a loss of {as_loss(row['target_loss'])} or less, so "
             "nothing is ranked: train for longer, or set a lower --target-loss."
         )
-    opening = " and ".join(_conditions(advice))
+    conditions = _conditions(advice)
+    opening = " and ".join(filter(None, [", ".join(conditions[:-1]), *conditions[-1:]]))
     opening = opening and f"{opening[0].upper()}{opening[1:]}, "
     return f"{opening}{winner.label} {_claim(advice)}{_doubts(advice)}."
 
@@ -59,7 +61,10 @@ def _conditions(advice: Recommendation) -> list[str]:
         found.append("without tuning")
     if any(len(entry.seeds) > len(ranked.seeds) for entry in advice.contenders):
         found.append(f"on the {counted(len(ranked.seeds), 'seed')} that the cells share")
-    untimed = [entry for entry in group.ok if group.why_untimed(entry)]
+    elif len(ranked.seeds) == 1 and ranked.cell:
+        found.append("on one seed")
+    fitting = (entry for entry in group.ok if not over_budget(entry.row, advice.memory_bytes))
+    untimed = [entry for entry in fitting if group.why_untimed(entry)]
     if untimed and advice.objective != "loss" and not group.why_untimed(ranked):
         kind = "emulated cell" if all(entry.emulated for entry in untimed) else "unranked cell"
         found.append(f"apart from {counted(len(untimed), kind)}")
@@ -87,9 +92,7 @@ def _claim(advice: Recommendation) -> str:
         if ours and baseline and (theirs := _figure(advice, baseline)):
             return f"reaches the baseline's final loss ({loss}) first, in {took} against {theirs}"
         if ours and advice.winner is group.baseline:
-            return (
-                f"is the baseline, and no cell reaches its loss of {loss} in less than its {took}"
-            )
+            return f"(the baseline) reaches its final loss of {loss} first, in {took}"
         claim = f"reaches a loss of {loss} first, in {took}"
     if baseline and (theirs := _figure(advice, baseline)):
         claim += f" against {theirs} for {group.baseline.label}"
@@ -159,6 +162,12 @@ def _doubts(advice: Recommendation) -> str:
             f"{few(advice.ties)} {'does' if len(advice.ties) == 1 else 'do'} about as well"
         )
     row = _ranked(advice).row
+    if _to_target(advice):
+        # Being first to one loss says little if a slower cell ends clearly lower.
+        by_loss = recommend(advice.group, "loss", advice.memory_bytes)
+        lowest = by_loss.as_ranked
+        if lowest and advice.winner in by_loss.lost:
+            doubts.append(f"{lowest.label} ends at a lower loss ({_figure(by_loss, lowest.row)})")
     if advice.stop_step:
         doubts.append(f"its loss rises again after step {advice.stop_step:,}")
     elif row["best_step"] == 0 and row["val_loss"] > row["best_val_loss"]:
@@ -191,7 +200,11 @@ def _tile(advice: Recommendation) -> Tile | None:
         title = f"First to a loss of {as_loss(row['target_loss'])}"
         value = value if row["steps_to_target"] else None
     else:
-        titles = {"loss": "Lowest final loss", "throughput": "Fastest", "memory": "Least memory"}
+        titles = {
+            "loss": "Lowest final loss",
+            "throughput": "Fastest",
+            "memory": "Least peak memory",
+        }
         title = titles[advice.objective]
         title += " step" * (advice.objective == "throughput" and _same_batch(advice.group))
     rivals = [entry.label for entry in advice.contenders[1:]]

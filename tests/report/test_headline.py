@@ -34,6 +34,15 @@ def test_the_headline_and_the_first_tile_give_the_same_time(tmp_path):
     assert (first.title, first.value, first.label) == ("First to a loss of 2.100", "1.00 s", "b")
 
 
+def test_the_first_to_the_target_does_not_hide_a_cell_that_ends_lower(tmp_path):
+    advice = advice_on(tmp_path, [result(cell("a")), result(cell("b"), loss=1.5, seconds=0.1)])
+    assert headline(advice) == (
+        "Without tuning and on one seed, a (the baseline) reaches its final loss of 2.000 first, "
+        "in 1.00 s, but b ends at a lower loss (1.500)."
+    )
+    assert [tile.value for tile in tiles(advice)[:2]] == ["1.00 s", "1.500"]
+
+
 def test_unequal_seeds_are_quoted_on_those_that_ranked_them(tmp_path):
     trials = repeats(for_ten_seconds("a", 0.1), [2.0, 2.0], 0.1)
     trials += repeats(for_ten_seconds("b", 0.2), [1.0, 1.0, 7.0], 0.2)

@@ -207,6 +207,11 @@ def test_a_saved_chart_has_a_title_a_legend_and_a_background(page):
     texts = {text.text for text in ElementTree.parse(files["svg"]).iterfind(".//{*}text")}
     assert {"language: Validation loss against steps", "muon fp32"} <= texts
     assert "adamw fp32" not in texts
+    keys = ElementTree.parse(files["svg"]).iterfind(
+        ".//*[@class='mark-symbol role-legend-symbol']/*"
+    )
+    drawn = {(color, "1") for color in colors(page, "loss-steps").values()}
+    assert {(key.get("stroke"), key.get("opacity", "1")) for key in keys} == drawn
 
 
 def test_a_button_copies_the_winners_code(page, mixed):

@@ -2,7 +2,7 @@
 // Drawing, explaining and saving the charts. page.js decides which cells they get.
 const data = JSON.parse(document.querySelector("script.data").textContent);
 const root = document.documentElement;
-const ROW = 18, NARROW_ROW = 32, NARROW = 520, NEAR = 14;
+const ROW = 18, NARROW_ROW = 32, LEAST_HEIGHT = 220, NARROW = 520, NEAR = 14;
 
 const has = (value) => value != null && value !== "" && value !== false && value.length !== 0;
 const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
@@ -30,8 +30,10 @@ function parameters(records, focus) {
 
 function legendLayer(records) {
   const domain = records.map((record) => record.label);
-  const by = (key) => ({ field: "label", scale: { domain, range: records.map((record) => record[key]) } });
-  return { transform: [{ filter: "false" }], mark: "line", encoding: { color: by("color"), strokeDash: by("dash") } };
+  const legend = { symbolType: "stroke", symbolSize: 600, symbolStrokeWidth: 2 };
+  const by = (key) => ({ field: "label", legend, scale: { domain, range: records.map((record) => record[key]) } });
+  const encoding = { color: by("color"), strokeDash: by("dash") };
+  return { transform: [{ filter: "false" }], mark: { type: "line", opacity: 1 }, encoding };
 }
 
 function embed(box, spec, records, focus, options) {
@@ -101,7 +103,7 @@ class Chart {
     if (shown === this.shown) return;
     // On a narrow page, a row's name goes above its bar, where it has room.
     const narrow = rows && width < NARROW;
-    const height = rows && records.length * (narrow ? NARROW_ROW : ROW);
+    const height = rows && Math.max(records.length * (narrow ? NARROW_ROW : ROW), narrow ? 0 : LEAST_HEIGHT);
     if (this.view && width === this.width) {
       for (const [name, value] of Object.entries(values)) this.view.signal(name, value);
       if (height) this.view.height(height);
@@ -160,7 +162,7 @@ class Chart {
     const { name } = this.section;
     const title = { text: `${name}: ${this.figure.title}`, subtitle: caption.match(/\S.{0,95}(?=\s|$)/g) };
     const spec = { width: 560, ...this.figure.spec, ...data.onPaper, title, padding: 14 };
-    if (this.figure.kind === "lines") spec.layer = [...spec.layer, legendLayer(this.records)];
+    if (this.figure.kind === "lines") spec.layer = [legendLayer(this.records), ...spec.layer];
     const { view } = await embed(create("div"), spec, this.records, this.focus, { tooltip: false });
     const href = await view.toImageURL(format, format === "png" ? 2 : 1);
     view.finalize();

@@ -119,7 +119,7 @@ class Section {
     this.element.querySelector("output").textContent =
       `${listed.length} of ${lines.length} cells` + (ticked.length ? `; the charts show the ${ticked.length} ticked` : "");
     this.element.querySelector(".within").textContent =
-      limit === null ? "" : `Of all cells that need at most ${memory.value} ${unit.selectedOptions[0].text}: ${this.answer(limit)}`;
+      limit === null ? "" : `The answer within ${memory.value} ${unit.selectedOptions[0].text}: ${this.answer(limit)}`;
     remember();
     redraw(this.charts, { sources: { cells, race }, ticked: ticked.length > 0, focus: this.focus });
   }
