@@ -23,7 +23,7 @@ moving long after its last gradient. Where its gradient is zero, it is never rou
 import torch
 from torch import Tensor
 
-from optlab.optim.fused.rounding import bits_of, from_bits, root
+from optlab.optim.fused.rounding import bits_of, fma, from_bits, root
 
 # Smaller values become zero. That keeps dead elements from widening a grid without end, and keeps
 # subnormal numbers, which are slow, out of the arithmetic.
@@ -91,8 +91,9 @@ def encode_linear(x: Tensor, bits: int, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the codes and the scales. `noise` holds short dithers."""
     top = (1 << (bits - 1)) - 1
     # Just short of the top code, so that no dither carries past it.
-    scales, factor = _fit_scale(x.abs().amax(1, keepdim=True), top, top * 65536 - 2)
-    return ((x * factor).nan_to_num(0, 0, 0).long() + noise) >> 16, scales
+    scales, factor = _fit_scale(x.abs().amax(1, keepdim=True), top, top - 2.0**-15)
+    # Adding 128 makes the sum positive, so that truncating it rounds down.
+    return fma(x, factor, 128 + noise * 2.0**-16).nan_to_num(128).long() - 128, scales
 
 
 def decode_squared(codes: Tensor, scales: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """AdamW, Lion and SGD with 8-bit or 4-bit state, decoded, updated and encoded in one pass."""
 
+import math
 from typing import Any
 
 import torch
@@ -159,11 +160,11 @@ class CompactAdamW(CompactOptimizer):
     def _call(self, group: ParamGroup, lr: Number, factor: Number, skip: Tensor | None) -> Call:
         beta1, beta2 = map(float, group["betas"])
         keep = 1 - lr * group["weight_decay"]
-        limit = rules.quotient_limit(beta1, beta2)
-        averages = beta1, 1 - beta1, beta2, 1 - beta2
-        return Call(
-            [factor, 0.0, keep, lr, *averages, group["eps"], limit, 0.0], skip, (beta1, beta2)
-        )
+        gain = math.sqrt(1 - beta2)
+        unit = gain / (1 - beta1)
+        limit = rules.quotient_limit(beta1, beta2) * unit
+        own = keep, lr / unit, beta1 * unit, 1 / unit, beta2, group["eps"], limit, 0.0
+        return Call([factor * gain, 0.0, *own], skip, (beta1, beta2))
 
     def _name_moments(
         self, values: list[Tensor], group: ParamGroup, step: int

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from optlab.optim.fused import codes, rounding
 from optlab.optim.fused.batch import Batch, Call, Sums
 from optlab.optim.fused.format import BLOCK
-from optlab.optim.fused.rules import LION, Rule, at_step
+from optlab.optim.fused.rules import ADAMW, FROM_UNIT, LION, Rule, at_step
 
 # Large tensors are taken a piece at a time, so that temporaries stay small.
 PIECE = 512 * BLOCK
@@ -53,7 +53,7 @@ def encode(
             momentum, scales = codes.encode_squared(s[0], bits, noise, keep_sign)
             new = [codes.pack(momentum, bits), scales]
         else:
-            rms, grids = codes.encode_rms(s[1], bits, rounding.dither(draws, rounding.RMS_STREAM))
+            rms, grids = codes.encode_rms(s[1], bits, rounding.rms_dither(draws, bits))
             momentum, scales = codes.encode_linear(s[0], bits, noise)
             new = [codes.pack(momentum, bits), scales, codes.pack(rms, bits), grids]
     for target, values in zip(stored, new, strict=True):
@@ -102,13 +102,19 @@ class ReferenceLauncher:
         correction: Tensor | None = None,
     ) -> list[Tensor]:
         rule, kind = self._rule, self._batch.kind
-        s = decode(rule, stored, kind.bits)
+        if rule is ADAMW:  # It applies the scales itself.
+            unscaled = [stored[0], torch.ones_like(stored[1]), *stored[2:]]
+            s = [*decode(rule, unscaled, kind.bits), stored[1][:, None]]
+        else:
+            s = decode(rule, stored, kind.bits)
         grad_factor, l2_penalty, *own = c
         w, g = as_blocks(rounding.widen(weights, correction)), as_blocks(grad.float()) * grad_factor
         if rule.coupled:
             g = g + w * l2_penalty
         w, *terms = rule.apply(w, g, s, *own)
         encode(rule, stored, s, kind.bits, draws, g)
+        if rule is ADAMW:
+            stored[1].mul_(c[FROM_UNIT])
         if rule.moves:
             if weights.dtype != torch.float32:
                 noise = rounding.short_dither(draws, rounding.WEIGHT_STREAM)

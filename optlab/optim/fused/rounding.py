@@ -19,6 +19,7 @@ from optlab.optim.fused.format import BLOCK
 
 GOLDEN = 0x9E3779B9
 WEIGHT_STREAM, RMS_STREAM, MOMENTUM_STREAM = 1, 0x2C1B3C6D, 0x297A2D39
+RMS_PERIOD = 16
 FP16_NORMAL = 0x38800000  # 2^-14
 _WORD = 0xFFFFFFFF
 
@@ -47,6 +48,12 @@ def dither(draws: Tensor, stream: int) -> Tensor:
     return (draws[:, None] * stream + torch.arange(BLOCK, device=draws.device) * GOLDEN) & _WORD
 
 
+def rms_dither(draws: Tensor, bits: int) -> Tensor:
+    """At 8 bits, where a code is a small step, sixteen dithers repeat along the block."""
+    row = dither(draws, RMS_STREAM)
+    return row[:, :RMS_PERIOD].repeat(1, BLOCK // RMS_PERIOD) if bits == 8 else row
+
+
 def short_dither(draws: Tensor, stream: int) -> Tensor:
     """The same with 16 bits, which is enough for all but the slowly moving second moment."""
     lanes = torch.arange(BLOCK, device=draws.device)
@@ -65,6 +72,20 @@ def from_bits(bits: Tensor) -> Tensor:
 def root(x: Tensor) -> Tensor:
     """The correctly rounded square root. torch's fp32 one can be an ulp off on the CPU."""
     return x.double().sqrt().float() if x.is_cpu else x.sqrt()
+
+
+def fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """`a * b + c` in fp32, rounded once on the CPU as a fused multiply-add rounds it."""
+    if not a.is_cpu:
+        return a * b + c
+    b, c = (torch.as_tensor(x, dtype=torch.float32, device="cpu").double() for x in (b, c))
+    product = a.double() * b
+    total = product + c
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    # An inexact sum takes its odd neighbour, which is never a tie in fp32 (rounding to odd).
+    side = error * total
+    return ((total.view(torch.int64) - (side < 0).long()) | (side.abs() > 0)).view(c.dtype).float()
 
 
 def _dropped_bits(dtype: torch.dtype) -> int:
@@ -110,6 +131,8 @@ def narrow(
     dropped, fixed, correction = _dropped_bits(dtype), _to_fixed(x, dtype), None
     if rounding == "stochastic":
         half = (fixed + (noise >> (16 - dropped))) >> dropped
+        if dtype == torch.float16:  # The C kernels' quickest way gives no negative zero.
+            x = x.masked_fill(half == 0, 0)
     elif rounding == "nearest":
         half = (fixed + (1 << (dropped - 1)) - 1 + (fixed >> dropped & 1)) >> dropped
     else:

@@ -15,11 +15,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from optlab.optim.fused.rounding import root
+from optlab.optim.fused.rounding import fma, root
 
 COEFFICIENTS = 12
 # Keeps 0 / 0 out of a block's padding when eps is zero.
 LEAST_EPS = 2.0**-60
+FROM_UNIT = 5  # its position among AdamW's coefficients
 State = list[Tensor]
 Outputs = tuple[Tensor, ...]
 
@@ -68,13 +69,20 @@ def _lion(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
 
 
 def _adamw(w: Tensor, g: Tensor, s: State, *c: float) -> Outputs:
-    """The state is the quotient m / (rms + eps), and the rms, which is the square root of v."""
-    keep, lr, beta1, gain1, beta2, gain2, eps, limit, last_eps = c
-    momentum = s[0] * (s[1] + last_eps) * beta1 + g * gain1
-    s[1] = root(s[1] * s[1] * beta2 + g * gain2 * g)
+    """The state is the quotient m / (rms + eps), and the rms, which is the square root of v.
+
+    Some products are done once for a block or a step, and not for each element. The quotient comes
+    as its codes, with their scales in `s[2]`. `g` comes multiplied by sqrt(1 - beta2), and m and
+    the quotient are in the unit in which m adds that `g` as it is. `to_unit` includes beta1, and
+    the new scales are multiplied by `from_unit`.
+    """
+    keep, lr, to_unit, _from_unit, beta2, eps, limit, last_eps = c
+    scale = s[2] * to_unit
+    momentum = fma(s[0], fma(s[1], scale, scale * last_eps), g)
+    s[1] = root(fma(g, g, s[1] * beta2 * s[1]))
     quotient = momentum / (s[1] + eps)
     s[0] = quotient.clamp(-limit, limit)
-    return (w * keep - quotient * lr,)
+    return (fma(quotient, -lr, w * keep),)
 
 
 def _prodigy_estimate(w: Tensor, g: Tensor, s: State, beta3: float, gain3: float) -> Outputs:
@@ -168,7 +176,7 @@ def quotient_limit(beta1: float, beta2: float) -> float:
 
 def at_step(rule: Rule, c: Tensor, betas: tuple[float, float], step: int) -> Tensor:
     """Fold what depends on a tensor's own step count into its fp32 coefficients."""
-    sgd_gain, lr, eps, last_eps = 4, 3, 8, 10  # their positions
+    sgd_gain, lr, eps, last_eps = 4, 3, 7, 9  # their positions
     c = c.clone()
     if rule is SGD_MOMENTUM and step == 1:
         c[sgd_gain] = 1  # torch starts the buffer at the first gradient, undampened.

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from support.fused import (
     CPU_BACKENDS,
+    DTYPES,
     SIX,
     VARIANTS,
     assert_agrees,
@@ -74,6 +75,23 @@ def test_nothing_is_written_beyond_a_tensor(name, backend):
     train(optimizer, params, [1])
     assert int(optimizer.state[params[0]]["step"]) == 2
     assert all((b[:256] == 77).all() and (b[-256:] == 77).all() for b in buffers)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("eps", [1e-8, 0])
+def test_adamw_agrees_over_many_blocks_of_small_weights(dtype, eps):
+    """Weights on both sides of fp16's smallest normal one. With no eps, products can be ties."""
+
+    def after_steps(backend):
+        (param,) = params = parameters([(16384 + 21 * 128 + 5,)], dtype)
+        param.data *= torch.logspace(-9, 0, param.numel()).to(dtype)
+        optimizer = build("adamw", params, backend=backend, lr=1e-7, eps=eps)
+        train(optimizer, params, range(3))
+        return {key: x.flatten().view(torch.uint8) for key, x in snapshot(optimizer).items()}
+
+    expected = after_steps("torch")
+    for each in instruction_sets():
+        assert_identical(after_steps(f"cpu-{each}"), expected)
 
 
 LARGE = {"shapes": [(400_001,), (50,)], "dtype": torch.bfloat16, "rounding": "stochastic"}

@@ -14,7 +14,7 @@ def round_trip(kind, row, bits):
     """One block, stored many times with different dithers."""
     x = row.expand(BLOCKS, 128).contiguous()
     if kind == "rms":
-        noise = rounding.dither(draws(), rounding.RMS_STREAM)
+        noise = rounding.rms_dither(draws(), bits)
         code, header = codes.encode_rms(x, bits, noise)
     else:
         noise = rounding.short_dither(draws(), rounding.MOMENTUM_STREAM)
@@ -67,3 +67,13 @@ def test_dithers_are_independent_between_steps_and_streams():
     samples = torch.stack([uniform(step, stream) for step in (1, 2) for stream in streams])
     assert (samples.mean(1) - 0.5).abs().max() < 0.03
     assert (samples.corrcoef() - torch.eye(6)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_fused_multiply_add_rounds_once(sign):
+    """The product lies halfway between two floats, and the term is too small for float64's sum."""
+    factor = 1 + 2.0**-12
+    terms = torch.tensor([2.0**-80, 0, -(2.0**-80)])
+    actual = rounding.fma(torch.full((3,), sign * factor), factor, sign * terms)
+    below = 1 + 2.0**-11
+    assert (sign * actual).tolist() == [below + 2.0**-23, below, below]

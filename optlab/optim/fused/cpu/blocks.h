@@ -139,6 +139,3 @@ INLINE void close_short_block(Kind k, const Chunk *chunk, const Padded *room) {
     const int64_t count = chunk->end % BLOCK;
     if (count) unpad(k, &chunk->row, chunk->end - count, count, room);
 }
-
-/* For the chunk's block number `i`. */
-INLINE uint32_t block_draw(const Chunk *chunk, uint32_t i) { return mix(chunk->key + i); }

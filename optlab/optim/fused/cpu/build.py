@@ -19,7 +19,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 SOURCES = sorted(FOLDER.glob("*.c"))
 HEADERS = sorted(FOLDER.glob("*.h"))
-# No fused multiply-adds: they would make results differ between processors.
+# The compiler may not fuse multiply-adds itself: results would differ between processors.
 FLAGS = [
     "-O2",
     "-ftree-vectorize",

@@ -4,6 +4,7 @@
 #define RMS_CEILING 0x5f000000u /* 2^63 */
 #define SCALE_FLOOR 0x21800000u /* 2^-60 */
 #define SCALE_CEILING 0x7f7f0000u
+#define BITS_OF_128 0x43000000u /* Its last bit is worth 2^-16. */
 
 enum { VECTORS = BLOCK / LANES };
 
@@ -11,16 +12,16 @@ INLINE int signed_top(int bits) { return (1 << (bits - 1)) - 1; }
 
 /* Code c stands for the bits base + (c << shift). */
 typedef struct {
-    uint32_t shift, base, dither_shift;
+    vu shift, base;
 } Grid;
 
-INLINE Grid open_grid(uint32_t grid) {
-    const uint32_t shift = grid & 31;
-    return (Grid){shift, (grid & ~31u) - (1u << shift), 32 - shift};
+INLINE Grid open_grid(vu grid) {
+    const vu shift = grid & 31;
+    return (Grid){shift, (grid & ~31u) - (splat(1) << shift)};
 }
 
 INLINE vf decode_rms(vu code, Grid grid) {
-    return (vf)if_positive(code, (code << shift_count(grid.shift)) + grid.base);
+    return (vf)if_positive(code, (code << grid.shift) + grid.base);
 }
 
 /* Replaces each rms over the ceiling by the largest that is not, and returns that. */
@@ -39,37 +40,49 @@ INLINE uint32_t smallest_live(const vu *rms) {
     return (RMS_FLOOR - 1) - largest(best);
 }
 
-INLINE uint32_t fit_grid(uint32_t high, uint32_t low, int bits) {
-    if (high < RMS_FLOOR) return RMS_FLOOR | 7;
-    uint32_t ratio = bits == 8 ? (high - low) / 253 : (high - low) / 13;
-    uint32_t shift = 32 - (uint32_t)__builtin_clz(ratio | 64);
-    if (shift > 23) shift = 23;
-    int32_t first = (int32_t)(low >> shift);
-    int32_t reach = (int32_t)((high + (1u << shift) - 1) >> shift) - ((1 << bits) - 2);
-    return (uint32_t)(first > reach ? first : reach) << shift | shift;
+/* Each lane is a block, with its largest and smallest rms. */
+INLINE vu fit_grids(vu high, vu low, int bits) {
+    /* The least shift at which the range is under `codes` steps. The exponent of a whole number
+     * gives its length in bits, and so the shift for 2^bits steps. */
+    const int32_t codes = (1 << bits) - 3;
+    const vu range = high - low, steps = least(range >> bits, splat(1 << 22)) | 64;
+    vu shift = ((vu)to_float((vi)steps) >> 23) - 126;
+    shift = least(shift - (vu)((vi)(range >> shift) >= codes), splat(23));
+    const vi first = (vi)(low >> shift), reach = (vi)((high - 1) >> shift) - codes;
+    return choose(first > reach, (vu)first, (vu)reach) << shift | shift;
 }
+
+/* What the encoder adds to an rms. */
+INLINE vu rms_offset(Grid grid, vu dither) { return (dither >> (32 - grid.shift)) - grid.base; }
 
 /* Values under the floor come out at or below zero. Only at 4 bits can others lie under the grid.
  */
-INLINE vi encode_rms(vu rms, Grid grid, vu dither, int bits) {
+INLINE vi encode_rms(vu rms, Grid grid, vu offset, int bits) {
     if (bits == 4)
-        rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, splat(grid.base + (1u << grid.shift))));
-    return (vi)(rms - grid.base + (dither >> shift_count(grid.dither_shift))) >>
-           (vi)shift_count(grid.shift);
+        rms = if_at_least(rms, splat(RMS_FLOOR), most(rms, grid.base + (splat(1) << grid.shift)));
+    return (vi)(rms + offset) >> (vi)grid.shift;
 }
 
-/* For a block whose largest magnitude has the bits `peak`: the scale to store, and the encoder's
- * factor. */
-INLINE float fit_scale(uint32_t peak, int bits, int squared, float *factor) {
+/* Each lane is a block whose largest magnitude has the bits `peak`. Returns the scales to store,
+ * and gives the encoder's factors. */
+INLINE vf fit_linear_scales(vu peak, int bits, vf *factor) {
     const float top = (float)signed_top(bits);
-    const float size = from_bits(squared && peak > SCALE_CEILING ? SCALE_CEILING : peak);
-    *factor = peak < SCALE_FLOOR ? 0 : (squared ? top * top : top * 65536 - 2) / size;
-    return peak < SCALE_FLOOR ? 0 : size / (squared ? top * top : top);
+    const vf size = (vf)most(peak, splat(SCALE_FLOOR));
+    *factor = (vf)if_at_least(peak, splat(SCALE_FLOOR), (vu)((top - 0x1p-15f) / size));
+    return (vf)if_at_least(peak, splat(SCALE_FLOOR), (vu)(size / top));
 }
 
-/* The code is in the high half. */
-INLINE vi encode_linear(vf x, float factor, vu dither) {
-    return (vi)((vu)to_int(x * factor) + dither);
+/* Returns the code plus 128. `dither` is a short one with BITS_OF_128 above it. */
+INLINE vi encode_linear(vf x, vf factor, vu dither) {
+    return to_int(multiply_add(x, factor, (vf)dither));
+}
+
+/* As `fit_linear_scales`, for one block of squared codes. */
+INLINE float fit_squared_scale(uint32_t peak, int bits, float *factor) {
+    const float top = (float)(signed_top(bits) * signed_top(bits));
+    const float size = from_bits(peak > SCALE_CEILING ? SCALE_CEILING : peak);
+    *factor = peak < SCALE_FLOOR ? 0 : top / size;
+    return peak < SCALE_FLOOR ? 0 : size / top;
 }
 
 INLINE vf decode_squared(vi code, float scale) {

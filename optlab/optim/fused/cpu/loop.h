@@ -5,6 +5,7 @@
 #include "rules.h"
 #include "blocks.h"
 #include "filters.h"
+#include "headers.h"
 #include "adamw.h"
 
 enum { SUM_LANES = 16 };
@@ -29,7 +30,7 @@ INLINE void encode(Kind k, Pending *p, int v) {
         codes[j] = encode_squared(p->momentum[v + j], factor, dither, lowest, k.bits);
         dither = next_short_dither(dither);
     }
-    store_codes((k.bits == 4 ? p->codes : p->target) + v * LANES, codes, 1);
+    store32((k.bits == 4 ? p->codes : p->target) + v * LANES, to_bytes(codes, 1));
     if (k.bits == 4 && v + GROUP == VECTORS) pack(p->target, p->codes);
 }
 
@@ -73,7 +74,7 @@ INLINE void update(Kind k, const float *c, Block b, Pending *p, Pending *before,
         if (moves_weights(k.rule))
             store_group(b.weights, b.correction, at, w, &dither, k.weight_type, k.rounding);
     }
-    if (coded) *(float *)b.state[1] = fit_scale(largest(peak), k.bits, 1, &p->factor);
+    if (coded) *(float *)b.state[1] = fit_squared_scale(largest(peak), k.bits, &p->factor);
     p->target = (uint8_t *)b.state[0];
 }
 
@@ -91,7 +92,7 @@ INLINE void run(Kind k, const Chunk *chunk, int64_t stride, double *sums) {
         Pending *now = &pending[(uint64_t)at / BLOCK & 1];
         const Block b = open_block(k, chunk, at, stride, &room);
         if (lookahead(chunk, at)) prefetch(k, b, AHEAD, chunk->weights_lead, chunk->grad_lead);
-        now->draw = block_draw(chunk, (uint32_t)(at - chunk->start) / BLOCK);
+        now->draw = mix(chunk->key + (uint32_t)(at - chunk->start) / BLOCK);
         update(k, c, b, now, before, totals);
         if (stride > 1)
             unpad(k, &chunk->row, at, chunk->end - at < BLOCK ? chunk->end - at : BLOCK, &room);

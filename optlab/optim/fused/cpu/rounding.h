@@ -3,27 +3,33 @@
 #define GOLDEN 0x9e3779b9u
 #define RMS_STREAM 0x2c1b3c6du
 #define MOMENTUM_STREAM 0x297a2d39u
+#define RMS_PERIOD 16
 #define FP16_NORMAL 0x38800000u /* 2^-14 */
 
-INLINE uint32_t mix(uint32_t x) {
-    x = (x ^ (x >> 16)) * 0x85ebca6bu;
-    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-    return x ^ (x >> 16);
-}
+#define DEFINE_MIX(name, type) \
+    INLINE type name(type x) { \
+        x = (x ^ (x >> 16)) * 0x85ebca6bu; \
+        x = (x ^ (x >> 13)) * 0xc2b2ae35u; \
+        return x ^ (x >> 16); \
+    }
+DEFINE_MIX(mix, uint32_t)
+DEFINE_MIX(mix_lanes, vu)
 
-/* The dithers of a block's vector `v`, and of each next one: 32 bits wide, or short with 16. */
+/* The dithers of a block's vector `v`: 32 bits wide, or short with 16. */
 INLINE vu lanes(void) {
     vu x = {0};
     UNROLLED for (int i = 0; i < LANES; i++) x[i] = (uint32_t)i;
     return x;
 }
 INLINE vu long_dither(uint32_t draw, int v) {
-    return lanes() * GOLDEN + (draw + (uint32_t)v * LANES * GOLDEN);
+    return (lanes() + (uint32_t)v * LANES) * GOLDEN + draw;
 }
-INLINE vu next_long_dither(vu dither) { return dither + LANES * GOLDEN; }
+/* `start` is the top half of a draw. The lanes' high halves are those of `high`, and stay so. */
+INLINE vu first_short_dither(uint32_t start, uint32_t high) {
+    return (vu)((vh)((lanes() * (GOLDEN >> 16) & 0xffffu) | high) + (vh)splat(start));
+}
 INLINE vu short_dither(uint32_t draw, int v) {
-    return (lanes() * (GOLDEN >> 16) + ((draw >> 16) + (uint32_t)v * LANES * (GOLDEN >> 16))) &
-           0xffffu;
+    return first_short_dither(((draw >> 16) + (uint32_t)v * LANES * (GOLDEN >> 16)) & 0xffffu, 0);
 }
 INLINE vu next_short_dither(vu dither) {
     return (vu)((vh)dither + (vh)splat(LANES * (GOLDEN >> 16) & 0xffff));
@@ -71,10 +77,13 @@ INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dith
     }
 #if LANES > 4
     if (type == FP16 && rounding == STOCHASTIC) {
-        /* Rounded in fp32, so that the conversion is exact. */
-        vf offset = (vf)if_at_least(splat(FP16_NORMAL - 1), magnitude(x), splat(FP16_NORMAL));
-        vu size = ((vu)((vf)magnitude(x) + offset) + (dither >> 3)) & ~0x1fffu;
-        store_fp16(values + 2 * i, (vf)((vu)((vf)size - offset) | ((vu)x & 0x80000000u)));
+        /* Rounded in fp32, so that the conversion is exact. A subnormal value is moved by 2^-14
+         * meanwhile. The subtraction keeps the sign bit, and sets the next bit only for such a
+         * value, so `two` is 2 or 0 with the sign of x. */
+        const vf two = (vf)((FP16_NORMAL - 1 + (1u << 30) - (vu)x) & 0xc0000000u);
+        const vf half_normal = (vf){0} + 0x1p-15f;
+        const vu moved = ((vu)multiply_add(two, half_normal, x) + (dither >> 3)) & ~0x1fffu;
+        store_fp16(values + 2 * i, multiply_add(two, -half_normal, (vf)moved));
         return;
     }
 #endif
@@ -82,6 +91,7 @@ INLINE void store_weights(char *values, int8_t *correction, int i, vf x, vu dith
     vu fixed = least(to_fixed(x, type), splat(0x7fc00000u)), half;
     if (rounding == STOCHASTIC) {
         half = (fixed + (dither >> (16 - dropped))) >> dropped;
+        if (type == FP16) x = (vf)if_positive(half, (vu)x); /* zero is positive, as above */
     } else if (rounding == NEAREST) {
         half = (fixed + ((1u << (dropped - 1)) - 1) + (fixed >> dropped & 1)) >> dropped;
     } else {

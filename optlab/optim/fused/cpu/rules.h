@@ -22,7 +22,7 @@ INLINE int has_sums(int rule) { return !moves_weights(rule) || rule == DADAPT_AD
 
 /* Fold what depends on a tensor's own step count into the coefficients. */
 INLINE void at_step(int rule, float *c, const Job *job, int64_t step) {
-    enum { SGD_GAIN = 4, LR = 3, EPS = 8, LAST_EPS = 10 };
+    enum { SGD_GAIN = 4, LR = 3, EPS = 7, LAST_EPS = 9 };
     if (rule == SGD_MOMENTUM && step == 1) c[SGD_GAIN] = 1;
     if (rule == ADAMW) {
         double second = __builtin_sqrt(1 - __builtin_pow(job->beta2, (double)step));

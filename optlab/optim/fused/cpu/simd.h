@@ -1,10 +1,11 @@
 /* Vectors of LANES 32-bit values, and the few operations that C's operators do not give.
  *
- * Every operation is exact or correctly rounded, and the build forbids fused multiply-adds, so all
+ * Every operation is exact or correctly rounded, and only multiply_add() is fused, so all
  * instruction sets give the same bits.
  */
 #define INLINE static inline __attribute__((always_inline))
 
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define UNROLLED _Pragma("GCC unroll 16")
 
 /* One vector's way from memory through a square root and a division takes about a hundred cycles,
@@ -15,12 +16,14 @@
     for (int j = 0; j < GROUP; j++)
 
 /* Makes the compiler keep a value in a register, and not load or compute it again at each use. */
-#define PIN_POINTER(p) __asm__("" : "+r"(p))
 #if LANES > 4
 #define PIN_VECTOR(x) __asm__("" : "+v"(x))
 #else
 #define PIN_VECTOR(x)
 #endif
+
+/* Makes it load again what it has stored, where holding that in registers would spill others. */
+#define FORGET_MEMORY __asm__ volatile("" ::: "memory")
 
 /* Elements of `a` and then `b`, by index. */
 #if defined(__clang__)
@@ -51,10 +54,16 @@ INLINE float from_bits(uint32_t x) {
     __builtin_memcpy(&f, &x, 4);
     return f;
 }
+INLINE uint32_t to_bits(float f) {
+    uint32_t x;
+    __builtin_memcpy(&x, &f, 4);
+    return x;
+}
 
 #if LANES == 16
 
 INLINE vf root(vf x) { return (vf)_mm512_sqrt_ps((__m512)x); }
+INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vu most(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 INLINE vu least(vu a, vu b) { return (vu)_mm512_min_epu32((__m512i)a, (__m512i)b); }
 INLINE uint32_t largest(vu x) { return _mm512_reduce_max_epu32((__m512i)x); }
@@ -78,26 +87,13 @@ INLINE vu high_halves(vu a, vu b) {
                      33, 35, 37, 39, 41, 43, 45, 47, 49, 51, 53, 55, 57, 59, 61, 63};
     return (vu)_mm512_permutex2var_epi16((__m512i)a, (__m512i)from, (__m512i)b);
 }
-/* The high halves of four vectors, as signed bytes. */
-INLINE void store_high_codes(void *at, const vi *x) {
-    __m512i bytes = _mm512_packs_epi16((__m512i)high_halves((vu)x[0], (vu)x[1]),
-                                       (__m512i)high_halves((vu)x[2], (vu)x[3]));
-    _mm512_storeu_si512(
-        at, _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), bytes));
-}
 /* Four vectors as bytes. Signed values must fit; unsigned ones below zero become zero. */
-INLINE void store_codes(void *at, const vi *x, int is_signed) {
+INLINE vu to_bytes(const vi *x, int is_signed) {
     const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     __m512i a = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
             b = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
     a = is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b);
-    _mm512_storeu_si512(at, _mm512_permutexvar_epi32((__m512i)order, a));
-}
-/* A count for each lane is one operation; a shared count, which compilers prefer, is two. */
-INLINE vu shift_count(uint32_t count) {
-    vu x = splat(count);
-    PIN_VECTOR(x);
-    return x;
+    return (vu)_mm512_permutexvar_epi32((__m512i)order, a);
 }
 /* The larger of `peak` and a finite magnitude. */
 INLINE vu raise_peak(vu peak, vf x) { return (vu)_mm512_range_ps((__m512)peak, (__m512)x, 11); }
@@ -126,6 +122,7 @@ INLINE vu if_at_least(vu a, vu b, vu x) { return x & ~(vu)((vi)b > (vi)a); }
 INLINE __m128i low_half(vu x) { return _mm256_castsi256_si128((__m256i)x); }
 INLINE __m128i high_half(vu x) { return _mm256_extracti128_si256((__m256i)x, 1); }
 INLINE vf root(vf x) { return (vf)_mm256_sqrt_ps((__m256)x); }
+INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vu most(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 INLINE vu least(vu a, vu b) { return (vu)_mm256_min_epu32((__m256i)a, (__m256i)b); }
 INLINE uint32_t largest(vu x) {
@@ -163,11 +160,11 @@ INLINE void store8(void *at, vu x) {
 INLINE void store16(void *at, vu x) {
     _mm_storeu_si128(at, _mm_packus_epi32(low_half(x), high_half(x)));
 }
-INLINE void store_codes(void *at, const vi *x, int is_signed) {
+INLINE vu to_bytes(const vi *x, int is_signed) {
     __m256i a = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
             b = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
     a = is_signed ? _mm256_packs_epi16(a, b) : _mm256_packus_epi16(a, b);
-    _mm256_storeu_si256(at, _mm256_permutevar8x32_epi32(a, (__m256i)(vi){0, 4, 1, 5, 2, 6, 3, 7}));
+    return (vu)_mm256_permutevar8x32_epi32(a, (__m256i)(vi){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
 #else
@@ -190,6 +187,32 @@ INLINE vf root(vf x) {
 }
 INLINE vu most(vu a, vu b) { return choose(a > b, a, b); }
 INLINE vu least(vu a, vu b) { return choose(a > b, b, a); }
+#endif
+
+#if defined(__x86_64__)
+/* SSE2 has no such instruction. In float64 the product is exact, but a sum that was rounded to a
+ * tie of fp32 would be rounded twice. Such a sum takes its odd neighbour instead. */
+static __attribute__((noinline)) __m128d sum_to_odd(__m128d a, __m128d b) {
+    const __m128d sum = a + b, part = sum - a, side = ((a - (sum - part)) + (b - part)) * sum;
+    const __m128i below = (__m128i)(side < 0), above = (__m128i)(side > 0);
+    return (__m128d)(((__m128i)sum + below) | ((below | above) & 1));
+}
+INLINE __m128 multiply_add_low(__m128 a, __m128 b, __m128 c) {
+    const __m128d product = _mm_cvtps_pd(a) * _mm_cvtps_pd(b), term = _mm_cvtps_pd(c);
+    const __m128d sum = product + term;
+    const int may_tie = _mm_movemask_ps((__m128)((vu)sum << 4 == 0)) & 5;
+    return _mm_cvtpd_ps(RARELY(may_tie) ? sum_to_odd(product, term) : sum);
+}
+INLINE vf multiply_add(vf a, vf b, vf c) {
+    return _mm_movelh_ps(
+        multiply_add_low(a, b, c),
+        multiply_add_low(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c)));
+}
+#else
+INLINE vf multiply_add(vf a, vf b, vf c) {
+    UNROLLED for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+}
 #endif
 
 INLINE uint32_t largest(vu x) {
@@ -218,9 +241,11 @@ INLINE void store8(void *at, vu x) {
     *(vu8 *)at = __builtin_convertvector(__builtin_convertvector(x, vu16), vu8);
 }
 INLINE void store16(void *at, vu x) { *(vu16 *)at = __builtin_convertvector(x, vu16); }
-INLINE void store_codes(void *at, const vi *x, int is_signed) {
+INLINE vu to_bytes(const vi *x, int is_signed) {
+    vu bytes;
     UNROLLED for (int j = 0; j < 4; j++)
-        store8((char *)at + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
+        store8((char *)&bytes + j * LANES, (vu)(is_signed ? x[j] : x[j] & (x[j] > 0)));
+    return bytes;
 }
 INLINE vf load_bf16(const void *at) { return (vf)(load_u16(at) << 16); }
 INLINE vu high_halves(vu a, vu b) { return (vu)SHUFFLE((vh)a, (vh)b, 1, 3, 5, 7, 9, 11, 13, 15); }
@@ -231,10 +256,6 @@ INLINE void largest3(vu a, vu b, vu c, uint32_t *out) {
 
 #endif
 
-INLINE vu shift_count(uint32_t count) { return splat(count); }
 INLINE vu raise_peak(vu peak, vf x) { return most(peak, magnitude(x)); }
-INLINE void store_high_codes(void *at, const vi *x) {
-    store_codes(at, (vi[]){x[0] >> 16, x[1] >> 16, x[2] >> 16, x[3] >> 16}, 1);
-}
 
 #endif

@@ -11,6 +11,8 @@ RMS_FLOOR = tl.constexpr(codes.RMS_FLOOR)
 SCALE_FLOOR = tl.constexpr(codes.SCALE_FLOOR)
 RMS_CEILING = tl.constexpr(codes.RMS_CEILING)
 SCALE_CEILING = tl.constexpr(codes.SCALE_CEILING)
+#: Its last bit is worth 2^-16, so a short dither becomes its fraction.
+BITS_OF_128 = tl.constexpr(0x43000000)
 
 
 @triton.jit
@@ -94,8 +96,8 @@ def _fit_scale(peak, TOP: tl.constexpr, REACH: tl.constexpr):
 @triton.jit
 def encode_linear(x, noise, BITS: tl.constexpr):
     TOP: tl.constexpr = (1 << (BITS - 1)) - 1
-    scales, factor = _fit_scale(tl.max(bits_of(x), 1), TOP, TOP * 65536 - 2)
-    return ((x * factor[:, None]).to(tl.int32) + noise) >> 16, scales
+    scales, factor = _fit_scale(tl.max(bits_of(x), 1), TOP, TOP - 2.0**-15)
+    return tl.fma(x, factor[:, None], from_bits(noise | BITS_OF_128)).to(tl.int32) - 128, scales
 
 
 @triton.jit

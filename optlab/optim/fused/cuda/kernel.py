@@ -8,23 +8,22 @@ All address arithmetic is 64-bit; only offsets within a tile are 32-bit.
 import triton
 import triton.language as tl
 
-from optlab.optim.fused import rounding, table
+from optlab.optim.fused import rounding, rules, table
 from optlab.optim.fused.cuda import codes
 from optlab.optim.fused.cuda.rounding import (
     BLOCK,
     FP32,
     GOLDEN,
     NEAREST,
-    dither,
     load,
     load_values,
     mix,
+    rms_dither,
     short_dither,
     store,
     store_weights,
 )
 from optlab.optim.fused.cuda.rules import ADAMW, LION, apply, step_factors
-from optlab.optim.fused.rules import COEFFICIENTS
 
 WEIGHTS, GRAD, SIZE = map(tl.constexpr, (table.WEIGHTS, table.GRAD, table.SIZE))
 FIRST_CHUNK, KEY, STEP = map(tl.constexpr, (table.FIRST_CHUNK, table.KEY, table.STEP))
@@ -32,8 +31,9 @@ CORRECTION, STATE, COLUMNS = map(tl.constexpr, (table.CORRECTION, table.STATE, t
 POSITIONS, CHANNELS = map(tl.constexpr, (table.POSITIONS, table.CHANNELS))
 RMS_STREAM = tl.constexpr(rounding.RMS_STREAM)
 MOMENTUM_STREAM = tl.constexpr(rounding.MOMENTUM_STREAM)
+FROM_UNIT = tl.constexpr(rules.FROM_UNIT)
 #: The overflow flag follows the coefficients.
-SKIP = tl.constexpr(COEFFICIENTS)
+SKIP = tl.constexpr(rules.COEFFICIENTS)
 #: For each tensor: three step factors, the first-step flag, and this step's random key.
 OWN = tl.constexpr(5)
 RAGGED_ROWS = tl.constexpr(4)
@@ -131,7 +131,7 @@ def _tile(
         if CODED == 1:
             a = codes.decode_squared(code, scales)
         else:
-            a = code.to(tl.float32) * scales[:, None]
+            a, third = code.to(tl.float32), tl.broadcast_to(scales[:, None], g.shape)
             code = codes.load_codes(slot2, count, False, ROWS, BITS, WHOLE)
             b = codes.decode_rms(code, load(slot3, tl.int32, blocks, block_mask, False))
     if FLOATS >= 1:
@@ -154,7 +154,8 @@ def _tile(
             code, scales = codes.encode_squared(a, g, noise, BITS, RULE == LION)
         else:
             code, scales = codes.encode_linear(a, noise, BITS)
-            rms_code, grids = codes.encode_rms(b, dither(draws * RMS_STREAM), BITS)
+            scales = scales * tl.load(c + FROM_UNIT)
+            rms_code, grids = codes.encode_rms(b, rms_dither(draws * RMS_STREAM, BITS), BITS)
         # Many threads read a block's scale and one writes it, so all must have read it first.
         tl.debug_barrier()
         codes.store_codes(slot0, count, code, ROWS, BITS, WHOLE)

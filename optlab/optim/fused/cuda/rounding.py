@@ -12,6 +12,7 @@ from optlab.optim.fused.format import BLOCK as _BLOCK
 
 BLOCK = tl.constexpr(_BLOCK)
 GOLDEN = tl.constexpr(rounding.GOLDEN)
+RMS_PERIOD = tl.constexpr(rounding.RMS_PERIOD)
 FP16_NORMAL = tl.constexpr(rounding.FP16_NORMAL)
 FP32, BF16, FP16 = map(tl.constexpr, range(3))
 STOCHASTIC, CORRECTION, NEAREST = map(tl.constexpr, range(3))
@@ -35,8 +36,9 @@ def mix(x):
 
 
 @triton.jit
-def dither(draws):
-    return draws[:, None] + tl.arange(0, BLOCK).to(tl.uint32)[None, :] * GOLDEN
+def rms_dither(draws, BITS: tl.constexpr):
+    lanes = tl.arange(0, BLOCK) % (RMS_PERIOD if BITS == 8 else BLOCK)
+    return draws[:, None] + lanes.to(tl.uint32)[None, :] * GOLDEN
 
 
 @triton.jit
@@ -140,6 +142,8 @@ def store_weights(
         fixed = _to_fixed(x, TYPE)
         if MODE == STOCHASTIC:
             half = (fixed + (short_dither(draws) >> (16 - DROPPED))) >> DROPPED
+            if TYPE == FP16:
+                x = tl.where(half == 0, 0.0, x)
         elif MODE == NEAREST:
             half = (fixed + ((1 << (DROPPED - 1)) - 1) + (fixed >> DROPPED & 1)) >> DROPPED
         else:

@@ -61,13 +61,13 @@ def apply(w, g, a, b, third, c, own, RULE: tl.constexpr, COUPLED: tl.constexpr):
         w = w * keep - (tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, 0.0)) + blend * 0) * lr
         a = a * beta2 + g * gain2
     elif RULE == ADAMW:
-        keep, lr, beta1 = tl.load(c + 2), tl.load(c + 3), tl.load(c + 4)
-        gain1, beta2, gain2 = tl.load(c + 5), tl.load(c + 6), tl.load(c + 7)
-        eps, limit = tl.load(c + 8), tl.load(c + 9)
-        a = a * (b + tl.maximum(eps * tl.load(own + 2), LEAST_EPS)) * beta1 + g * gain1
-        b = tl.sqrt(b * b * beta2 + g * gain2 * g)
+        keep, lr, scale = tl.load(c + 2), tl.load(c + 3), third * tl.load(c + 4)
+        beta2, eps, limit = tl.load(c + 6), tl.load(c + 7), tl.load(c + 8)
+        last_eps = tl.maximum(eps * tl.load(own + 2), LEAST_EPS)
+        a = tl.fma(a, tl.fma(b, scale, scale * last_eps), g)
+        b = tl.sqrt(tl.fma(g, g, b * beta2 * b))
         a = a / (b + tl.maximum(eps * tl.load(own + 1), LEAST_EPS))
-        w = w * keep - a * (lr * tl.load(own))
+        w = tl.fma(a, -(lr * tl.load(own)), w * keep)
         a = tl.clamp(a, -limit, limit)
     elif RULE == PRODIGY_ESTIMATE:
         beta3, gain3 = tl.load(c + 2), tl.load(c + 3)
