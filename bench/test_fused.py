@@ -221,16 +221,21 @@ def on_avx512(target):
     return target if "avx512" in instruction_sets() else None
 
 
+def on_this_cpu(target, theirs):
+    """The headline targets. With only AVX2, the compact step must be no slower than torch's."""
+    fallback = 1 if theirs == TORCH and "avx2" in instruction_sets() else None
+    return on_avx512(target) or fallback
+
+
 @pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(HEADLINE))
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_headline(benchmark, report, ours, theirs, target, shapes):
-    target = target if ours[2].get("backend") == "cpu-avx2" else on_avx512(target)
-    compare(benchmark, report, ours, theirs, target, shapes, "cpu", (1, 2))
+    compare(benchmark, report, ours, theirs, on_this_cpu(target, theirs), shapes, "cpu", (1, 2))
 
 
 @pytest.mark.parametrize(("ours", "theirs", "target", "shapes"), comparisons(HEADLINE_SPECIAL))
 def test_headline_on_special_shapes(benchmark, report, ours, theirs, target, shapes):
-    compare(benchmark, report, ours, theirs, on_avx512(target), shapes, "cpu", (1, 2))
+    compare(benchmark, report, ours, theirs, on_this_cpu(target, theirs), shapes, "cpu", (1, 2))
 
 
 @pytest.mark.parametrize(("ours", "theirs", "target"), comparisons(ON_CPU, TORCHAO))

@@ -4,18 +4,17 @@ Run `pytest bench/test_muon_training.py -s` on a quiet machine. Only `test_time_
 The settings come from the searches in results/reference/compact-muon.csv.
 """
 
+from pathlib import Path
+
 import pytest
+import torch
 
 import optlab
 
-NANOGPT = {
-    "name": "gpt",
-    "data": "shakespeare",
-    "depth": 4,
-    "heads": 4,
-    "width": 128,
-    "context": 64,
-}
+SIZES = {"data": "shakespeare", "depth": 4, "heads": 4, "width": 128, "context": 64}
+NANOGPT = {"name": "gpt", **SIZES}
+# Without bf16 instructions, torch's bf16 products are very slow, in the model and in `muon`.
+WIDENED = {"target": f"{Path(__file__).with_name('widened.py')}:gpt", **SIZES}
 RESNET = {"name": "resnet", "size": "tiny", "stem": "strided", "data": "fashion-mnist"}
 VIT = {"name": "vit", "size": "tiny", "patch": 7, "data": "fashion-mnist"}
 
@@ -63,7 +62,8 @@ def test_time_to_loss(tmp_path):
 def test_bf16_weights_end_near_muon_in_fp32(tmp_path):
     plain = {"optimizer": MUON | {"name": "muon"}, "precision": "fp32"}
     compact = {"optimizer": MUON, "precision": "bf16-true"}
-    theirs, ours = compare(tmp_path, NANOGPT, TEXT | {"steps": MUON_STEPS}, plain, compact)
+    workload = NANOGPT if torch.cpu._is_avx512_bf16_supported() else WIDENED
+    theirs, ours = compare(tmp_path, workload, TEXT | {"steps": MUON_STEPS}, plain, compact)
     assert ours["val_loss"] <= theirs["val_loss"] + 0.01
 
 
