@@ -1,10 +1,10 @@
 """Launching the C kernels."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,12 +57,12 @@ class CpuLauncher:
         self._run = library.optlab_run
         self._instructions = INSTRUCTION_SETS.index(instructions)
         self._table = table = Table(rule, batch, CHUNK)
-        self._sums = np.zeros((len(table.owners) if rule.sums else 0, 2))
+        self._sums = array("d", [0, 0]) * (len(table.owners) if rule.sums else 0)
         self._job = _Job(
-            rows=table.rows.ctypes.data,
-            owners=table.owners.ctypes.data,
-            sums=self._sums.ctypes.data if rule.sums else None,
-            row_count=len(table.rows),
+            rows=table.rows.buffer_info()[0],
+            owners=table.owners.buffer_info()[0],
+            sums=self._sums.buffer_info()[0] if rule.sums else None,
+            row_count=table.count,
             chunk_count=len(table.owners),
             stride=table.stride,
             rule=RULES.index(rule),

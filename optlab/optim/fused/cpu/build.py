@@ -110,8 +110,10 @@ def find_library() -> ctypes.CDLL:
             return library
     try:
         return _build_in(cache_folder())
-    except OSError:
-        pass  # A read-only home is common on clusters. A loaded library outlives its file.
+    except (OSError, ImportError):
+        # A read-only home is common on clusters, and an install beside torch alone has no
+        # platformdirs. A loaded library outlives its file.
+        pass
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return _build_in(Path(scratch))

@@ -1,11 +1,11 @@
 """Launching the Triton kernels: two launches for a whole batch, and no wait for the device."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -51,6 +51,13 @@ def _log(beta: float) -> float:
     return math.log(beta) if beta else -1e30
 
 
+def _as_tensor(values: array) -> Tensor:
+    dtype = torch.int64 if values.itemsize == 8 else torch.int32
+    if not values:  # frombuffer refuses an empty one.
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(values, dtype=dtype)
+
+
 class TritonLauncher:
     """Runs one rule over one batch."""
 
@@ -66,7 +73,7 @@ class TritonLauncher:
             self._owners = self._upload(table.owners)
             self._rows = self._upload(table.rows)
         floats: dict[str, Any] = {"dtype": torch.float32, "device": device}
-        self._owns = torch.zeros(len(table.rows), kernel.OWN.value, **floats)
+        self._owns = torch.zeros(table.count, kernel.OWN.value, **floats)
         self._coefficients = torch.zeros(COEFFICIENTS + 1, **floats)
         self._sums = torch.zeros(len(table.owners), 2, **floats) if rule.sums else None
         self._spare: Tensor | None = None
@@ -78,9 +85,9 @@ class TritonLauncher:
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _upload(self, array: np.ndarray) -> Tensor:
+    def _upload(self, values: array) -> Tensor:
         # From pinned memory the copy is queued. torch keeps that memory until it is done.
-        host = torch.from_numpy(array)
+        host = _as_tensor(values)
         staged = host.pin_memory() if self._device.type == "cuda" else host.clone()
         return staged.to(self._device, non_blocking=True)
 
@@ -89,7 +96,7 @@ class TritonLauncher:
         if self._capturing():
             return self._captured_rows()
         if self._device.type == "cuda" and self._spare is None:
-            self._spare = torch.from_numpy(self._table.rows).pin_memory()
+            self._spare = _as_tensor(self._table.rows).pin_memory()
         if self._stale:
             self._rows, self._stale = self._upload(self._table.rows), False
         return self._rows
@@ -99,7 +106,7 @@ class TritonLauncher:
         host, self._spare = self._spare, None
         if host is None:
             raise RuntimeError(_NOT_WARM)
-        host.numpy()[:] = self._table.rows
+        host.copy_(_as_tensor(self._table.rows))
         rows = host.to(self._device, non_blocking=True)
         _CAPTURED.append((host, rows, self._owners, self._owns, self._coefficients, self._sums))
         return rows
@@ -113,7 +120,7 @@ class TritonLauncher:
             else:
                 values[i] = float(value)
         skip = None if call.skip is None else call.skip.to(device, non_blocking=True)
-        count, tiles = len(self._table.rows), len(self._table.owners)
+        count, tiles = self._table.count, len(self._table.owners)
 
         with self._on_device():
             rows = self._current_rows(weights, grads)
