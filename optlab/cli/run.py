@@ -23,9 +23,8 @@ def run(
     """Train every cell of a suite that has no result yet, and compare them."""
     from rich.console import Console
 
-    from optlab.api import write_report
+    from optlab.api import run_and_report
     from optlab.launch.options import LaunchOptions
-    from optlab.launch.suite_run import run_suite
     from optlab.launch.torchrun import follow, is_follower
     from optlab.report.progress import ProgressDisplay
 
@@ -37,23 +36,14 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     display = ProgressDisplay()
     try:
-        with display:
-            finished = run_suite(
-                suite,
-                overrides,
-                out=out,
-                device=device,
-                retry=retry,
-                listener=display,
-                options=options,
-                say=display.say,
-                report=write_report,
-            )
-        if finished.empty_shard:
+        finished, comparison = run_and_report(
+            suite, overrides, out, device, display, options, retry
+        )
+        if comparison is None:  # an empty shard
             return
         from optlab.report.terminal import print_table
 
-        print_table(write_report(finished.folder, display), Console())
+        print_table(comparison, Console())
     except KeyboardInterrupt:
         display.say("Interrupted. Finished trials are kept; the same command does the rest.")
         raise typer.Exit(130) from None

@@ -56,7 +56,9 @@ def _joined(reasons: list[str]) -> str:
         subject, _, rest = reason.partition(" ")
         earlier = by_subject.setdefault(subject, [])
         goes_on = earlier and re.match(r"\w+s ", rest) and not subject.endswith(":")
-        earlier.append(f"It also {rest}" if goes_on else reason)
+        if goes_on and "; " not in earlier[-1]:  # after a second clause, "it" would be unclear
+            reason = f"It also {rest}".replace("also is", "is also", 1)
+        earlier.append(reason)
     return " ".join(reason for alike in by_subject.values() for reason in alike)
 
 

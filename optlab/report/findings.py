@@ -3,22 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from optlab.analysis.comparison import Comparison
 from optlab.analysis.group import Group
 from optlab.analysis.naming import name_cells
 from optlab.report import summary
 from optlab.report.layout import Layout
 
 
-def heading(comparison: Comparison, group: Group) -> str:
-    return f"{comparison.name}: {group.title}"
+def heading(group: Group) -> str:
+    return f"{summary.suite_name(group)}: {group.title}"
 
 
 def legend(group: Group, layout: Layout) -> str:
     """How to read a table's marks and calls, and its target if it has a column for one."""
     has_target = any(each.column.key == "seconds_to_target" for each in layout.columns)
-    whole, target = summary.legend(group), summary.describe_target(group.target) or ""
-    return f"{layout.legend} {whole if has_target else whole.removesuffix(target)}".strip()
+    return f"{layout.legend} {summary.legend(group, has_target)}".strip()
 
 
 def failures(group: Group) -> Iterator[tuple[str, str]]:

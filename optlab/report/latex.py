@@ -84,7 +84,7 @@ def _tables(comparison: Comparison, group: Group, trials: bool) -> Iterator[str]
         pages[-1].append(" & ".join([name, *figures]) + r" \\")
 
     # The warnings go with the figures, since a paper's reader sees no other part of the report.
-    heading = f"{findings.heading(comparison, group)}."
+    heading = f"{findings.heading(group)}."
     sentences = [f"{summary.subtitle(group)}.", advice.verdict * bool(winner)]
     sentences.append("Losses are means over seeds ± one standard deviation." * has_spread)
     sentences += [findings.legend(group, layout), *group.warnings]

@@ -16,7 +16,7 @@ from optlab.report.text import visible
 
 _SVG = "http://www.w3.org/2000/svg"
 _MARGIN = 16
-_SUBTITLE_WIDTH = 100
+_SUBTITLE_WIDTH = 85
 _PNG_SCALE = 3
 """About 300 pixels an inch for a chart as wide as a page's text."""
 _MOST_PIXELS = 40e6
@@ -44,7 +44,7 @@ def _specs(comparison: Comparison, names: Sequence[str]) -> list[dict[str, Any]]
                 f"--chart: these results have no chart '{name}'. {suggest(name, known)}"
             )
     return [
-        _with_heading(specs[name], findings.heading(comparison, group))
+        _with_heading(specs[name], findings.heading(group))
         for group, specs in found.items()
         for name in dict.fromkeys(names or specs)
         if name in specs
@@ -55,7 +55,7 @@ def _with_heading(spec: dict[str, Any], heading: str) -> dict[str, Any]:
     """Away from the report, a chart must say which results it shows."""
     lines = [
         *wrap(visible(heading), _SUBTITLE_WIDTH),
-        *wrap(spec["title"]["subtitle"], _SUBTITLE_WIDTH),
+        *spec["title"]["subtitle"],
     ]
     return spec | {"title": spec["title"] | {"subtitle": lines}}
 

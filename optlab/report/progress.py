@@ -147,6 +147,11 @@ class ProgressDisplay(Listener):
             self._show_overall()
 
     @property
+    def share_done(self) -> float:
+        """Of the whole run."""
+        return self._share_and_left()[0]
+
+    @property
     def _total(self) -> int:
         return self._finished + len(self._waiting) + self._later.trials
 
@@ -160,11 +165,11 @@ class ProgressDisplay(Listener):
             self._overall,
             description="whole run",
             visible=True,
-            completed=self._shares()[0],
+            completed=self.share_done,
             state=f"{self._count()} trials{self._time_left()}",
         )
 
-    def _shares(self) -> tuple[float, float | None]:
+    def _share_and_left(self) -> tuple[float, float | None]:
         """The share of the run that is done, and the seconds left where they can be told."""
         elapsed = time.monotonic() - (self._since or time.monotonic())
         if self._deadline is not None:
@@ -178,7 +183,7 @@ class ProgressDisplay(Listener):
         return done / whole, elapsed * (whole - done) / done
 
     def _time_left(self) -> str:
-        left = self._shares()[1]
+        left = self._share_and_left()[1]
         return "" if left is None else f", {_roughly(left)} left"
 
     def _name(self, trial: Trial, lr_used: float | None = None) -> str:

@@ -23,7 +23,7 @@ def print_table(comparison: Comparison, console: Console, trials: bool = False) 
         group = advice.group
         if index:
             console.print()
-        say(console, findings.heading(comparison, group), "bold")
+        say(console, findings.heading(group), "bold")
         say(console, summary.subtitle(group), "dim")
         console.print()
         notes = _print_rows(console, advice, *summary.lines(comparison, group, trials), trials)

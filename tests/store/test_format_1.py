@@ -113,7 +113,7 @@ def test_the_checkpoint_resumes(tmp_path):
 
 def go_on(name, with_state):
     """How far from the recorded weights it ends, as a share of their move, and its loss scale."""
-    folder = KEPT / "states" if name in CASES else KEPT.with_name("later-states")
+    folder = (KEPT if name in CASES else KEPT.with_name("format-2")) / "states"
     saved, case = torch.load(folder / f"{name}.pt", weights_only=True), EVERY_CASE[name]
     model, optimizer = saved_states.build(case)
     model.load_state_dict(saved["model"])

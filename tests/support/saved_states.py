@@ -77,8 +77,7 @@ CASES = {
     "in-backward": _unrounded(_wrapped(optim.InBackward)),
     "in-backward-compact": Case(_wrapped(optim.InBackward, optim.CompactAdamW)),
 }
-#: Optimizers that came after the first release. `write_state` of format-1/write.py made their
-#: files, in fixtures/later-states.
+#: Optimizers that came after the first release. Their files are in fixtures/format-2.
 LATER_CASES = {
     "compact-muon": Case(
         lambda model: optim.CompactMuon(
