@@ -20,15 +20,7 @@ from optlab.launch.options import LaunchOptions
 from optlab.launch.suite_run import Finished, run_suite
 from optlab.launch.torchrun import follow, is_follower
 from optlab.plan.search.stages import Question
-from optlab.report.estimate import print_estimate
-from optlab.report.notebook import (
-    ShownDict,
-    ShownList,
-    printed_html,
-    progress_display,
-    report_html,
-    showing_report,
-)
+from optlab.report.notebook_progress import progress_display
 from optlab.report.progress import ProgressDisplay
 from optlab.store import ResultFolder
 from optlab.targets import end_import
@@ -67,6 +59,8 @@ def run(
     finished, comparison = run_and_report(suite, overrides, out, device, display, options, retry)
     if comparison is None:
         return pd.DataFrame()
+    from optlab.report.notebook import showing_report
+
     return showing_report(load(finished.folder), comparison, finished.folder)
 
 
@@ -118,6 +112,7 @@ def search(
     if is_follower():
         follow()
         return {}
+    from optlab.report.notebook import ShownDict, printed_html, report_html
     from optlab.report.search import print_answer
 
     display = progress_display(progress)
@@ -175,6 +170,9 @@ def estimate(
         if isinstance(suite, Mapping):
             suite = with_saved_objects(suite, Path(scratch))
         found = estimate_source(suite, list(overrides), device, gpu, limit)
+    from optlab.report.estimate import print_estimate
+    from optlab.report.notebook import ShownList, printed_html
+
     return ShownList(found[-1]).showing(partial(printed_html, partial(print_estimate, *found)))
 
 

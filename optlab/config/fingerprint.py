@@ -102,7 +102,8 @@ def _parts(value: Any, pickler: Pickler, seen: Seen, count: int) -> Any:
             raise PicklingError("it goes by a name that only this process has")
         pickler.note_module(module)
         return module, reduced
-    make, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+    padded: list[Any] = [*reduced, None, None, None]
+    make, arguments, state, items, pairs = padded[:5]
     if kind is FunctionType:
         # Which submodules are imported so far is no part of it, nor is the script's path.
         arguments = value.__code__
@@ -114,6 +115,8 @@ def _parts(value: Any, pickler: Pickler, seen: Seen, count: int) -> Any:
         state = _with_hooks_renumbered(state)
     elif is_instance(value, "torch.utils.hooks", "RemovableHandle"):
         state = state[0]
+    elif is_instance(value, "transformers.generation.configuration_utils", "GenerationConfig"):
+        state = state | {"_original_object_hash": None}  # Python's hash of a string
     elif issubclass(kind, set | frozenset):
         with suppress(TypeError, IndexError):
             arguments = set(arguments[0]), *arguments[1:]

@@ -1,9 +1,7 @@
-"""Progress and results in Jupyter: plain HTML with pictures, which needs no widget or script."""
+"""Results in Jupyter: plain HTML with pictures, which needs no widget or script."""
 
 import base64
 import io
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from html import escape
@@ -19,80 +17,14 @@ from optlab.report import summary
 from optlab.report.advice import contenders_sentence, dropped_labels, report_advice
 from optlab.report.columns import columns_for, with_interval
 from optlab.report.formats import NoChartsError, drawing_charts
-from optlab.report.progress import ProgressDisplay
 from optlab.report.text import visible
-from optlab.schema.result import Result
-from optlab.schema.trial import Trial
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_CHARTS = 3
-_LAST_LINES = 4
-_SECONDS_BETWEEN_UPDATES = 1.0
 _LEFT = ' style="text-align:left"'
 _COLOURS = {"better": "#009e73", "worse": "#d55e00"}
-
-
-def progress_display(shown: bool) -> ProgressDisplay:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shown and hasattr(shell, "kernel"):
-        return NotebookProgress()
-    return ProgressDisplay(quiet=not shown)
-
-
-class NotebookProgress(ProgressDisplay):
-    """One output that updates in place, since every line printed would be an output of its own."""
-
-    def __init__(self) -> None:
-        from IPython.display import DisplayHandle
-
-        super().__init__(console=Console(force_jupyter=False, force_terminal=False))
-        self._lines: list[str] = []
-        self._warnings: list[str] = []
-        self._shares: dict[str, float] = {}
-        self._drawn_at = 0.0
-        self._output = DisplayHandle()
-        self._output.display({"text/plain": ""}, raw=True)
-
-    def __exit__(self, *failure: object) -> None:
-        super().__exit__(*failure)
-        self._draw(ended=True)
-
-    def say(self, message: str, style: str = "") -> None:
-        self._lines.append(visible(message))
-        self._draw()
-
-    def warn(self, message: str) -> None:
-        self._warnings.append(f"warning: {visible(message)}")
-        self._draw()
-
-    def planned(self, missing: list[Trial], stored: int) -> None:
-        self._shares = {trial.id: 0.0 for trial in missing}
-        super().planned(missing, stored)
-
-    def progressed(self, trial: Trial, step: int, loss: float | None) -> None:
-        super().progressed(trial, step, loss)
-        self._shares[trial.id] = step / trial.cell.train.steps
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_UPDATES:
-            self._draw()
-
-    def finished(self, result: Result) -> None:
-        self._shares[result.trial.id] = 1.0
-        super().finished(result)
-
-    def _draw(self, ended: bool = False) -> None:
-        self._drawn_at = time.monotonic()
-        parts = [_tag("p", warning) for warning in self._warnings]
-        lines = self._lines if ended else self._lines[-_LAST_LINES:]
-        log = _tag("pre", "\n".join(lines))
-        if not ended:
-            done = sum(self._shares.values()) / max(len(self._shares), 1)
-            parts += [f'<progress value="{done:.3f}"></progress>', log]
-        else:
-            parts.append(_folded("Progress", log) if len(lines) > _LAST_LINES else log)
-        text = "\n".join([*self._warnings, *lines])
-        self._output.update({"text/html": "".join(parts), "text/plain": text}, raw=True)
 
 
 def showing_report(frame: "pd.DataFrame", comparison: Comparison, folder: Path) -> "pd.DataFrame":

@@ -120,7 +120,7 @@ class LoadedSet(Loaded, Dataset[Any]):
         self.has_own_batches = type(sampler) is not BatchSampler
         self._sampler = sampler if self.has_own_batches else sampler.sampler
         if type(self._sampler) is DistributedSampler:  # a trial shares each step among its ranks
-            kind = RandomSampler if self._sampler.shuffle else SequentialSampler
+            kind: Any = RandomSampler if self._sampler.shuffle else SequentialSampler
             self._sampler = kind(self.dataset)
         if any(getattr(each, "num_replicas", 1) != 1 for each in _nested(self._sampler)):
             raise InvalidError(

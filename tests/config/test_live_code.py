@@ -90,6 +90,16 @@ print(fingerprint(lambda x: x in {"p", "q", "r", "s"} or WORDS, Pickler(io.Bytes
     assert len(outputs) == 1
 
 
+@pytest.mark.slow
+def test_a_transformers_model_has_no_hash_of_this_process_in_its_identity(identity):
+    config = pytest.importorskip("transformers").GenerationConfig(max_length=5)
+    first = identity(lambda: config)
+    config._original_object_hash = 1
+    assert identity(lambda: config) == first
+    config.max_length = 6
+    assert identity(lambda: config) != first
+
+
 def test_a_module_of_the_users_counts_by_its_file(identity, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_sizes.py").write_text("from my_widths import WIDTH\n")
