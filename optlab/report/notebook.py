@@ -13,7 +13,7 @@ from rich.console import Console
 from optlab.analysis.comparison import Comparison
 from optlab.analysis.group import Group
 from optlab.analysis.recommend import Recommendation
-from optlab.report import summary
+from optlab.report import findings, summary
 from optlab.report.advice import contenders_sentence, dropped_labels, report_advice
 from optlab.report.columns import columns_for, with_interval
 from optlab.report.formats import NoChartsError, drawing_charts
@@ -92,7 +92,7 @@ def _section(advice: Recommendation) -> Iterator[str]:
             yield f"<p>To decide, run: {_tag('code', visible(advice.next))}</p>"
     if group.ok:
         yield _table(group)
-    failures = [f"{status}: {labels}: {why}" for labels, status, why in summary.failures(group)]
+    failures = [f"{status}: {line}" for status, line in findings.failures(group)]
     yield _list([*failures, *(f"warning: {each}" for each in group.warnings)])
     if advice.search and (dropped := dropped_labels(advice.search)):
         yield _folded("Dropped", _list(f"{label}: {why}" for label, why in dropped.items()))

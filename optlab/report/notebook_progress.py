@@ -30,7 +30,7 @@ class NotebookProgress(ProgressDisplay):
         super().__init__(console=Console(force_jupyter=False, force_terminal=False))
         self._lines: list[str] = []
         self._warnings: list[str] = []
-        self._drawn_at = 0.0
+        self._drawn_at = self._share = 0.0
         self._output = DisplayHandle()
         self._output.display({"text/plain": ""}, raw=True)
 
@@ -40,6 +40,7 @@ class NotebookProgress(ProgressDisplay):
 
     def say(self, message: str, style: str = "") -> None:
         self._lines.append(visible(message))
+        self._share = self.share_done
         self._draw()
 
     def warn(self, message: str) -> None:
@@ -49,6 +50,8 @@ class NotebookProgress(ProgressDisplay):
     def progressed(self, trial: Trial, step: int, loss: float | None) -> None:
         super().progressed(trial, step, loss)
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_UPDATES:
+            with self._lock:  # another device's thread may start a trial
+                self._share = self.share_done
             self._draw()
 
     def _draw(self, ended: bool = False) -> None:
@@ -56,7 +59,7 @@ class NotebookProgress(ProgressDisplay):
         lines = self._lines if ended else self._lines[-_LAST_LINES:]
         log = "<pre>" + escape("\n".join(lines)) + "</pre>"
         if not ended:
-            log = f'<progress value="{self._shares()[0]:.3f}"></progress>{log}'
+            log = f'<progress value="{self._share:.3f}"></progress>{log}'
         elif len(lines) > _LAST_LINES:
             log = f"<details><summary>Progress</summary>{log}</details>"
         warnings = "".join(f'<p class="tex2jax_ignore">{escape(x)}</p>' for x in self._warnings)

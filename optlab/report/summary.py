@@ -1,6 +1,5 @@
 """The sentences that every format of the report shares."""
 
-from collections import defaultdict
 from pathlib import Path
 
 from optlab.analysis.comparison import Comparison
@@ -34,15 +33,6 @@ def lines(comparison: Comparison, group: Group, trials: bool) -> tuple[list[str]
     rows = [row for row in comparison.trial_rows if row["group"] == group.baseline.group]
     seeds = ("" if row["seed"] is None else f", seed {row['seed']}" for row in rows)
     return [row["label"] + seed for row, seed in zip(rows, seeds, strict=True)], rows
-
-
-def failures(group: Group) -> list[tuple[str, str, str]]:
-    """Labels, status and reason of the cells that are not ok. Those with one cause share a line."""
-    labels = defaultdict(list)
-    for entry in group.entries:
-        if not entry.ok:
-            labels[entry.status, entry.reason or "no reason was recorded"].append(entry.label)
-    return [(", ".join(names), status, reason) for (status, reason), names in labels.items()]
 
 
 def legend(group: Group, target: bool = True) -> str:
