@@ -138,7 +138,7 @@ class ProgressDisplay(Listener):
             self._weight_done += self._waiting.pop(trial.id, 0.0)
             if trial.purpose == "count":  # which says nothing of how long training takes
                 self._since, self._weight_done = time.monotonic(), 0.0
-            outcome = f"{result.status}: {result.reason}" if result.reason else result.status
+            outcome = ": ".join(filter(None, [result.status, result.reason])).removesuffix(".")
             if result.status == "ok" and result.val_loss is not None:
                 outcome += f", step {len(result.losses):,}, val loss {as_loss(result.val_loss)}"
             line = f"[{self._count()}] {self._name(trial, result.lr)}: {outcome}{self._time_left()}"
@@ -201,7 +201,7 @@ class ProgressDisplay(Listener):
 
 
 def _options(trial: Trial) -> dict[str, str]:
-    options = flat_options(trial.cell.choices["optimizer"].options)
+    options = flat_options(trial.cell.choices["optimizer"].options) | {"seed": trial.seed}
     return {
         name: f"{value:.3g}" if isinstance(value, float) else str(value)
         for name, value in options.items()
