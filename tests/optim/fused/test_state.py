@@ -47,10 +47,13 @@ def test_a_state_from_one_back_end_goes_on_in_another(name, saver, loader, tmp_p
 
 @pytest.mark.parametrize(
     ("name", "digest"),
-    [("adamw", "05e3f75db8a6"), ("adamw-4bit", "00ba645b29b4"), ("lion", "2dfa5e776a41")],
+    [("adamw", "cdeb38d1589a"), ("adamw-4bit", "4e75cf05726e"), ("lion", "2dfa5e776a41")],
 )
 def test_format_version_1_keeps_its_bits(name, digest):
-    """If this fails, saved states changed their meaning: raise `format.VERSION`, and migrate."""
+    """If this fails, the rounding changed, or what saved states mean.
+
+    tests/store/test_format_1.py tells which. For the latter, raise `format.VERSION`, and migrate.
+    """
     ramp = (torch.arange(300) * 37 % 101 - 50) / 64
     param = torch.nn.Parameter(ramp.bfloat16())
     optimizer = build(name, [param], rounding="correction")

@@ -142,8 +142,6 @@ def store_weights(
         fixed = _to_fixed(x, TYPE)
         if MODE == STOCHASTIC:
             half = (fixed + (short_dither(draws) >> (16 - DROPPED))) >> DROPPED
-            if TYPE == FP16:
-                x = tl.where(half == 0, 0.0, x)
         elif MODE == NEAREST:
             half = (fixed + ((1 << (DROPPED - 1)) - 1) + (fixed >> DROPPED & 1)) >> DROPPED
         else:
@@ -151,4 +149,6 @@ def store_weights(
             half = (fine + 128) >> 8
             store(correction, tl.int8, offsets, fine, mask, WHOLE)
         sign = x.to(tl.int32, bitcast=True) >> 16 & 0x8000
+        if TYPE == FP16 and MODE == STOCHASTIC:
+            sign = sign & (half + 0x7FFF)  # Zero is positive.
         store(address, tl.int16, at, half | sign, mask, WHOLE)
