@@ -222,13 +222,14 @@ def test_a_button_copies_the_winners_code(page, mixed):
 
 
 def test_printing_keeps_every_column(page):
-    wide = page.add_style_tag(content="thead button { width: 200px }")
+    wide = page.add_style_tag(content="thead button { width: 200px } body { width: 980px }")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
-    page.set_viewport_size({"width": 980, "height": 700})
     page.emulate_media(media="print")
-    assert overflowing(page) == []
+    last = page.locator("thead th").last.bounding_box()
+    body = page.locator("body").bounding_box()
     page.emulate_media(media="screen")
     wide.evaluate("style => style.remove()")
+    assert last["x"] + last["width"] <= body["x"] + body["width"]
 
 
 @pytest.mark.slow
