@@ -38,12 +38,13 @@ def warnings_on(group: Group) -> Iterator[str]:
         yield "optlab's own source changed between these trials. Run their suites again."
     yield from bottlenecks.warnings_on(group.ok)
     yield from _unequal_data(group)
-    yield from _missed_budget(group)
+    if not group.searched:  # a search corrects each loss for the time that its trial took
+        yield from _missed_budget(group)
     at_edge = [e.tuning.optimizer for e in group.ok if e.tuning and e.tuning.at_edge]
     if at_edge:
         yield (
             f"Tuning ended at the edge of its range for {listing(at_edge)}, so a better value "
-            "may lie beyond. Raise tune.trials."
+            f"may lie beyond. Raise {'--time' if group.searched else 'tune.trials'}."
         )
 
 
@@ -132,15 +133,18 @@ def _replaced_min_effect(group: Group) -> Iterator[str]:
 
 def _fairness(group: Group) -> Iterator[str]:
     cells = [entry for entry in group.ok if entry.cell]
+    more_time = "Give the search more --time" if group.searched else None
     if len(cells) > 1 and all(len(entry.samples) == 1 for entry in cells):
-        yield "One seed, so no gap can be told from chance. Add seeds=[0,1,2] for intervals."
-    yield from _seeds_needed(group)
+        remedy = more_time or "Add seeds=[0,1,2]"
+        yield f"One seed, so no gap can be told from chance. {remedy} for intervals."
+    if not group.searched:
+        yield from _seeds_needed(group)
     trained = [entry for entry in cells if entry.losses]
     untuned = [entry for entry in trained if entry.tuning is None]
     if len(trained) > 1 and len(untuned) == len(trained):
         yield (
             "Untuned: each cell ran at its given or default lr, and tuning can reverse the order "
-            "of losses. Add tune.trials=6 for a fair comparison."
+            f"of losses. {more_time or 'Add tune.trials=6'} for a fair comparison."
         )
     elif untuned and len(trained) > 1:
         yield f"Untuned, unlike the others: {name_cells(untuned, trained)}."

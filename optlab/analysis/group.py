@@ -47,6 +47,11 @@ class Group:
         return self.baseline.cell.train.seconds if self.baseline.cell else None
 
     @property
+    def searched(self) -> bool:
+        """Whether it is a search's final comparison, whose seeds and tuning the search chose."""
+        return bool(self.baseline.run and self.baseline.run.search)
+
+    @property
     def given_target_loss(self) -> float | None:
         """The target, if the user set it."""
         return self.target.loss if self.target and not self.target.source else None

@@ -10,7 +10,7 @@ from optlab.analysis.entry import Entry
 from optlab.analysis.fitting import needed_bytes
 from optlab.analysis.next_run import as_argument
 from optlab.analysis.standings import Standing
-from optlab.analysis.units import as_bytes, as_loss, as_seconds, counted, digits
+from optlab.analysis.units import as_bytes, as_loss, as_seconds, counted, digits, read_bytes
 from optlab.catalog.param_groups import flat_options
 from optlab.schema.search import FINAL_SUITE, Interval, SearchRecord
 
@@ -127,7 +127,9 @@ def _more_time(winner: Entry, search: SearchRecord) -> str | None:
         return None
     words = [as_argument(winner.run_path), "--out", as_argument(winner.source)]
     words += ["--time", f"{math.ceil(2 * search.seconds_given / 60)}m"]
-    words += ["--memory", f"{search.memory_bytes}B"] * bool(search.memory_bytes)
+    if limit := search.memory_bytes:
+        short = as_bytes(limit).replace(" ", "")
+        words += ["--memory", short if read_bytes(short, "--memory") == limit else f"{limit}B"]
     words += ["--objective", "loss"] * (not search.equal_time)
     return shlex.join(["optlab", "search", *words, "--device", winner.cell.device])
 

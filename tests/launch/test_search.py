@@ -9,6 +9,7 @@ from support.planted_speeds import WORKLOAD, InProcess
 from support.results import read
 from support.trials import host
 
+from optlab.analysis.caveats import notes_on
 from optlab.analysis.recommend import Recommendation
 from optlab.analysis.searched import adopt
 from optlab.analysis.units import read_duration
@@ -137,6 +138,17 @@ def test_a_search_that_left_candidates_untried_does_not_say_that_none_is_better(
     record = group.baseline.run.search.model_copy(update=changes)
     advice = adopt(Recommendation(group=group, objective="time", memory_bytes=None), record)
     assert "No other candidate was shown to beat it" in advice.verdict
+
+
+@pytest.mark.parametrize(("limit", "typed"), [(24 * 10**9, "24.0GB"), (2**30, "1073741824B")])
+def test_a_search_short_of_time_asks_for_time_within_the_same_memory(searched, limit, typed):
+    [group] = read(searched.out).groups
+    record = group.baseline.run.search.model_copy(update={"cut_short": True, "memory_bytes": limit})
+    advice = adopt(Recommendation(group=group, objective="time", memory_bytes=None), record)
+    assert f" --memory {typed} " in advice.next
+    for entry in group.entries:
+        entry.samples, entry.tuning = entry.samples[:1], None
+    assert sum("more --time" in note for note in notes_on(group)) == 2
 
 
 def test_at_equal_steps_nothing_beats_the_same_rule(folder):
