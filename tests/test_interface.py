@@ -2,13 +2,18 @@
 
 import importlib
 import inspect
+import json
+from pathlib import Path
 
 import pytest
 import typer.main
+from support.command import optlab as command
 
+import optlab
 from optlab import catalog, nn, optim
 from optlab.analysis.rows import KEYS, TRIAL_KEYS
 from optlab.cli import app
+from optlab.config.suite import load_suite
 
 EXPORTS = {
     "optlab": "InputError Workload curves estimate inject load nn optim run search testing",
@@ -37,7 +42,7 @@ VALUES = {
         schedulefree-adamw schedulefree-sgd schedulefree-radam galore-adamw galore-adafactor
         galore-adamw-8bit q-galore compact-adamw compact-lion compact-sgd prodigy-fused
         dadapt-adamw-fused schedulefree-adamw-fused torchao-adamw-8bit torchao-adamw-4bit
-        flash-adamw
+        flash-adamw compact-muon
         soap kron normuon ademamix mars lion prodigy-schedulefree""",
     "precision": """
         fp32 tf32 bf16-mixed fp16-mixed bf16-true bf16-master fp16-master fp16-lean fp8-te
@@ -62,10 +67,11 @@ FLAGS = {
     "plan": "--format --device --memory",
     "estimate": "--memory --gpu --device --format",
     "report": "--format --trials -o --output --target-loss --chart",
-    "recommend": "--memory --target-loss --objective --workload --format",
+    "recommend": "--memory --target-loss --objective --workload --format --for",
     "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
     "convert": "--from -o --output --force --strict",
     "doctor": "--device",
+    "selftest": "--device --minutes --out",
     "list": "",
     "init": "",
 }
@@ -74,10 +80,34 @@ ROW_KEYS = """
     reason lr val_loss loss_vs_baseline step_seconds samples_per_second emulated parameters
     weight_bytes grad_bytes state_bytes peak_bytes seed losses batch_size accumulation clip schedule
     steps train_seconds loss_call speed_call loss_seeds_needed speed_seeds_needed best_val_loss
-    best_step time_to_target_ratio
+    best_step time_to_target_ratio cross_entropy speed_vs_baseline
     needed_bytes eval_peak_bytes context_bytes tflops_per_second matmul_peak_share enqueue_seconds
     host_bound_share bound_by"""
+ANSWER_KEYS = """
+    winner ties lost verdict snippet decided open next
+    speedup speedup_low speedup_high dropped trials steps_trained"""
+SUITE_KEYS = {
+    "train": {"seconds": 60, "eval_samples": "auto"},
+    "matrix": {
+        "batch_size": [8, 32],
+        "accumulation": [1, 2],
+        "clip": [1.0, 2.0],
+        "schedule": ["constant", "cosine"],
+        "cross_entropy": ["full", "chunked"],
+        "optimizer": [{"name": "adamw", "param_groups": {"embeddings": {"lr_scale": 10}}}],
+    },
+    "min_effect": {"loss": "0.5%"},
+}
+KEYWORDS = {
+    optlab.search: "suite out memory time objective",
+    optlab.estimate: "suite memory gpu device",
+    optlab.Workload: "model loss train val",
+}
 ARGUMENTS = {
+    optlab.run: "suite out",
+    optlab.load: "directory trials",
+    optlab.curves: "directory",
+    nn.chunked_cross_entropy: "hidden weight targets bias ignore_index",
     optim.create: "name model_or_params",
     optim.galore_param_groups: "model rank target_modules",
     optim.DynamicLossScaler: "init_scale scale_window tolerance threshold min_loss_scale",
@@ -111,8 +141,37 @@ def test_each_axis_has_its_values_and_its_default(axis):
 
 @pytest.mark.parametrize("name", FLAGS)
 def test_each_command_has_its_flags(name):
-    command = typer.main.get_command(app).commands[name]
-    assert set(FLAGS[name].split()) <= {flag for param in command.params for flag in param.opts}
+    params = typer.main.get_command(app).commands[name].params
+    assert set(FLAGS[name].split()) <= {flag for param in params for flag in param.opts}
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "values"),
+    [
+        ("report", "format", "table markdown html csv json parquet tensorboard latex pdf png svg"),
+        ("recommend", "for", "torch trainer lightning"),
+    ],
+)
+def test_options_keep_their_values(name, option, values, tmp_path):
+    _, _, err = command(name, tmp_path, f"--{option}", "?")
+    assert [value for value in values.split() if f"'{value}'" not in err] == []
+
+
+def test_suites_have_their_keys():
+    resolved = load_suite({"workload": "gpt"} | SUITE_KEYS).resolved()
+    assert all(set(keys) <= set(resolved[part]) for part, keys in SUITE_KEYS.items())
+
+
+def test_a_searchs_answer_has_its_keys_and_those_of_recommend():
+    _, out, _ = command(
+        "recommend", Path(__file__).parent / "fixtures/format-2/search", "--format=json"
+    )
+    assert set(ANSWER_KEYS.split()) <= set(json.loads(out))
+
+
+@pytest.mark.parametrize("function", KEYWORDS, ids=lambda function: function.__name__)
+def test_functions_keep_their_keywords(function):
+    assert set(KEYWORDS[function].split()) <= set(inspect.signature(function).parameters)
 
 
 def test_rows_have_their_keys():
