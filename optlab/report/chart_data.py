@@ -153,7 +153,8 @@ def _gap_curve(group: Group, entry: Entry, points: int) -> ChartRecord:
     at = at[(at * stretch).round() <= trained[-1]]
     gaps = np.array(
         [
-            np.interp(at, *own) - np.interp(at * stretch, *(x[other.steps > 0] for x in other))
+            np.interp(at, own.steps, own.values)
+            - np.interp(at * stretch, other.steps[other.steps > 0], other.values[other.steps > 0])
             for own, other in pairs
         ]
     )

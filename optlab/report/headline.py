@@ -77,7 +77,7 @@ def _claim(advice: Recommendation) -> str:
     if advice.search:
         return _search_claim(advice)
     if len(group.ok) == 1 and not group.given_target_loss:
-        loss = row["val_loss"] is not None and f"ends at a loss of {as_loss(row['val_loss'])}"
+        loss = "" if row["val_loss"] is None else f"ends at a loss of {as_loss(row['val_loss'])}"
         step = row["step_seconds"] and f"takes {as_seconds(row['step_seconds'])} a step"
         return " and ".join(filter(None, [loss, step])) or "ran"
     if advice.objective == "loss":
