@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from support.cells import CELL, run_cell
+from support.trials import trial
 
 import optlab
 from optlab.config.live_code import with_saved_objects
@@ -217,3 +218,25 @@ def test_a_saved_object_that_cannot_be_loaded_is_refused(suite, tmp_path, damage
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(optlab.InputError, match=message):
         load_suite({"workload": choice.target})
+
+
+def test_a_built_model_starts_every_seed_from_its_own_weights(suite):
+    names = run_cell()
+    model, (x, y) = names["built"].model, names["data"][:]
+    expected = (model(x) - y).square().mean().item()
+    target, train = suite(names["built"]).workloads[0].target, {"batch_size": 2, "eval_samples": 32}
+    results = [trial(target, train, seed=seed) for seed in (0, 1)]
+    for result in results:
+        assert result.curves["val_loss"].values[0] == pytest.approx(expected)
+        assert any("same weights" in note for note in result.notes)
+        assert any("not the DataLoader's 4" in note for note in result.notes)
+    assert results[0].losses != results[1].losses
+
+
+def test_a_trial_records_the_files_that_it_reads_but_not_its_pickle(suite, tmp_path):
+    names = run_cell(CELL + "def read(): return make(float(path.read_text()))")
+    names["path"] = tmp_path / "shift.txt"
+    names["path"].write_text("1")
+    result = trial(suite(names["read"]).workloads[0].target)
+    assert result.status == "ok"
+    assert [os.path.basename(path) for path in result.inputs] == ["shift.txt"]

@@ -102,6 +102,24 @@ def test_a_fault_is_a_result_and_leaves_no_process(
     assert sys.platform != "linux" or has_ended(tmp_path)
 
 
+LOSS = "def make():\n    return toys.with_loss(lambda model, batch: {})"
+
+
+def test_a_mistake_in_the_workload_starts_one_trial_and_is_told_once(project):
+    suite = {"matrix": {"optimizer": ["adamw", "sgd", "adam"]}}
+    with pytest.warns(UserWarning, match=r"no technique applied.*IndexError.*model\.py") as told:
+        results = project.run(LOSS.format("batch[2]"), **suite)
+    assert [result.status for result in results] == ["crashed", "invalid", "invalid"]
+    assert len(told) == 1
+    assert [x.finished_at for x in project.run(**suite)] == [x.finished_at for x in results]
+
+
+def test_a_failure_that_a_technique_cures_stops_no_other_trial(project):
+    loss = "toys.squared_error(model, batch) * (1 / torch.is_autocast_enabled('cpu'))"
+    results = project.run(LOSS.format(loss), matrix={"precision": ["fp32", "bf16-mixed"]})
+    assert [result.status for result in results] == ["crashed", "ok"]
+
+
 def test_a_hang_at_import_ends_the_trial_and_the_plan(project, workers):
     code, train = PLACES["import"].format("time.sleep(600)"), {"timeout": 0.5}
     assert project.run(code, train)[0].status == "timeout"

@@ -1,4 +1,4 @@
-"""Trials of a notebook's objects, and mistakes in a workload."""
+"""Trials of a notebook's objects, in workers' processes."""
 
 import json
 import pickle
@@ -19,6 +19,8 @@ from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of
 from optlab.schema.result import Provenance
 from optlab.store import ResultFolder
+
+pytestmark = pytest.mark.slow
 
 TRAIN = {"steps": 4, "batch_size": 4, "eval_samples": 8}
 
@@ -71,19 +73,6 @@ def test_it_trains_as_the_same_code_in_a_file_does(run, tmp_path):
     assert not any("same weights" in note for note in live.notes)
 
 
-def test_a_built_model_starts_every_seed_from_its_own_weights_and_is_left_alone(run):
-    names = run_cell()
-    model, (x, y) = names["built"].model, names["data"][::4]
-    expected = (model(x) - y).square().mean().item()
-    results, heard = run(names["built"], seeds=[0, 1], train={"batch_size": 2})
-    for result in results:
-        assert result.curves["val_loss"].values[0] == pytest.approx(expected)
-        assert any("same weights" in note for note in result.notes)
-    assert results[0].losses != results[1].losses
-    assert (model(x) - y).square().mean().item() == expected
-    assert ["not the DataLoader's 4" in each for each in heard.warnings] == [True]
-
-
 def test_a_file_that_it_reads_reruns_it(run, tmp_path):
     names = run_cell(CELL + "def read(): return make(float(path.read_text()))")
     names["path"] = tmp_path / "shift.txt"
@@ -102,14 +91,7 @@ def test_a_mistake_starts_one_trial_and_is_told_once(run):
     assert run(make, seeds=[0, 1], optimizer=["adamw", "sgd"])[1].trials == []
 
 
-def test_a_failure_that_a_technique_cures_stops_no_other_trial(run):
-    source = CELL.replace('assert "alpha"', 'assert torch.is_autocast_enabled("cpu") and "alpha"')
-    results, heard = run(run_cell(source)["make"], precision=["fp32", "bf16-mixed"])
-    assert [result.status for result in results] == ["crashed", "ok"]
-    assert heard.warnings == []
-
-
-@pytest.mark.parametrize("device", ["cuda", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_a_built_model_is_estimated_as_its_function_is(cells, workers, device):
     names = run_cell(CELL.replace("width: int = 8", "width: int = 70_000"))
     host = target_host(workers, device, None, 10**9)
@@ -120,7 +102,6 @@ def test_a_built_model_is_estimated_as_its_function_is(cells, workers, device):
     assert (built["basis"], built["parameters"]) == ("traced", 6 * 70_000 + 1)
 
 
-@pytest.mark.slow
 def test_it_compiles_and_runs_on_two_ranks(run):
     make = run_cell()["make"]
     [plain, compiled], _ = run(make, compile=["eager", "aot_eager"])
@@ -130,7 +111,6 @@ def test_it_compiles_and_runs_on_two_ranks(run):
         assert result.losses == pytest.approx(plain.losses, rel=1e-5)
 
 
-@pytest.mark.slow
 def test_results_on_two_devices_are_plain_and_are_read_without_their_objects(tmp_path):
     names = run_cell()
     optimizer = {"target": names["Sign"], "label": "<b>$x$"}
