@@ -14,6 +14,7 @@ from optlab import catalog, nn, optim
 from optlab.analysis.rows import KEYS, TRIAL_KEYS
 from optlab.cli import app
 from optlab.config.suite import load_suite
+from optlab.schema.estimate import Estimate
 
 EXPORTS = {
     "optlab": "InputError Workload curves estimate inject load nn optim run search testing",
@@ -86,6 +87,7 @@ ROW_KEYS = """
 ANSWER_KEYS = """
     winner ties lost verdict snippet decided open next
     speedup speedup_low speedup_high dropped trials steps_trained"""
+ESTIMATE_KEYS = "activation_bytes peak_bytes needed_bytes fits max_batch_size"
 SUITE_KEYS = {
     "train": {"seconds": 60, "eval_samples": "auto"},
     "matrix": {
@@ -176,6 +178,7 @@ def test_functions_keep_their_keywords(function):
 
 def test_rows_have_their_keys():
     assert set(ROW_KEYS.split()) <= {*KEYS, *TRIAL_KEYS}
+    assert set(ESTIMATE_KEYS.split()) <= set(Estimate.model_fields)
 
 
 @pytest.mark.parametrize("function", ARGUMENTS, ids=lambda function: function.__name__)

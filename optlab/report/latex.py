@@ -13,12 +13,14 @@ from optlab.analysis.group import Group
 from optlab.analysis.units import as_gap
 from optlab.report import findings, summary
 from optlab.report.advice import report_advice
+from optlab.report.grid import GAP
 from optlab.report.layout import Layout, fit
 from optlab.report.text import visible
 
 _WIDTH = 85
 """The characters of \\footnotesize that fit on a line of the article class."""
 _SPREAD_WIDTH = 6
+_BOLD_WIDTH = 1.2
 _MOST_LINES = 40
 """A float cannot break across pages, so a longer table continues in another."""
 _SPECIAL = {
@@ -41,6 +43,7 @@ _GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON|FINAL)([A-Z]+)")
 
 def for_latex(text: str) -> str:
     escaped = "".join(map(_character, unicodedata.normalize("NFC", visible(text))))
+    escaped = re.sub(r"(?<=\w)\\textquotesingle\{\}(?=\w)", "'", escaped)  # an apostrophe
     return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # -- and ,, are ligatures
 
 
@@ -63,7 +66,8 @@ def render_latex(comparison: Comparison, trials: bool = False) -> str:
 def _tables(comparison: Comparison, group: Group, trials: bool) -> Iterator[str]:
     labels, rows = summary.lines(comparison, group, trials)
     has_spread = any(row["val_loss_std"] is not None for row in rows)
-    layout = fit(group, labels, rows, _WIDTH - _SPREAD_WIDTH * has_spread)
+    width = _WIDTH - _SPREAD_WIDTH * has_spread
+    layout = fit(group, labels, rows, width)
     if not any(row["status"] == "ok" for row in rows):
         layout = replace(layout, columns=[])
     advice = report_advice(group)
@@ -88,10 +92,11 @@ def _tables(comparison: Comparison, group: Group, trials: bool) -> Iterator[str]
     sentences = [f"{summary.subtitle(group)}.", advice.verdict * bool(winner)]
     sentences.append("Losses are means over seeds ± one standard deviation." * has_spread)
     sentences += [findings.legend(group, layout), *group.warnings]
-    wraps = max(cell_len(label) for label in labels) > layout.label_width
+    room = width - sum(GAP + each.width for each in layout.columns)
+    wraps = max(map(cell_len, labels)) * _BOLD_WIDTH > room
     for index, lines in enumerate(pages):
         caption = " ".join(filter(None, [heading, *(["Continued."] if index else sentences)]))
-        yield _table(caption, layout, lines, wraps)
+        yield _table(caption, layout, lines, room / _WIDTH if wraps else None)
 
 
 def _breakable(label: str, width: int) -> str:
@@ -112,9 +117,10 @@ def _figure(key: str, cell: str, row: Row) -> str:
     return text
 
 
-def _table(caption: str, layout: Layout, lines: list[str], wraps: bool) -> str:
+def _table(caption: str, layout: Layout, lines: list[str], label_share: float | None) -> str:
+    """Labels wrap at `label_share` of a line, if that is given."""
     titles = [for_latex(each.title) for each in layout.columns] or ["status"]
-    first = rf"p{{{layout.label_width / _WIDTH:.2f}\linewidth}}" if wraps else "l"
+    first = rf"p{{{label_share:.2f}\linewidth}}" if label_share else "l"
     return "\n".join(
         [
             r"\begin{table}[htbp]",
@@ -124,7 +130,7 @@ def _table(caption: str, layout: Layout, lines: list[str], wraps: bool) -> str:
             r"\toprule",
             " & ".join(["cell", *titles]) + r" \\",
             r"\midrule",
-            *(r"\raggedright " * wraps + line for line in lines),
+            *(r"\raggedright " * bool(label_share) + line for line in lines),
             r"\bottomrule",
             r"\end{tabular}",
             r"\end{table}",

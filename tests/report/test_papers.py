@@ -87,7 +87,8 @@ def test_the_tables_compile_and_fit_the_page(folder, tmp_path):
     trials = [x for label in AWKWARD_LABELS + TEX_LABELS for x in repeats(cell(label))]
     awkward = write(tmp_path / "awkward", trials, name="50% of_it")
     many = suites_shown.forty_cells(tmp_path / "many")
-    sources = [(awkward,), (folder,), (many,), (many, "--trials"), (RELEASED,)]
+    timed = suites_shown.equal_time(tmp_path / "timed")
+    sources = [(awkward,), (folder,), (timed,), (many,), (many, "--trials"), (RELEASED,)]
     for index, (source, *options) in enumerate(sources):
         written(source, tmp_path / f"{index}.tex", *options)
     body = "".join(rf"\input{{{index}}}\clearpage" for index in range(len(sources)))
