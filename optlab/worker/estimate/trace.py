@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,9 +102,11 @@ class Trace:
     def evaluation(self, batch_size: int) -> Span:
         run, workload = self.run, self.run.workload
         batch = self.batches.evaluation(batch_size) if run.trains else None
+        # Schedule-free optimizers first refresh BatchNorm's statistics on training batches.
+        again = partial(map, self._loaded, [self.batches.training(batch_size)])
         with self._span("evaluation") as span, torch.no_grad():
             if batch is not None:
-                with run.entering("evaluation_context"):
+                with patched(run.feed, "again", again), run.entering("evaluation_context"):
                     run.model.eval()
                     for function in [None, *filter(None, [workload.metrics])]:
                         with run.entering("forward_context"):

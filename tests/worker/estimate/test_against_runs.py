@@ -51,7 +51,7 @@ def assert_matches_a_run(workload, train=None, within=0.03, **axes):
         ("gpt", {"measure": "inference"}),
         ("llama", {"precision": "bf16-mixed", "checkpointing": "recompute"}),
         ("vit", {"optimizer": "muon", "precision": "bf16-master"}),
-        ("resnet", {"optimizer": "schedulefree-adamw"}),
+        ("resnet", {"optimizer": "schedulefree-adamw", "train": {"batch_size": 17}}),
         ("mlp", {"optimizer": {"name": "galore-adamw", "update_proj_gap": 2}}),
     ],
     ids=str,
