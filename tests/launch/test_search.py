@@ -102,6 +102,11 @@ def test_the_same_rule_at_half_the_step_time_is_twice_as_fast(searched):
     assert "class Trainer" in answer["snippet"]
 
 
+def test_a_model_without_embeddings_gets_no_trial_of_their_lr(searched):
+    optimizers = [each.cell.choices["optimizer"] for each in searched.before + searched.after]
+    assert not any("param_groups" in each.options for each in optimizers)
+
+
 def test_a_resumed_search_repeats_no_trial(searched):
     ids = [trial.id for trial in searched.before + searched.after]
     assert len(ids) == len(set(ids)) == searched.answer["trials"]
@@ -216,9 +221,9 @@ def test_every_written_cell_is_a_finalist_or_has_a_reason(folder, mode):
         (["--time", "soon"], "--time: must be minutes"),
         (["--memory", "24"], "--memory: '24' has no unit"),
         (["--objective", "memory"], "--objective: a search takes time or loss"),
-        (["measure=inference"], "measure: a search compares losses"),
-        (["workload=[gpt,mlp]"], "workload: a search takes one workload"),
-        (["matrix.steps=[1,2]"], "matrix.steps: a search chooses each cell's steps"),
+        (["measure=inference"], "inference': a search compares losses"),
+        (["workload=[gpt,mlp]"], "mlp]': a search takes one workload"),
+        (["matrix.steps=[1,2]"], "steps=[1,2]': a search chooses each cell's steps"),
     ],
 )
 def test_bad_input_is_refused(arguments, message, tmp_path):

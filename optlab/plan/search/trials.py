@@ -25,10 +25,10 @@ def candidate_of(setup: Setup) -> Candidate:
     has_lr = option_of(optimizer, "lr") and (probe.result.lr or start_of(optimizer, "lr"))
     rates = lr_range(optimizer, probe.result.lr) if has_lr else None
     tuned = {"lr": rates.start} if rates else {}
-    for name in ("weight_decay", EMBEDDINGS):
-        if option_of(optimizer, name) and isinstance(
-            start := start_of(optimizer, name), int | float
-        ):
+    embeddings = probe.result.details.get("trains_embeddings")
+    for name in ("weight_decay", EMBEDDINGS) if embeddings else ("weight_decay",):
+        start = start_of(optimizer, name) if option_of(optimizer, name) else None
+        if isinstance(start, int | float):
             tuned[name] = float(start)
     return Candidate(
         label=setup.cell.label,

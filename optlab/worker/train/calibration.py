@@ -1,6 +1,7 @@
 """The short trials that turn a budget of seconds or epochs into steps."""
 
 from optlab.errors import InvalidError
+from optlab.nn.roles import find_roles
 from optlab.worker.meters.flops import count_values
 from optlab.worker.process.recorder import TrialContext
 from optlab.worker.train.build import build, start
@@ -36,6 +37,8 @@ def time_steps(context: TrialContext) -> None:
     flops = run.flops_per_value * count_values(run.feed.first().data)
     context.recorder.figures["flops_per_sample"] = flops / run.cell.train.batch_size
     context.recorder.lr = training.scheduler.peaks[0] or None
+    embeddings = find_roles(run.model)["embeddings"]
+    context.recorder.details["trains_embeddings"] = any(each.requires_grad for each in embeddings)
     try:
         training.train()
     except _Calibrated:
