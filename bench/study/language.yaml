@@ -1,6 +1,6 @@
 description: Optimizers at equal time and with equal tuning, on a tiny GPT and Tiny Shakespeare.
 workload: {name: gpt, size: tiny, tie: false, data: shakespeare}
-train: {seconds: 3, batch_size: 12, clip: 1.0, eval_samples: 256, eval_batch_size: 128, threads: 1}
+train: {seconds: 2, batch_size: 12, clip: 1.0, eval_samples: 256, eval_batch_size: 128, threads: 1}
 seeds: [0, 1, 2, 3, 4]
 tune: {trials: 12, options: [weight_decay, embeddings.lr_scale]}
 matrix:

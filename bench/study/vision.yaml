@@ -1,6 +1,6 @@
 description: Optimizers at equal time and with equal tuning, on a tiny Vision Transformer and Fashion-MNIST.
 workload: {name: vit, size: tiny, patch: 7, data: fashion-mnist}
-train: {seconds: 3, batch_size: 32, clip: 1.0, eval_samples: 1000, eval_batch_size: 250, threads: 1}
+train: {seconds: 2, batch_size: 32, clip: 1.0, eval_samples: 1000, eval_batch_size: 250, threads: 1}
 seeds: [0, 1, 2, 3, 4]
 tune: {trials: 12, options: [weight_decay, embeddings.lr_scale]}
 matrix:
