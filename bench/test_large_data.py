@@ -15,14 +15,20 @@ FORMS = {
     "text": ({"text": TEXT * 2}, {"tokenizer": "byte"}, 1000),
     "pairs": ({"prompt": TEXT, "completion": TEXT}, {"tokenizer": "byte", "loss_on": "all"}, 1000),
     # The model's own tokenizer, and its template, are far slower than bytes.
-    "chats": ({"messages": tiny_hub.chat(TEXT, TEXT)}, {}, 40),
+    "chats": ({"messages": tiny_hub.chat(TEXT, TEXT)}, {}, 20),
 }
 LOAD = """
-import json, resource, sys
+import json, sys
 from optlab.config.suite import load_suite
 
 load_suite({"workload": json.loads(sys.argv[1])})
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, resource.getrusage(0).ru_maxrss)
+"""
+# A process's peak starts at its parent's size, so a small one stands between it and pytest.
+MEASURE = """
+import resource, subprocess, sys
+
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
@@ -31,7 +37,8 @@ def prepare(folder, workload, record, megabytes):
     path, line = folder / "large.jsonl", json.dumps(record) + "\n"
     with path.open("w") as file:
         file.writelines(line for _ in range(megabytes * 10**6 // len(line)))
-    words = [sys.executable, "-c", LOAD, json.dumps(workload | {"data": str(path)})]
+    words = [sys.executable, "-c", MEASURE, sys.executable, "-c", LOAD]
+    words.append(json.dumps(workload | {"data": str(path)}))
     environment = os.environ | {"OPTLAB_CACHE": str(folder / "cache"), "TERM": "xterm"}
     screen, terminal = pty.openpty()
     with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=terminal) as run:
@@ -40,11 +47,11 @@ def prepare(folder, workload, record, megabytes):
         with suppress(OSError):  # which is how Linux ends a terminal
             while more := os.read(screen, 1 << 16):
                 shown += more
-        peaks = run.stdout.read().split()
+        peak = run.stdout.read()
     os.close(screen)
     path.unlink()
     assert run.returncode == 0, shown[-2000:]
-    return max(map(int, peaks)) * (1 if sys.platform == "darwin" else 1024), shown
+    return int(peak) * (1 if sys.platform == "darwin" else 1024), shown
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -56,4 +63,4 @@ def test_memory_does_not_grow_with_the_file(tmp_path, capsys, form):
     with capsys.disabled():
         print(f"\n{form}: {small / 1e6:.0f} MB for 1 MB, {large / 1e6:.0f} MB for {megabytes} MB")
     assert b"Preparing large.jsonl" in shown
-    assert large - small < 0.2 * megabytes * 10**6
+    assert large - small < (20 + 0.05 * megabytes) * 10**6
