@@ -1,6 +1,7 @@
 import ast
 import dataclasses
 
+import cloudpickle
 import pytest
 import torch
 from support import results, snippet_model
@@ -178,3 +179,17 @@ def test_the_code_of_an_overfitting_winner_stops_at_its_best_step(tmp_path):
     losses, val_loss = train_by_hand(code_for(recommend(group, "loss")))
     assert losses == pytest.approx(measured.losses[:6], abs=1e-6)
     assert val_loss == pytest.approx(curve.values[3], abs=1e-6)
+
+
+def test_code_from_a_notebook_is_loaded_from_its_pickle_and_says_so(tmp_path):
+    def backend(graph, inputs):
+        return lambda *inputs: [x * 0 for x in graph(*inputs)]
+
+    path = tmp_path / "a.optlab-pickle"
+    path.write_bytes(b"\n" + cloudpickle.dumps(backend) + cloudpickle.dumps({}))
+    choice = Choice(axis="compile", name="backend", label="backend", target=f"{path}:backend")
+    code, names = snippet(results.cell(compile=choice)), {}
+    assert "runs its code" in code
+    exec(code, names)
+    workload = snippet_model.make()
+    assert names["Trainer"](workload.model, workload.loss).loss(workload.val[:]) == 0

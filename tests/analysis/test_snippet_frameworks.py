@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import frameworks, results, tiny_hub, trials
+from support import frameworks, results, snippet_model, tiny_hub, trials
 from support.command import optlab as command
 from support.frameworks import RUNNERS
 from support.snippets import COMBINATIONS, SEED, cell_of, measure, runnable_cell, techniques
@@ -22,9 +22,7 @@ from optlab.schema.settings import Train
 from optlab.schema.trial import Choice
 
 pytest.importorskip("transformers")
-pytest.importorskip("lightning")
-
-pytestmark = pytest.mark.parametrize("framework", RUNNERS)
+lightning = pytest.importorskip("lightning")
 
 SAM = {"target": "pytorch_optimizer:SAM", "base_optimizer": "AdamW", "lr": 0.01}
 WINNERS = {name: axes for name, axes in COMBINATIONS.items() if name != "as-written"} | {
@@ -37,9 +35,14 @@ WINNERS = {name: axes for name, axes in COMBINATIONS.items() if name != "as-writ
         "precision": {"name": "fp16-lean", "init_scale": 2.0**20},
         "train": {"accumulation": 2},
     },
-    "second-order": {"optimizer": {"target": "pytorch_optimizer:SophiaH", "update_period": 2}},
+    "fused-clipped": {
+        "optimizer": "compact-adamw",
+        "precision": {"name": "fp16-mixed", "init_scale": 256},
+        "train": {"clip": 0.1},
+    },
+    "second-order": {"optimizer": {"target": "support.snippet_model:SecondOrder"}},
 }
-BY_DEFAULT = ("bf16-clipped", "schedule-free", "master-skips", "fp16-skips")
+BY_DEFAULT = ("bf16-clipped", "master-skips", "fp16-skips")
 LANGUAGE_MODELS = {
     "lora": {"adapter": "lora", "cross_entropy": "chunked", "checkpointing": "recompute"},
     "muon": {"optimizer": "compact-muon", "train": {"clip": 1.0, "schedule": "linear"}},
@@ -60,6 +63,11 @@ def assert_follows_its_trial(framework, cell, folder, tolerance=1e-5, **more):
     assert losses == pytest.approx(measured.losses, abs=tolerance)
     assert val_loss == pytest.approx(measured.val_loss, abs=tolerance)
     return measured, code
+
+
+@pytest.fixture(params=RUNNERS)
+def framework(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +145,25 @@ def test_a_run_resumes_from_the_frameworks_own_checkpoint(framework, kind, tmp_p
     assert val_loss == pytest.approx(measured.val_loss, abs=1e-5)
 
 
+def test_a_schedule_free_run_evaluates_and_saves_its_averaged_weights(framework, tmp_path):
+    from safetensors.torch import load_file
+
+    cell, run = cell_of(**WINNERS["schedule-free"]), tmp_path / "run"
+    measured, _ = assert_follows_its_trial(framework, cell, tmp_path, every=3)
+    workload = snippet_model.make()
+    if framework == "trainer":
+        workload.model.load_state_dict(load_file(run / "checkpoint-10" / "model.safetensors"))
+        saved_loss = measured.val_loss
+    else:
+        [saved] = run.glob("checkpoints/*step=9.ckpt")  # It saves when it evaluates.
+        weights = torch.load(saved)["state_dict"]
+        torch.nn.ModuleDict({"model": workload.model}).load_state_dict(weights)
+        thirds, _ = measure(cell.with_train(eval_every=3), tmp_path / "thirds")
+        saved_loss = thirds.curves["val_loss"].values[3]
+    loss = workload.loss(workload.model, workload.val[:])
+    assert loss.item() == pytest.approx(saved_loss, abs=1e-5)
+
+
 @pytest.mark.slow
 def test_ddp_follows_its_trial(framework, tmp_path):
     suite = {"workload": "support.snippet_model:make", "seeds": [0]}
@@ -164,6 +191,25 @@ def test_a_closure_follows_its_trial_or_is_refused(framework, optimizer, tmp_pat
     _, code = measure(cell, tmp_path / "refused", framework)
     assert code.startswith("# There is no code")
     assert "closure" in code
+
+
+def test_a_model_that_is_a_lightning_module_can_log(tmp_path):
+    class Own(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict({"training": float(self.training)})
+            return self.layer(batch).square().mean()
+
+    names = {}
+    exec(write_snippet(results.cell(steps=2, optimizer="sgd"), framework="lightning").code, names)
+    trainer = names["make_trainer"](default_root_dir=tmp_path, logger=False)
+    module = names["Module"](Own(), lambda model, batch: model.training_step(batch, 0))
+    loader = torch.utils.data.DataLoader(torch.ones(4, 2), 2)
+    trainer.fit(module, loader, loader)
+    assert trainer.logged_metrics["training"] == 1
 
 
 @pytest.mark.parametrize("axis", catalog.AXES)

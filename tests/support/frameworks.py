@@ -45,8 +45,11 @@ def prepare(code, cell, seed):
     return names, workload, list(islice(sample_order(len(workload.train), seed), count))
 
 
-def in_trainer(code, cell, seed, folder, resume=None, **more):
-    """The loss of each step, and the workload's validation loss at the end."""
+def in_trainer(code, cell, seed, folder, resume=None, every=None, **more):
+    """The loss of each step, and the workload's validation loss at the end.
+
+    With `every`, it is also evaluated after that many steps.
+    """
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)  # It keeps the last one's precision.
@@ -61,12 +64,13 @@ def in_trainer(code, cell, seed, folder, resume=None, **more):
         disable_tqdm=True,
         train_sampling_strategy="sequential",
         per_device_eval_batch_size=len(workload.val),
-        **more,
+        **more | ({"eval_strategy": "steps", "eval_steps": every} if every else {}),
     )
     trainer = names["Trainer"](
         workload.model,
         arguments,
         train_dataset=order,
+        eval_dataset=order[:4],
         data_collator=lambda indices: model_inputs(batch_of(workload.train, indices)),
     )
     trainer.train(resume)
@@ -78,7 +82,7 @@ def in_trainer(code, cell, seed, folder, resume=None, **more):
     return losses, val_loss
 
 
-def in_lightning(code, cell, seed, folder, resume=None, **more):
+def in_lightning(code, cell, seed, folder, resume=None, every=None, **more):
     names, workload, order = prepare(code, cell, seed)
     first = {}
 
@@ -92,11 +96,13 @@ def in_lightning(code, cell, seed, folder, resume=None, **more):
         return DataLoader(indices, size, collate_fn=lambda chosen: batch_of(data, chosen))
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = names["make_trainer"](default_root_dir=folder, **quiet, **more)
+    trainer = names["make_trainer"](
+        default_root_dir=folder, val_check_interval=every, **quiet, **more
+    )
     module = Module(workload.model, workload.loss, **{"seed": seed} if "seed=0" in code else {})
     size = len(workload.val)
     train = loader(workload.train, order, names["BATCH_SIZE"])
-    trainer.fit(module, train, ckpt_path=resume)
+    trainer.fit(module, train, every and loader(workload.train, order[:4], 4), ckpt_path=resume)
     [found] = trainer.validate(module, loader(workload.val, range(size), size), verbose=False)
     losses = torch.tensor([*first.values()], dtype=torch.float64).view(-1, names["ACCUMULATION"])
     return losses.mean(1).tolist(), found["val_loss"]

@@ -70,3 +70,22 @@ class ByName(torch.optim.SGD):
 class Descent(torch.optim.SGD):
     def __init__(self, params, lr, note=""):
         super().__init__(params, lr, momentum=0.5)
+
+
+class SecondOrder(torch.optim.SGD):
+    """It differentiates the gradient, and unlike the published ones draws no random numbers."""
+
+    needs_gradient_graph = True
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, lr)
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        params = [param for group in self.param_groups for param in group["params"]]
+        with torch.enable_grad():
+            curvatures = torch.autograd.grad(sum(p.grad.square().sum() for p in params), params)
+        for param, curvature in zip(params, curvatures, strict=True):
+            param.grad = param.grad.detach() + 0.1 * curvature
+        super().step()
+        return loss

@@ -8,6 +8,7 @@ from optlab.analysis.snippet import hf_trainer, lightning, own_loop
 from optlab.analysis.snippet.parts import Program, Setup, comment, read_setup
 from optlab.errors import InputError
 from optlab.schema.trial import Cell
+from optlab.targets import is_saved
 
 FRAMEWORKS = {"torch": own_loop.write, "trainer": hf_trainer.write, "lightning": lightning.write}
 
@@ -56,10 +57,15 @@ def _head(setup: Setup, program: Program) -> list[str]:
     for missing in program.not_included:
         opening = "NOT INCLUDED" + ", so add it" * (missing in setup.left_out.values())
         head += map(comment, textwrap.wrap(f"{opening}: {missing}", 98, subsequent_indent="  "))
+    for choice in setup.cell.choices.values():
+        if choice.target and is_saved(choice.target):
+            origin = "is loaded from the copy that optlab pickled, which runs its code"
+            head.append(comment(f"{choice.name!r} {origin}."))
     used = ["contextlib"] * ("@contextlib." in body)
     used += [module for module in ("pkgutil", "runpy") if f" {module}." in body]
     head += [*(f"import {module}" for module in used), ""]
     head += [*sorted(filter(None, ["import torch", program.library])), "", "import optlab"]
+    head += ["import optlab.targets"] * ("optlab.targets." in body)
     head += ["from optlab.optim import lr_factor"] * ("lr_factor(" in body)
     head += ["", f"BATCH_SIZE = {train.batch_size}"]
     if setup.recipe.trains:

@@ -7,6 +7,8 @@ from optlab.analysis.snippet import parts
 from optlab.analysis.snippet.parts import Setup, block
 from optlab.errors import InputError
 
+MAX_STEPS = "max_steps=STEPS,  # For another length change the constant, which the schedule reads."
+
 
 def require_training(setup: Setup) -> None:
     if not setup.recipe.trains:

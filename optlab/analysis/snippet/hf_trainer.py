@@ -59,7 +59,7 @@ def _not_included(setup: Setup) -> Iterator[str]:
 
 def _arguments(setup: Setup) -> Iterator[str]:
     train = setup.cell.train
-    yield "max_steps=STEPS,"
+    yield frameworks.MAX_STEPS
     yield "per_device_train_batch_size=BATCH_SIZE,"
     yield "gradient_accumulation_steps=ACCUMULATION,"
     yield f"max_grad_norm={train.clip!r}," + "  # Trainer's default would clip." * (not train.clip)

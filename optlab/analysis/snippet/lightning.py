@@ -11,10 +11,11 @@ from optlab.catalog.recipe import Code, call
 from optlab.errors import InputError
 
 _DOCSTRING = '''\
-"""make_trainer().fit(Module(model, loss_fn), loader), or copy the methods into your own module.
+"""make_trainer().fit(Module(model, loss_fn), loader)
 
 Hand it a new model, and `loss_fn(model, batch)`, which returns the batch's mean loss.
-The loader is yours, with batches of BATCH_SIZE.
+The loader is yours, with batches of BATCH_SIZE. A model that is a LightningModule can log
+in training, but its hooks do not run: to keep them, copy these methods into it.
 """
 '''
 _ACCELERATORS = ("cpu", "cuda", "mps")
@@ -50,7 +51,7 @@ def _not_included(setup: Setup) -> Iterator[str]:
 
 def _flags(setup: Setup) -> Iterator[str]:
     cell, recipe = setup.cell, setup.recipe
-    yield "max_steps=STEPS,"
+    yield frameworks.MAX_STEPS
     yield "accumulate_grad_batches=ACCUMULATION,"
     yield f"gradient_clip_val={cell.train.clip or None!r},"
     if recipe.grad_scaler:
@@ -73,6 +74,8 @@ def _init(setup: Setup) -> Iterator[str]:
     yield f"def __init__(self, model, loss_fn{', seed=0' * setup.seeded}):"
     yield "super().__init__()"
     yield "self.model, self.loss_fn, self.is_set_up = model, loss_fn, False"
+    logs = "model.log = lambda *args, **more: self.training and self.log(*args, **more)"
+    yield block("if isinstance(model, L.LightningModule):  # Only the outer one may log.", [logs])
     yield from ["self.seed = seed"] * setup.seeded
     yield from ["self.averages = False"] * setup.may_average
 
@@ -100,7 +103,7 @@ def _configure_optimizers(setup: Setup) -> Iterator[str]:
 def _steps(setup: Setup) -> Iterator[list[str]]:
     loss = frameworks.within(frameworks.contexts(setup), ["loss = self.loss_fn(self.model, batch)"])
     before = frameworks.before_step(setup, "self.global_step")
-    logs = 'self.log("train_loss", loss)', "return loss"
+    logs = 'self.log("batch_loss", loss)', "return loss"
     yield ["def training_step(self, batch, batch_idx):", *before, *loss, *logs]
     more = ", sync_dist=True" * (frameworks.ranks(setup) > 1)
     yield [

@@ -16,6 +16,7 @@ from optlab.catalog.recipe import MODEL, Code, Recipe, Writer, call
 from optlab.catalog.traits import Trait
 from optlab.errors import InputError
 from optlab.schema.trial import Cell, Choice
+from optlab.targets import is_saved
 
 MARK_STEP = "torch.compiler.cudagraph_mark_step_begin()"
 MATH_ATTENTION = "torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)"
@@ -174,6 +175,8 @@ def _writer(technique: Technique, traits: frozenset[Trait]) -> Writer | None:
 
 
 def _import(target: str) -> str:
+    if is_saved(target):
+        return call("optlab.targets.load_target", target)
     where, _, attribute = target.rpartition(":")
     if not where.endswith(".py"):
         return call("pkgutil.resolve_name", target)
