@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from optlab import catalog
 from optlab.catalog import OptimizerTechnique
+from optlab.catalog.host import Host
 from optlab.catalog.option import canonical
 from optlab.catalog.param_groups import PARAM_GROUPS, GroupError, Rules, is_rules, read_rules
 from optlab.errors import suggest
@@ -245,4 +246,16 @@ def _resolve(name: str, given: dict[str, Any]) -> tuple[OptimizerTechnique, dict
     assert isinstance(entry, OptimizerTechnique)
     groups = {PARAM_GROUPS: given[PARAM_GROUPS]} if PARAM_GROUPS in given else {}
     rest = {key: value for key, value in given.items() if key not in groups}
-    return entry, entry.checked(rest, unread=(Tensor,)) | dict(entry.fixed) | groups
+    options = entry.checked(rest, unread=(Tensor,)) | dict(entry.fixed) | groups
+    _require_library(entry)
+    return entry, options
+
+
+def _require_library(entry: OptimizerTechnique) -> None:
+    """Say what to install, since a library's module and its package may differ in name."""
+    if need := next((need for need in entry.needs if need.package), None):
+        try:
+            load_target(entry.factory)
+        except ModuleNotFoundError as error:
+            reason = need.unmet_reason(Host(device="cpu"))
+            raise ModuleNotFoundError(f"{entry.name} {reason}", name=error.name) from error

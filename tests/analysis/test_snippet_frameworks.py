@@ -70,7 +70,7 @@ def framework(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OPTLAB_CACHE", str(tmp_path / "cache"))
 
@@ -100,7 +100,7 @@ def hf_cell(workload, train=None, **axes):
 
 
 @pytest.mark.parametrize("kind", cases(LANGUAGE_MODELS, ["lora"]))
-def test_a_language_model_follows_its_trial(framework, kind, tmp_path):
+def test_a_language_model_follows_its_trial(framework, kind, tmp_path, cache):
     data = chats(tmp_path, equal=framework == "lightning" and kind == "accumulated")
     workload = {"model": tiny_hub.llama(tmp_path / "model"), "data": data}
     cell = hf_cell(workload, **LANGUAGE_MODELS[kind])
@@ -109,7 +109,7 @@ def test_a_language_model_follows_its_trial(framework, kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_quantized_checkpoint_follows_its_trial(framework, tmp_path):
+def test_a_quantized_checkpoint_follows_its_trial(framework, tmp_path, cache):
     import transformers
 
     folder = tiny_hub.llama(tmp_path / "model")
@@ -120,7 +120,7 @@ def test_a_quantized_checkpoint_follows_its_trial(framework, tmp_path):
     assert_follows_its_trial(framework, cell, tmp_path, 1e-4)
 
 
-def test_the_micro_batches_of_a_classifier_are_averaged(framework, tmp_path):
+def test_the_micro_batches_of_a_classifier_are_averaged(framework, tmp_path, cache):
     """Trainer by itself adds them up, since BERT accepts `num_items_in_batch` and ignores it."""
     data = tiny_hub.write_lines(tmp_path / "reviews.jsonl", tiny_hub.reviews())
     config = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

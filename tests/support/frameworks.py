@@ -85,6 +85,9 @@ def in_trainer(code, cell, seed, folder, resume=None, every=None, **more):
 def in_lightning(code, cell, seed, folder, resume=None, every=None, **more):
     names, workload, order = prepare(code, cell, seed)
     first = {}
+    if resume:  # Lightning starts the loader again, wherever in the epoch it was.
+        done = torch.load(resume)["global_step"] * cell.samples_per_step
+        order = order[done:] + order[:done]
 
     class Module(names["Module"]):
         def training_step(self, batch, batch_idx):
