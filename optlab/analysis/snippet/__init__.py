@@ -62,7 +62,7 @@ def _head(setup: Setup, program: Program) -> list[str]:
             origin = "is loaded from the copy that optlab pickled, which runs its code"
             head.append(comment(f"{choice.name!r} {origin}."))
     used = ["contextlib"] * ("@contextlib." in body)
-    used += [module for module in ("pkgutil", "runpy") if f" {module}." in body]
+    used += [module for module in ("functools", "pkgutil", "runpy") if f" {module}." in body]
     head += [*(f"import {module}" for module in used), ""]
     head += [*sorted(filter(None, ["import torch", program.library])), "", "import optlab"]
     head += ["import optlab.targets"] * ("optlab.targets." in body)
