@@ -1,5 +1,6 @@
 """Running `recommend`'s code in transformers' Trainer and in Lightning, on a trial's batches."""
 
+import os
 import sys
 from itertools import islice
 from pathlib import Path
@@ -85,6 +86,9 @@ def in_trainer(code, cell, seed, folder, resume=None, every=None, **more):
 def in_lightning(code, cell, seed, folder, resume=None, every=None, **more):
     names, workload, order = prepare(code, cell, seed)
     first = {}
+    # Lightning's own sampler for ranks would shuffle.
+    order = order[int(os.environ.get("LOCAL_RANK", 0)) :: cell.ranks]
+    more["use_distributed_sampler"] = False
     if resume:  # Lightning starts the loader again, wherever in the epoch it was.
         done = torch.load(resume)["global_step"] * cell.samples_per_step
         order = order[done:] + order[:done]

@@ -98,12 +98,9 @@ def _init(setup: Setup) -> Iterator[str]:
     yield "super().__init__(model, args, optimizers=(optimizer, scheduler), **more)"
     if adapts:
         yield "model._hf_peft_config_loaded = False  # Or checkpoints leave out a trained head."
-        why = "  # transformers cannot convert these back."
-        line = "save = functools.partial(model.save_pretrained, save_original_format=False)"
-        yield block(
-            'if getattr(model, "is_quantized", False):' + why,
-            [line, "model.save_pretrained = save"],
-        )
+        save = "save = functools.partial(model.save_pretrained, save_original_format=False)"
+        yield "# transformers cannot convert the weights of a quantized checkpoint back."
+        yield block('if hasattr(model, "save_pretrained"):', [save, "model.save_pretrained = save"])
     if _weighs_batches(setup):
         yield "self.loss_is_scaled_for_ga = False"
     if recipe.grad_scaler:
