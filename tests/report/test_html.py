@@ -222,7 +222,7 @@ def test_a_button_copies_the_winners_code(page, mixed):
 
 
 def test_printing_keeps_every_column(page):
-    wide = page.add_style_tag(content="thead button { width: 200px } body { width: 980px }")
+    wide = page.add_style_tag(content="thead th { min-width: 200px } body { width: 980px }")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     page.emulate_media(media="print")
     last = page.locator("thead th").last.bounding_box()
