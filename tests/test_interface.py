@@ -68,7 +68,7 @@ FLAGS = {
     "plan": "--format --device --memory",
     "estimate": "--memory --gpu --device --format",
     "report": "--format --trials -o --output --target-loss --chart",
-    "recommend": "--memory --target-loss --objective --workload --for --format --for",
+    "recommend": "--memory --target-loss --objective --workload --format --for",
     "compare": "--max-slowdown --max-memory-growth --max-loss-increase --format",
     "convert": "--from -o --output --force --strict",
     "doctor": "--device",
