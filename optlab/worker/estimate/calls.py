@@ -102,6 +102,14 @@ def outputs_of(call: OperatorCall) -> Any:
         return value
 
     args, kwargs = call.arguments(make, "meta")
+    if call.func.name() == "bitsandbytes::int8_double_quant" and not any(
+        [*args[1:], *kwargs.values()]
+    ):
+        # Its meta kernel counts the outliers, though without a threshold there are none.
+        x = args[0]
+        codes = [torch.empty_like(x, dtype=torch.int8) for _ in range(2)]
+        scales = [x.new_empty(n, dtype=torch.float32) for n in (x.shape[:-1].numel(), x.shape[-1])]
+        return describe((*codes, *scales, None))
     try:
         return describe(call.func(*args, **kwargs))
     except RuntimeError as error:

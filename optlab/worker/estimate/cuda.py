@@ -61,8 +61,10 @@ def like_cuda(cell: Cell, capability: tuple[int, int], real: bool) -> Iterator[N
             any(Trait.PACKS_WEIGHTS in choice.traits for choice in cell.choices.values())
             and not real
         ):
-            matmuls = importlib.import_module("bitsandbytes.autograd._functions")
-            stack.enter_context(patched(matmuls, "MatMul8bitFp", matmuls.MatMul8bitLt))
+            # Ours comes first: imported under the library's patch, it would keep that for good.
+            for name in ("optlab.nn.bnb_layers", "bitsandbytes.autograd._functions"):
+                matmuls = importlib.import_module(name)
+                stack.enter_context(patched(matmuls, "MatMul8bitFp", matmuls.MatMul8bitLt))
         yield
 
 
@@ -94,6 +96,8 @@ _SCRATCH: dict[str, Any] = {
     "bitsandbytes::gemm_4bit": lambda x, codes, shape, scales, block_size, *_: (
         math.prod(shape) * x.dtype.itemsize + 8 * math.prod(shape) // block_size
     ),
+    # Two fp32 copies, before the columns' codes exist.
+    "bitsandbytes::int8_double_quant": lambda x, *_: (8 - 1) * math.prod(x.shape),
     # The product in int32, before it is scaled.
     "bitsandbytes::int8_scaled_mm": lambda x, weight, *_: (
         4 * math.prod(x.shape[:-1]) * weight.shape[0]

@@ -47,6 +47,7 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # mmap has this flag fro
 _TORCH_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _STEP_PHASES = ("forward", "backward", "update")
 _MOVES_NO_DATA = ("set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_NEVER_COMPUTED = ("_c10d", "bitsandbytes::int8_double_quant")  # they need other ranks, or CUDA
 
 
 class _Operator(NamedTuple):
@@ -223,7 +224,7 @@ class FakeTensors(TorchDispatchMode):
             if known:
                 return func(*args, **kwargs), True
             raise
-        if _is_small(outputs, inputs) and not func.namespace.startswith("_c10d"):
+        if _is_small(outputs, inputs) and not func.name().startswith(_NEVER_COMPUTED):
             # Arithmetic on single numbers goes on from their guesses, so that it stays consistent.
             pairs = zip(inputs, blocks, strict=True)
             if all(block.has_values or each.numel() == 1 for each, block in pairs):
@@ -314,7 +315,7 @@ def _storage_size(storage: UntypedStorage) -> int:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    found = []
+    found: list[Tensor] = []
     for value in values:
         if type(value) in PLAIN_TYPES:
             continue

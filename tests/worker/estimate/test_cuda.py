@@ -9,7 +9,7 @@ import torch
 from support.estimates import estimated, target
 
 from optlab.plan.ladder import cells_to_estimate
-from optlab.worker.estimate import cuda
+from optlab.worker.estimate import cuda, trace
 from optlab.worker.estimate.allocator import CachingAllocator
 from optlab.worker.estimate.calls import call_of, outputs_of
 from optlab.worker.estimate.peaks import estimate
@@ -134,6 +134,22 @@ def test_weights_in_host_memory_do_not_count():
     assert qlora.weight_bytes < qlora.build_peak_bytes < qlora.parameters * 4 / 2
     averaged = estimated(mlp, on=CUDA, optimizer="schedulefree-sgd")
     assert averaged.eval_peak_bytes < averaged.state_bytes + 1.2 * averaged.weight_bytes
+
+
+@pytest.mark.parametrize(("adapter", "kernel"), [("none", "double_quant"), ("lora", "scaled_mm")])
+def test_int8_layers_take_cudas_kernels_during_a_trace_only(monkeypatch, adapter, kernel):
+    from optlab.nn import bnb_layers
+
+    operators = set()
+
+    def scratch(call):
+        operators.add(call.func.name())
+        return cuda.scratch(call)
+
+    monkeypatch.setattr(trace, "_SCRATCH", {"cuda": scratch})
+    estimated({"name": "mlp", "size": "tiny"}, on=CUDA, layers="int8", adapter=adapter)
+    assert f"bitsandbytes::int8_{kernel}" in operators
+    assert bnb_layers.MatMul8bitFp is not bnb_layers.MatMul8bitLt
 
 
 def test_autocast_follows_the_lists_in_torchs_header():
