@@ -208,8 +208,9 @@ def _compile(config: Config, draft: Draft) -> None:
     backend = config.take_word("torch_compile_backend", ["aot_eager"])
     wanted = config.take("torch_compile", FLAG)
     if wanted or backend or config.has("torch_compile_mode"):
-        if backend == "eager":
-            why = "dynamo's eager backend is a debugging aid, so the suite compiles nothing"
+        if backend == "eager" or ":" in (backend or ""):  # a suite would read that as module:name
+            fault = "is a debugging aid" if backend == "eager" else "is not one of dynamo's"
+            why = f"the {backend} backend {fault}, so the suite compiles nothing"
             config.drop(why, "torch_compile", "torch_compile_backend", "torch_compile_mode")
             return
         choice = {"name": "aot-eager" if backend == "aot_eager" else backend or "inductor"}
