@@ -1,6 +1,13 @@
 description: Optimizers at equal time and with equal tuning, on a tiny Vision Transformer and Fashion-MNIST.
 workload: {name: vit, size: tiny, patch: 7, data: fashion-mnist}
-train: {seconds: 2, batch_size: 32, clip: 1.0, eval_samples: 1000, eval_batch_size: 250, threads: 1}
+train:
+  seconds: 2.5
+  batch_size: 32
+  clip: 1.0
+  eval_samples: 1000
+  eval_batch_size: 250
+  threads: 1
+  schedule: {warmup: 0.25}  # in so few steps, the default of 5% leaves AdamW unstable at its best lr
 seeds: [0, 1, 2, 3, 4]
 tune: {trials: 12, options: [weight_decay, embeddings.lr_scale]}
 matrix:

@@ -1,6 +1,6 @@
 """What the code for transformers' Trainer and for Lightning shares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optlab.analysis.snippet import parts
@@ -15,7 +15,7 @@ def require_training(setup: Setup) -> None:
         raise InputError("it was measured on inference, so nothing trains. Use --for torch.")
 
 
-def ddp_options(setup: Setup) -> dict[str, Any] | None:
+def ddp_options(setup: Setup) -> Mapping[str, Any] | None:
     """DDP is the one value of `parallel` under which both frameworks take our optimizers."""
     return setup.recipe.cell["parallel"] if setup.cell.choices["parallel"].name == "ddp" else None
 
