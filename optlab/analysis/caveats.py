@@ -17,7 +17,7 @@ _SAME_DATA = 0.01
 
 
 def warnings_on(group: Group) -> Iterator[str]:
-    if len(group.ok) > 1 and group.noise.level > group.min_effect.log_speed:
+    if len(group.ok) > 1 and group.noise.level > group.min_effect.log_speed and not group.searched:
         yield (
             f"The machine was too noisy to rank close speeds: {group.noise.describe()}. "
             "Smaller gaps are not called."

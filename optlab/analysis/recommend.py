@@ -34,7 +34,7 @@ class Recommendation:
     """Every other cell, the runners-up first."""
     decided: bool = False
     next: str | None = None
-    """The command that would decide."""
+    """The command that would decide, or that goes on with what a search had no time for."""
     search: SearchRecord | None = None
     """The search whose answer this is."""
     stop_step: int | None = None
@@ -46,6 +46,10 @@ class Recommendation:
     @property
     def target_loss(self) -> float | None:
         return self.target.loss if self.target else None
+
+    @property
+    def next_heading(self) -> str:
+        return "To go on with what there was no time for" if self.decided else "To decide"
 
     @property
     def ties(self) -> list[Entry]:

@@ -110,7 +110,7 @@ def contenders_sentence(advice: Recommendation) -> str:
 def print_verdict(advice: Recommendation, console: Console) -> None:
     say(console, f"{advice.verdict} {contenders_sentence(advice)}".strip(), "bold")
     if advice.next:
-        say(console, "To decide, run:")
+        say(console, f"{advice.next_heading}, run:")
         # Unwrapped, so that it can be copied.
         console.print(Text(f"  {visible(advice.next)}"), soft_wrap=True)
 

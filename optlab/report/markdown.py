@@ -32,7 +32,7 @@ def _section(comparison: Comparison, group: Group, trials: bool) -> Iterator[str
     yield f"## {for_markdown(group.title)}"
     yield f"**{for_markdown(advice.verdict)}** {for_markdown(contenders_sentence(advice))}".strip()
     if advice.next:
-        yield f"To decide, run:\n\n    {visible(advice.next)}"
+        yield f"{advice.next_heading}, run:\n\n    {visible(advice.next)}"
     yield for_markdown(f"{summary.subtitle(group)}. {summary.legend(group)}")
     for warning in group.warnings:
         yield f"> **Warning:** {for_markdown(warning)}"

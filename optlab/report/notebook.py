@@ -89,7 +89,7 @@ def _section(advice: Recommendation) -> Iterator[str]:
         verdict = f"{advice.verdict} {contenders_sentence(advice)}"
         yield f"<p>{_tag('strong', visible(verdict))}</p>"
         if advice.next:
-            yield f"<p>To decide, run: {_tag('code', visible(advice.next))}</p>"
+            yield f"<p>{advice.next_heading}, run: {_tag('code', visible(advice.next))}</p>"
     if group.ok:
         yield _table(group)
     failures = [f"{status}: {line}" for status, line in findings.failures(group)]

@@ -151,6 +151,7 @@ def test_a_search_short_of_time_asks_for_time_within_the_same_memory(searched, l
     record = group.baseline.run.search.model_copy(update={"cut_short": True, "memory_bytes": limit})
     advice = adopt(Recommendation(group=group, objective="time", memory_bytes=None), record)
     assert f" --memory {typed} " in advice.next
+    assert (advice.decided, "no time for" in advice.next_heading) == (True, True)
     for entry in group.entries:
         entry.samples, entry.tuning = entry.samples[:1], None
     assert sum("more --time" in note for note in notes_on(group)) == 2
