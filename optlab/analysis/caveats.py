@@ -162,7 +162,8 @@ def _seeds_needed(group: Group) -> Iterator[str]:
             rest = counted(sum(len(cells[n]) for n in sorted(cells)[_MOST_PARTS:]), "other")
             parts[_MOST_PARTS:] = [f"up to {max(cells)} for {rest}"]
         if unsettled:
-            noisy = figure == "speed" and group.noise.level > group.min_effect.log_speed
+            timed = figure == "speed" or bool(group.equal_seconds)
+            noisy = timed and group.noise.level > group.min_effect.log_speed
             names = name_cells(unsettled, group.ok)
             parts.append(f"over {MOST_SEEDS}{', or a quieter machine,' * noisy} for {names}")
         if parts:

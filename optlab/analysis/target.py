@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from optlab.analysis.entry import Entry, Row
-from optlab.analysis.intervals import BySeed
+from optlab.analysis.intervals import BySeed, paired_gap
 from optlab.analysis.rows import TARGET_KEYS, on_seeds, shared_seeds
 from optlab.schema import result
 
@@ -57,8 +57,9 @@ def seconds_at(entry: Entry, steps: float, step_seconds: float | None = None) ->
 def owed_to_time(ahead: Entry, behind: Entry) -> float:
     """Under equal time, how much of a lead in loss may come from having trained for longer.
 
-    It assumes that `behind` would have gone on as over the second half of its run. That errs on
-    the high side, since the decay of the lr is part of that fall.
+    The ratio of their times is taken at the top of its interval, since a cell that was timed as
+    faster by chance got more steps. `behind` is assumed to go on as over the second half of its
+    run, which errs on the high side, since the decay of the lr is part of that fall.
     """
     band = behind.band("val_loss")
     timed = all(e.cell and e.cell.train.seconds and e.row["step_seconds"] for e in (ahead, behind))
@@ -66,7 +67,9 @@ def owed_to_time(ahead: Entry, behind: Entry) -> float:
         return 0.0
     halfway = float(np.interp(band.steps[-1] / 2, band.steps, band.mean))
     longer, shorter = (seconds_at(each, each.row["steps"]) for each in (ahead, behind))
-    return max(0.0, halfway - float(band.mean[-1])) * max(0.0, math.log2(longer / shorter))
+    speed = paired_gap(ahead.log_times, behind.log_times, 1)
+    doublings = (math.log(longer / shorter) + ((speed and speed.margin) or 0.0)) / math.log(2)
+    return max(0.0, halfway - float(band.mean[-1])) * max(0.0, doublings)
 
 
 def reach(entry: Entry, target: Target | None, baseline: Entry | None = None) -> Row:

@@ -140,13 +140,16 @@ def calibration_of(cell: Cell, seconds: float, most_steps: int) -> Trial:
 
 
 def _without_sizes(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    def is_size(key: str, value: Any) -> bool:
+        return key in _SAME_SPEED and bool(value or (key, value) == ("weight_decay", 0))
+
     def plain(key: str, value: Any) -> Any:
         if isinstance(value, dict):  # parameter groups
             return _without_sizes(value, defaults)
-        return (defaults.get(key) or _ANY_SIZE) if key in _SAME_SPEED and value else value
+        return (defaults.get(key) or _ANY_SIZE) if is_size(key, value) else value
 
     def only_sizes(group: dict[str, Any]) -> bool:
-        return all(key in _SAME_SPEED and value for key, value in group.items())
+        return all(is_size(key, value) for key, value in group.items())
 
     found = {key: plain(key, value) for key, value in options.items()}
     if all(map(only_sizes, found.get("param_groups", {}).values())):

@@ -102,7 +102,7 @@ def role(advice: Recommendation, entry: Entry) -> str | None:
 
 def contenders_sentence(advice: Recommendation) -> str:
     as_good = [entry for entry in advice.ties if not advice.standings[entry].remedy]
-    openings = {"Could still win": list(advice.open), "Too close to matter": as_good}
+    openings = {"Could still win": list(advice.open), "No better, but not clearly worse": as_good}
     named = {start: listing(entry.label for entry in cells) for start, cells in openings.items()}
     return " ".join(f"{start}: {labels}." for start, labels in named.items() if labels)
 

@@ -298,6 +298,18 @@ def test_a_lead_that_extra_time_could_explain_is_not_called(tmp_path, steps, end
     assert (advice.winner.label, advice.decided) == ("b", call == "better")
 
 
+@pytest.mark.parametrize(("scatter", "call"), [(0.0, "better"), (0.1, "unclear")])
+def test_a_lead_from_more_steps_is_called_only_if_the_speed_is_known(tmp_path, scatter, call):
+    b = [
+        result(
+            for_seconds("b", 112), seed, seconds=(1 + side * scatter) / 112, curve=[4, 2.4, 1.95]
+        )
+        for seed, side in enumerate((-1, 0, 1))
+    ]
+    write(tmp_path, [*repeats(for_seconds("a", 100), curve=[4, 2.4, 2.0]), *b])
+    assert rows(tmp_path)["b"]["loss_call"] == call
+
+
 @pytest.mark.parametrize("from_outside", [True, False])
 def test_a_cell_whose_trial_was_interrupted_has_not_lost(tmp_path, from_outside):
     cut = result(cell("b"), 2, status="crashed", stopped_from_outside=from_outside)

@@ -148,6 +148,14 @@ def test_a_slowdown_while_calibrating_does_not_cost_a_cell_its_steps(
     assert column(group, "steps") == [40]
 
 
+def test_cells_that_differ_in_lr_or_decay_share_their_calibration(run):
+    options = [{"lr": 0.1}, {"weight_decay": 0}, {"param_groups": {"vectors": {"weight_decay": 0}}}]
+    optimizers = [{"name": "adamw", **each} for each in options]
+    settings = {"train": {"seconds": 1}, "workload": {"per_sample": 0.01}}
+    ran, _ = run(matrix={"optimizer": optimizers}, **settings)
+    assert len({trial.cell.id for trial in ran if trial.purpose == "calibrate"}) == 1
+
+
 def test_a_cell_that_misses_the_budget_is_flagged(run, monkeypatch):
     launch = InProcess.launch
 
