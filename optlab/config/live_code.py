@@ -14,6 +14,8 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from optlab.catalog import AXES
 from optlab.config.fingerprint import UnpicklableError, fingerprint
 from optlab.config.pickling import Pickler, is_instance
@@ -32,6 +34,7 @@ def with_saved_objects(suite: Mapping[str, Any], folder: Path) -> dict[str, Any]
             return [plain(item, (*key, index)) for index, item in enumerate(value)]
         if isinstance(value, Mapping):
             if axis and _is_live(value.get("target")):
+                value = {k: x.item() if isinstance(x, np.generic) else x for k, x in value.items()}
                 # Options that cannot be written down, such as tensors, travel with the target.
                 bound = {k: x for k, x in value.items() if k != "target" and not _is_plain(x)}
                 target = _target(value["target"], bound, axis, _dotted(key), folder)
@@ -79,11 +82,11 @@ def _is_live(value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    try:
-        json.dumps(value, default=os.fspath)
-    except (TypeError, ValueError, RecursionError):
-        return False
-    return True
+    if isinstance(value, dict):  # JSON would turn other keys into strings
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float | os.PathLike)
 
 
 def _name(value: Any, axis: str) -> str:

@@ -57,7 +57,7 @@ class Mistakes:
         reason = f"not started, as the workload has a mistake: {first.reason}"
         # With the first trial's host and inputs, it is kept for as long as that one is.
         return Result(
-            trial=trial, status="invalid", reason=reason, host=first.host, inputs=first.inputs
+            trial=trial, status=first.status, reason=reason, host=first.host, inputs=first.inputs
         )
 
 

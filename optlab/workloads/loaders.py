@@ -121,7 +121,7 @@ class LoadedSet(Loaded, Dataset[Any]):
         self._sampler = sampler if self.has_own_batches else sampler.sampler
         if type(self._sampler) is DistributedSampler:  # a trial shares each step among its ranks
             kind: Any = RandomSampler if self._sampler.shuffle else SequentialSampler
-            self._sampler = kind(self.dataset)
+            self._sampler = kind(self._sampler.dataset)
         if any(getattr(each, "num_replicas", 1) != 1 for each in _nested(self._sampler)):
             raise InvalidError(
                 "The DataLoader's sampler gives one rank's share, and optlab would share that out "
@@ -167,7 +167,9 @@ class LoadedSet(Loaded, Dataset[Any]):
             return None
         sizes = self._first_sizes()
         usual = size in (self._usual_size, Counter(sizes).most_common(1)[0][0])
-        return self._items() if usual or abs(size / np.mean(sizes) - 1) <= _CLOSE else None
+        # Budgets count each batch as `size`, so even the usual size must be near the mean.
+        allowed = 3 * _CLOSE if usual else _CLOSE
+        return self._items() if abs(size / np.mean(sizes) - 1) <= allowed else None
 
     @cached_property
     def one_pass(self) -> list[list[Any]]:
@@ -182,7 +184,7 @@ class LoadedSet(Loaded, Dataset[Any]):
             return _overruled(size, self._usual_size) if size != self._usual_size else None
         mean = np.mean(self._first_sizes())
         if self.own_batches(size) is None:
-            return _overruled(size, self._usual_size or round(mean))
+            return _overruled(size, round(mean))
         if abs(size / mean - 1) <= _CLOSE / 10:
             return None
         return (

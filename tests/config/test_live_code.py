@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support.cells import CELL, run_cell
@@ -150,6 +151,16 @@ def test_caches_inner_classes_and_autograd_functions_travel(suite, identity):
         assert identity(run_cell(CACHES.replace(old, new))["make"]) != choice.id
     gc.collect()  # or cloudpickle would find the classes themselves, and rebuild none
     assert load_saved(choice.target)() == (10, 3, 7.0)
+
+
+def test_options_keep_their_keys_and_numpy_scalars_label_their_cells(suite):
+    def make(width, weights):
+        return weights
+
+    given = [{"target": make, "width": x, "weights": {0: 5.0}} for x in np.array([8, 16])]
+    choices = suite(given).workloads
+    assert [choice.label for choice in choices] == ["make width=8", "make width=16"]
+    assert load_saved(choices[0].target)(**choices[0].options) == {0: 5.0}
 
 
 def test_every_load_is_a_new_copy_in_which_views_share_memory(suite):

@@ -109,7 +109,8 @@ def test_a_mistake_in_the_workload_starts_one_trial_and_is_told_once(project):
     suite = {"matrix": {"optimizer": ["adamw", "sgd", "adam"]}}
     with pytest.warns(UserWarning, match=r"no technique applied.*IndexError.*model\.py") as told:
         results = project.run(LOSS.format("batch[2]"), **suite)
-    assert [result.status for result in results] == ["crashed", "invalid", "invalid"]
+    assert [result.status for result in results] == ["crashed"] * 3
+    assert [result.reason.startswith("not started") for result in results] == [False, True, True]
     assert len(told) == 1
     assert [x.finished_at for x in project.run(**suite)] == [x.finished_at for x in results]
 

@@ -85,7 +85,7 @@ def test_a_file_that_it_reads_reruns_it(run, tmp_path):
 def test_a_mistake_starts_one_trial_and_is_told_once(run):
     make = run_cell(CELL.replace("batch.y)", "batch.z)"))["make"]
     results, heard = run(make, seeds=[0, 1], optimizer=["adamw", "sgd"])
-    assert [result.status for result in results] == ["crashed", *["invalid"] * 3]
+    assert [result.status for result in results] == ["crashed"] * 4
     assert len(heard.trials) == len(heard.warnings) == 1
     assert "no attribute 'z' (in loss, at `return ((model(batch.x) - batch.z)" in heard.warnings[0]
     assert run(make, seeds=[0, 1], optimizer=["adamw", "sgd"])[1].trials == []

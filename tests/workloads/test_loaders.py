@@ -84,6 +84,16 @@ def test_a_plain_loader_gives_its_own_order_or_that_of_its_dataset():
     assert trained(DataLoader(DATA, 4, sampler=DistributedSampler(DATA, 3, 1))) == trained(DATA)
 
 
+def test_a_distributed_sampler_over_a_part_trains_on_that_part():
+    loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA[:4], 1, 0))
+    assert {index for batch in trained(loader, 6) for index in batch} == set(DATA[:4])
+
+
+def test_batches_far_from_the_suites_size_on_average_are_cut_anew():
+    loader = DataLoader(DATA, batch_sampler=[[0, 1], [2, 3], list(range(4, 12))])
+    assert {len(batch) for batch in trained(loader, batch_size=2)} == {2}
+
+
 def test_weights_of_a_sampler_hold():
     sampler = WeightedRandomSampler([3, 1] + [0] * 10, 100)
     batches = trained(DataLoader(DATA, 4, sampler=sampler), 500)
