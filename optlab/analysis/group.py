@@ -160,7 +160,8 @@ def _compare_losses(group: Group, baselines: dict[str | None, Entry]) -> None:
         if gap := paired_gap(entry.losses, reference, len(others)):
             scale = fmean(reference[seed] for seed in entry.losses if seed in reference)
             low, high = gap.bounds or (None, None)
-            bias = owed_to_time(entry, baseline) if gap.mean < 0 else owed_to_time(baseline, entry)
+            ahead, behind = (entry, baseline) if gap.mean < 0 else (baseline, entry)
+            bias = owed_to_time(ahead, behind, group.noise.level)
             entry.row |= _call("loss", gap, group.min_effect.for_loss(scale), bias)
             entry.row |= {"loss_gap": gap.mean, "loss_gap_low": low, "loss_gap_high": high}
 

@@ -163,7 +163,7 @@ def by_loss(group: Group) -> Ranking:
     return Ranking(
         score=lambda row: row["val_loss"],
         by_seed=lambda entry: entry.losses,
-        bias=owed_to_time,
+        bias=lambda ahead, behind: owed_to_time(ahead, behind, group.noise.level),
         min_effect=lambda best: group.min_effect.for_loss(best["val_loss"]),
         won=lambda row: f"ends at the lowest loss{_after(group, row)}: {as_loss(row['val_loss'])}",
         behind=behind,

@@ -54,12 +54,12 @@ def seconds_at(entry: Entry, steps: float, step_seconds: float | None = None) ->
     return start + steps * float(step_seconds or entry.row["step_seconds"])
 
 
-def owed_to_time(ahead: Entry, behind: Entry) -> float:
+def owed_to_time(ahead: Entry, behind: Entry, noise: float) -> float:
     """Under equal time, how much of a lead in loss may come from having trained for longer.
 
-    The ratio of their times is taken at the top of its interval, since a cell that was timed as
-    faster by chance got more steps. `behind` is assumed to go on as over the second half of its
-    run, which errs on the high side, since the decay of the lr is part of that fall.
+    The ratio of their times is raised by its margin, or by the machine's `noise` if that is more,
+    since a cell that was timed as faster by chance got more steps. `behind` is assumed to go on as
+    over the second half of its run, which errs on the high side, as its lr decayed there too.
     """
     band = behind.band("val_loss")
     timed = all(e.cell and e.cell.train.seconds and e.row["step_seconds"] for e in (ahead, behind))
@@ -68,7 +68,8 @@ def owed_to_time(ahead: Entry, behind: Entry) -> float:
     halfway = float(np.interp(band.steps[-1] / 2, band.steps, band.mean))
     longer, shorter = (seconds_at(each, each.row["steps"]) for each in (ahead, behind))
     speed = paired_gap(ahead.log_times, behind.log_times, 1)
-    doublings = (math.log(longer / shorter) + ((speed and speed.margin) or 0.0)) / math.log(2)
+    margin = max(noise, speed.margin or 0.0) if speed else noise
+    doublings = (math.log(longer / shorter) + margin) / math.log(2)
     return max(0.0, halfway - float(band.mean[-1])) * max(0.0, doublings)
 
 
