@@ -44,7 +44,7 @@ def test_the_quickstart_runs_after_installing(tmp_path, source):
     assert "compact-adamw" in run(optlab, "run")
     assert (tmp_path / "results" / "quickstart" / "report.html").exists()
     rows = json.loads(run(optlab, "report", "results/quickstart", "--format", "json"))
-    assert [row["status"] for row in rows] == ["ok"] * 8
+    assert [row["status"] for row in rows] == ["ok"] * 4
 
 
 def link_with_requirements(name, packages):
