@@ -39,17 +39,6 @@ PLACES = {
 }
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with Workers() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def host(workers):
-    return workers.host("cpu")
-
-
 @pytest.fixture
 def project(tmp_path, workers, host):
     class Project:

@@ -15,7 +15,6 @@ from optlab.config.suite import load_suite
 from optlab.launch.estimate import estimate_cells, target_host
 from optlab.launch.launcher import Listener
 from optlab.launch.local import LocalLauncher
-from optlab.launch.workers import Workers
 from optlab.plan.cells import expand, trials_of
 from optlab.schema.result import Provenance
 from optlab.store import ResultFolder
@@ -23,17 +22,6 @@ from optlab.store import ResultFolder
 pytestmark = pytest.mark.slow
 
 TRAIN = {"steps": 4, "batch_size": 4, "eval_samples": 8}
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with Workers() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def host(workers):
-    return workers.host("cpu")
 
 
 class Heard(Listener):
