@@ -24,7 +24,10 @@ _OPENING_TRIALS, _LATER_TRIALS = 8, 5
 _WIDEST_BRACKET = 12.0
 _LATER_RATIO = 1.8
 _MOST_VARIANTS = 3
-_MOST_FINALISTS = 3
+_CROWD = 10
+"""Of more rivals than this, only the better half, or this many, go on to half of the budget."""
+_MOST_DECAYED, _MOST_AT_WHOLE, _MOST_FINALISTS = 6, 4, 3
+"""The most rivals that are tuned over weight decay, run the whole budget, and are confirmed."""
 _MOVEMENTS = 2.0
 """How many of the typical movements between two budgets a rule is allowed to be behind."""
 _TYPICAL_TRIALS = ((1 / 8,) * 4 + (1 / 4,), (1 / 4,) * 2, (1 / 2,) * 5, (1.0,) * 3)
@@ -71,21 +74,23 @@ class Race:
         self._drop_behind()
         self._keep_affordable(1)
         self._tune_embeddings()
+        self._keep_closest(max(_CROWD, len(self._rules) // 2))
 
         self._begin(SHARES[2])
         self._bracket_lr()
         self._drop_behind()
+        self._keep_closest(_MOST_DECAYED)
         self._try(_other_decays)
         self._choose_variants()
         self._drop_behind()
-        for rule in self._ranked()[_MOST_FINALISTS + 1 :]:
-            self._drop(rule, f"{self._standing(rule)}, and others were closer")
 
         if self._affords(self._rules[:1] + self._ranked()[1:2], 3, last=3):
+            self._keep_closest(_MOST_AT_WHOLE)
             self._keep_affordable(3)
             self._begin(SHARES[3])
             self._bracket_lr()
             self._drop_behind()
+        self._keep_closest(_MOST_FINALISTS)
         self._record()
         return [rule.lead for rule in self._ranked()]
 
@@ -241,11 +246,21 @@ class Race:
         reference = baseline.best[share][0] if share in baseline.best else steps / earned
         return loss + rule.lead.slope * math.log(earned * reference / steps)
 
+    def _variant_gain(self, rule: _Rule) -> float:
+        """How far the extra steps of its fastest untried variant would lower its loss."""
+        fastest = min(each.step_seconds for each in (rule.lead, *rule.variants))
+        return -rule.lead.slope * math.log(rule.lead.step_seconds / fastest) * self.lab.equal_time
+
     def _ranked(self) -> list[_Rule]:
         """The baseline, and then the others by their loss at the longest budget that they share."""
         shared = [x for x in SHARES if all(x in rule.best for rule in self._rules[1:])]
-        order = sorted(self._rules[1:], key=lambda r: self._score(r, shared[-1] if shared else 1))
+        share = shared[-1] if shared else 1
+        order = sorted(self._rules[1:], key=lambda r: self._score(r, share) - self._variant_gain(r))
         return [self._rules[0], *order]
+
+    def _keep_closest(self, rivals: int) -> None:
+        for rule in self._ranked()[rivals + 1 :]:
+            self._drop(rule, f"{self._standing(rule)}, and others were closer")
 
     def _drop_behind(self) -> None:
         """Drop the rules that are behind by more than rankings have moved between budgets."""
@@ -259,13 +274,11 @@ class Race:
         movement = median(abs(gains[r] - gains[leader]) for r in rules if r is not leader)
         doublings = math.log2(1 / share)
         for rule in rules:
-            fastest = min(each.step_seconds for each in (rule.lead, *rule.variants))
-            speed_gain = math.log(rule.lead.step_seconds / fastest) * self.lab.equal_time
             allowed = (
                 self._floor
                 + _MOVEMENTS * movement * math.sqrt(max(doublings, 0.25))
                 + doublings * max(0.0, gains[rule] - gains[leader])
-                - rule.lead.slope * speed_gain
+                + self._variant_gain(rule)
             )
             if (
                 now[rule] - now[leader] > allowed
