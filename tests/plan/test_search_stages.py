@@ -1,5 +1,6 @@
 """The search's stages on paths that a whole search seldom takes, with no training."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -124,3 +125,22 @@ def test_a_faster_rule_gets_more_steps_even_in_the_shortest_trials():
     race = Race(lab)
     race.run(candidates)
     assert {x.label: x.steps for x in race.points if x.share == 1 / 8} == {"plain": 16, "fast": 32}
+
+
+def test_a_crowded_race_narrows_at_each_budget():
+    """Every rule is within `min_effect` of the next, so none is dropped for being behind."""
+    labels = [str(number) for number in range(30)]
+    lab, candidates = lab_of(lambda attempt: 2 - int(attempt.candidate.label) / 1e4, *labels)
+    race = Race(lab)
+    finalists = race.run(candidates)
+    assert Counter(x.share for x in race.points) == {1 / 8: 30, 1 / 4: 30, 1 / 2: 16, 1: 5}
+    assert [each.label for each in finalists] == ["0", "29", "28", "27"]
+
+
+def test_a_rule_that_is_fourth_at_half_of_the_budget_can_win():
+    def loss(attempt):
+        label, whole = attempt.candidate.label, attempt.seed == SEEDS[3]
+        return 1.5 if label == "4" and whole else 2 + int(label) / 1e3
+
+    lab, candidates = lab_of(loss, *"51234")
+    assert Race(lab).run(candidates)[1].label == "4"
