@@ -130,6 +130,12 @@ def _conflicts(cell: Cell) -> Iterator[str]:
             "constant schedule."
         )
     yield from _scheduler_conflicts(cell, holders)
+    copied = {Trait.ENGINE, Trait.FP32_COPIES, Trait.SCHEDULE_FREE} <= holders.keys()
+    if copied and Trait.PARTITIONS not in holders:  # partitioning has a rule of its own
+        yield (
+            f"{holders[Trait.ENGINE]} steps its own master weights, so the averaged weights of "
+            f"{holders[Trait.SCHEDULE_FREE]} would never reach evaluation. Use ddp or fsdp2."
+        )
     for rule in RULES:
         if rule.a not in holders:
             continue

@@ -30,6 +30,7 @@ def zero(stage=None, **options):
         (zero(1), {"optimizer": "galore-adamw"}, "whole matrices"),
         (zero(2), {"optimizer": "prodigy-fused"}, "a step size for each"),
         (zero(2), {"optimizer": "schedulefree-adamw"}, "never reach evaluation"),
+        (zero(0), {"optimizer": "schedulefree-adamw", "precision": "bf16-master"}, "never reach"),
         (zero(0), {"precision": "bf16-true"}, "Use bf16-master"),
         (zero(0), {"precision": "fp16-mixed"}, "Use fp16-master"),
         (zero(0), {"precision": "fp16-lean"}, "Use fp16-master"),
