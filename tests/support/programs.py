@@ -11,7 +11,11 @@ def require_program(*names):
     for name in names:
         if path := shutil.which(name):
             return path
-    message = f"{names[0]} is not installed"
+    return not_installed(names[0])
+
+
+def not_installed(name):
+    message = f"{name} is not installed"
     if os.environ.get("CI"):
         pytest.fail(message)
     pytest.skip(message)

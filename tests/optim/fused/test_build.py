@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.programs import require_program
+from support.programs import not_installed, require_program
 
 from optlab.optim.fused.cpu import build
+from optlab.optim.fused.cpu.backend import instruction_sets
 
 SOURCE = '__attribute__((visibility("default"))) long long optlab_fingerprint(void) {'
 SOURCE += " return OPTLAB_FINGERPRINT; }\n"
@@ -68,20 +69,34 @@ def test_failures_name_their_cause_and_leave_nothing(package, monkeypatch):
         build.find_library()
 
 
+def checksums(folder, compiler, sources=build.SOURCES, emulator=()):
+    """checksum.c runs every rule and format with every instruction set that the machine has."""
+    program = folder / "checksum"
+    flags = [*build.compile_flags(), "-Wall", "-Werror", f"-I{build.FOLDER}", "-o", program]
+    sources = [*sources, Path(__file__).with_name("checksum.c")]
+    subprocess.run([compiler[0], *flags, *compiler[1:], *sources, *build.LINK_FLAGS], check=True)
+    return subprocess.check_output([*emulator, program], text=True).split()
+
+
 @pytest.mark.slow
 def test_gcc_and_clang_give_the_same_bits_on_x86_and_arm(tmp_path):
-    """checksum.c runs every rule and format with every instruction set that the machine has."""
-    machines = [
-        ([require_program("gcc"), "-fsanitize=address"], []),
-        ([require_program("clang")], []),
-        ([require_program("aarch64-linux-gnu-gcc"), "-static"], [require_program("qemu-aarch64")]),
-    ]
-    sums = []
-    for compiler, emulator in machines:
-        sources = [*build.SOURCES, Path(__file__).with_name("checksum.c")]
-        program = tmp_path / "checksum"
-        flags = [*build.compile_flags(), "-Wall", "-Werror", f"-I{build.FOLDER}", "-o", program]
-        subprocess.run([*compiler, *flags, *sources, *build.LINK_FLAGS], check=True)
-        sums += subprocess.check_output([*emulator, program], text=True).split()
+    gcc, clang, arm, qemu = map(
+        require_program, ["gcc", "clang", "aarch64-linux-gnu-gcc", "qemu-aarch64"]
+    )
+    sums = checksums(tmp_path, [gcc, "-fsanitize=address"]) + checksums(tmp_path, [clang])
+    sums += checksums(tmp_path, [arm, "-static"], emulator=[qemu])
     assert len(sums) >= 3
     assert len(set(sums)) == 1, sums
+
+
+@pytest.mark.slow
+def test_the_avx512_loop_gives_the_same_bits_on_emulated_instructions(tmp_path):
+    if "avx2" not in instruction_sets():
+        pytest.skip("the emulation needs AVX2")
+    if not Path("/usr/include/simde").is_dir():
+        not_installed("libsimde-dev")
+    sources = [each for each in build.SOURCES if each.stem in ("launch", "portable", "avx2")]
+    sources.append(Path(__file__).with_name("emulated_avx512.c"))
+    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-w", "-D__builtin_cpu_supports(x)=1"]
+    portable, avx2, avx512 = checksums(tmp_path, [require_program("gcc"), *flags], sources)
+    assert portable == avx2 == avx512
