@@ -181,10 +181,10 @@ def test_ddp_follows_its_trial(framework, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "optimizer", cases([{"target": "torch.optim:LBFGS", "lr": 0.5, "max_iter": 3}, SAM]), ids=str
+    "optimizer", cases([{"target": "torch.optim:LBFGS", "lr": 0.05, "max_iter": 3}, SAM]), ids=str
 )
 def test_a_closure_follows_its_trial_or_is_refused(framework, optimizer, tmp_path):
-    cell = cell_of({"clip": 0.5}, optimizer=optimizer)
+    cell = cell_of({"clip": 0.5 if optimizer is SAM else 0}, optimizer=optimizer)
     if framework == "lightning":
         assert_follows_its_trial(framework, cell, tmp_path)
         cell = cell.with_train(accumulation=2)

@@ -54,6 +54,7 @@ def _flags(setup: Setup) -> Iterator[str]:
     yield frameworks.MAX_STEPS
     yield "accumulate_grad_batches=ACCUMULATION,"
     yield f"gradient_clip_val={cell.train.clip or None!r},"
+    yield "inference_mode=False,"  # A trial evaluates under no_grad, as torchao's FP8 needs.
     if recipe.grad_scaler:
         arguments = "16-mixed", Code("device.type"), Code(recipe.grad_scaler)
         yield f"plugins={call('L.pytorch.plugins.MixedPrecision', *arguments)},"
