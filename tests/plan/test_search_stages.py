@@ -1,5 +1,6 @@
 """The search's stages on paths that a whole search seldom takes, with no training."""
 
+import math
 from collections import Counter
 from types import SimpleNamespace
 
@@ -144,3 +145,27 @@ def test_a_rule_that_is_fourth_at_half_of_the_budget_can_win():
 
     lab, candidates = lab_of(loss, *"51234")
     assert Race(lab).run(candidates)[1].label == "4"
+
+
+def test_a_rule_that_fails_does_not_send_the_ranking_back_to_a_shorter_budget():
+    def loss(attempt):
+        number, first = int(attempt.candidate.label), attempt.seed == SEEDS[0]
+        if number == 1 and not first:
+            return None
+        return 2 + number / 1e4 - (number == 14 and not first) / 10
+
+    lab, candidates = lab_of(loss, *map(str, range(15)))
+    assert Race(lab).run(candidates)[1].label == "14"
+    assert "diverged" in lab.dropped[candidates[1]]
+
+
+def test_the_promise_of_untried_variants_does_not_displace_the_leader():
+    def loss(attempt):
+        label = attempt.candidate.label
+        return 4 - 0.3 * math.log(attempt.steps) - 0.05 * (label == "best") + 0.15 * ("/" in label)
+
+    labels = ["base", "best", *(x for rule in "abcdef" for x in (rule, f"{rule}/bf16"))]
+    lab, candidates = lab_of(loss, *labels)
+    for variant in candidates[3::2]:
+        variant.rule, variant.timings = variant.label[0], [(2 / 3, 10**6)]
+    assert Race(lab).run(candidates)[1].label == "best"

@@ -32,6 +32,7 @@ _MOVEMENTS = 2.0
 """How many of the typical movements between two budgets a rule is allowed to be behind."""
 _TYPICAL_TRIALS = ((1 / 8,) * 4 + (1 / 4,), (1 / 4,) * 2, (1 / 2,) * 5, (1.0,) * 3)
 """For planning, the shares of the budget that one rule trains for at each stage."""
+_DECAY_TRIALS = 2
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class Race:
         self._drop_behind()
         self._keep_affordable(1)
         self._tune_embeddings()
-        self._keep_closest(max(_CROWD, len(self._rules) // 2))
+        self._keep_closest(_rivals_at_half(self._rules))
 
         self._begin(SHARES[2])
         self._bracket_lr()
@@ -202,6 +203,9 @@ class Race:
                     lab.dropped[variant] = f"a variant of {rule.lead.label} that is no faster"
                 elif place >= _MOST_VARIANTS and lab.equal_time:
                     lab.dropped[variant] = f"other variants of {rule.lead.label} are faster"
+                elif self._share not in rule.best:
+                    lab.dropped[variant] = f"{rule.lead.label} had no loss to compare it with"
+                    lab.cut_short |= rule.failure is None
                 else:
                     shared = {k: v for k, v in rule.lead.tuned.items() if k in variant.tuned}
                     variant.tuned, variant.slope = variant.tuned | shared, rule.lead.slope
@@ -252,11 +256,18 @@ class Race:
         return -rule.lead.slope * math.log(rule.lead.step_seconds / fastest) * self.lab.equal_time
 
     def _ranked(self) -> list[_Rule]:
-        """The baseline, and then the others by their loss at the longest budget that they share."""
-        shared = [x for x in SHARES if all(x in rule.best for rule in self._rules[1:])]
-        share = shared[-1] if shared else 1
-        order = sorted(self._rules[1:], key=lambda r: self._score(r, share) - self._variant_gain(r))
-        return [self._rules[0], *order]
+        """The baseline, the best rival at the longest budget so far, and then the others.
+
+        Those are credited with their untried variants. One with no loss at that budget is last.
+        """
+        rivals, share = self._rules[1:], self._longest_share
+        best = min(rivals, key=lambda rule: self._score(rule, share), default=None)
+        rivals.sort(key=lambda r: (r is not best, self._score(r, share) - self._variant_gain(r)))
+        return [self._rules[0], *rivals]
+
+    @property
+    def _longest_share(self) -> float:
+        return max((share for rule in self._rules[1:] for share in rule.best), default=SHARES[0])
 
     def _keep_closest(self, rivals: int) -> None:
         for rule in self._ranked()[rivals + 1 :]:
@@ -289,6 +300,8 @@ class Race:
 
     def _standing(self, rule: _Rule) -> str:
         share = max(rule.best, default=None)
+        if rule.failure and self._longest_share not in rule.best:
+            return f"its last trial failed ({rule.failure})"
         if share is None:
             return "it was not tried"
         leader = min(self._rules, key=lambda each: self._score(each, share))
@@ -299,9 +312,13 @@ class Race:
     def _affords(self, rules: list[_Rule], stage: int, last: int = 2) -> bool:
         """Whether these can run this stage, and the first two go on through `last` to the end."""
         leads = [rule.lead for rule in rules]
-        through = 2 if stage == 1 else stage  # no rule is dropped between these two
-        cost = self.lab.cost_of(leads, sum(_TYPICAL_TRIALS[stage : through + 1], ()))
-        cost += self.lab.cost_of(leads[:2], sum(_TYPICAL_TRIALS[through + 1 : last + 1], ()))
+        cost = self.lab.cost_of(leads, _TYPICAL_TRIALS[stage])
+        if stage == 1:  # Time drops no rule between this stage and the next.
+            at_half = leads[: _rivals_at_half(rules) + 1]
+            cost += self.lab.cost_of(at_half, _TYPICAL_TRIALS[2][_DECAY_TRIALS:])
+            cost += self.lab.cost_of(leads[: _MOST_DECAYED + 1], _TYPICAL_TRIALS[2][:_DECAY_TRIALS])
+        else:
+            cost += self.lab.cost_of(leads[:2], sum(_TYPICAL_TRIALS[stage + 1 : last + 1], ()))
         return cost + least_cost(self.lab, leads[:2]) <= self.lab.seconds_left
 
     def _keep_affordable(self, stage: int) -> None:
@@ -317,6 +334,10 @@ class Race:
         self.lab.dropped[rule.lead] = why
         for variant in rule.variants:
             self.lab.dropped[variant] = f"a variant of {rule.lead.label}, which was dropped"
+
+
+def _rivals_at_half(rules: list[_Rule]) -> int:
+    return max(_CROWD, len(rules) // 2)
 
 
 def _lr_search(candidate: Candidate, opening: bool) -> LineSearch | None:
