@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from optlab.injection import inject
     from optlab.workloads.workload import Workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Workload",

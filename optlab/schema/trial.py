@@ -149,7 +149,9 @@ class Cell(Record):
             for axis, choice in self.choices.items()
             if axis in _IN_EVERY_ID or axis not in AXES or choice.id != default_choice(axis).id
         }
-        return digest([self._work(self.train.identity()), choices, self.versions])
+        # Every release counts as the first. A stored result has a hash of the code that ran it.
+        versions = {x: "0.1.0" if x == "torch-optlab" else v for x, v in self.versions.items()}
+        return digest([self._work(self.train.identity()), choices, versions])
 
     def _work(self, settings: dict[str, Any]) -> str:
         return digest([self.workload.id, self.measure.id, settings, self.device])

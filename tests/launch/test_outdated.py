@@ -57,3 +57,12 @@ def test_only_code_that_runs_in_a_trial_counts_as_source(tmp_path):
         before = digest(copy)
         (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
         assert (digest(copy) != before) == counts, name
+
+
+def test_a_release_of_optlab_keeps_a_trials_id_and_one_of_torch_does_not():
+    def id_with(**versions):
+        host = Host("cpu", packages={"torch": "2.13.0", "torch-optlab": "0.1.0"} | versions)
+        [cell] = expand(load_suite({"workload": "mlp"}), host)
+        return cell.id
+
+    assert id_with(**{"torch-optlab": "0.2.0"}) == id_with() != id_with(torch="2.14.0")
