@@ -213,8 +213,9 @@ class Search:
         reasons = {}
         for cell in candidates.written_cells(self.suite, self.cells):
             if cell.label not in known:
-                tried = self.stand_ins.get(arithmetic_of(cell), "another cell")
-                why = f"it computes the same updates as {tried}, which was tried in its place"
+                why = "it computes the same updates as a cell that was dropped before the race"
+                if tried := self.stand_ins.get(arithmetic_of(cell)):
+                    why = f"it computes the same updates as {tried}, which was tried in its place"
                 reasons[cell.label] = cell, judge(cell, self.host).reason or why
         return reasons
 
