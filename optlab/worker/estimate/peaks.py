@@ -115,6 +115,6 @@ def _notes(trace: Trace, sizing: Sizing) -> Iterator[str]:
 
 def _assumptions(cell: Cell, host: Host) -> Iterator[str]:
     if cell.ranks > 1 and host.device == "cpu":
-        yield "A run on CPUs can read a tenth more, as gloo's threads free some buffers unseen."
+        yield "A run on CPUs can read a sixth more, as gloo's threads free some buffers unseen."
     if cell.choices["layers"].options.get("threshold"):
         yield "The columns of outliers, which int8 multiplies apart, are left out."

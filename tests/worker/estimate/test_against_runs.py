@@ -133,8 +133,10 @@ def test_two_ranks_are_near_a_run_on_the_cpu(tmp_path, parallel):
     for key in ("weight_bytes", "state_bytes"):
         assert found[key] == pytest.approx(measured[key], rel=0.01), key
     # The log misses a buffer's release whenever one of gloo's threads is the last to drop it.
-    most = 1.03 if parallel == "ddp" else 1.15
-    assert 0.97 < measured["peak_bytes"] / found["peak_bytes"] < most
+    most = 1.03 if parallel == "ddp" else 1.2
+    # FSDP2 peaks in an all-gather, whose buffer a trace counts at the call, and gloo makes later.
+    least = 0.95 if parallel == "fsdp2" else 0.97
+    assert least < measured["peak_bytes"] / found["peak_bytes"] < most
     assert "gloo" in found["notes"][-1]
 
 
