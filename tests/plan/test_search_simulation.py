@@ -7,14 +7,14 @@ from support.simulated_search import MIN_EFFECT, STEPS, search, true_speedup
 
 from optlab.plan.line_search import Point, vertex
 
-SEARCHES = [150, pytest.param(1000, marks=pytest.mark.slow)]
+SEARCHES = [(150, 8), *(pytest.param(1000, rules, marks=pytest.mark.slow) for rules in (8, 22))]
 
 
-@pytest.mark.parametrize("count", SEARCHES)
-def test_the_winner_is_near_the_best_and_its_interval_covers_the_truth(count):
+@pytest.mark.parametrize(("count", "rules"), SEARCHES)
+def test_the_winner_is_near_the_best_and_its_interval_covers_the_truth(count, rules):
     near, covered = [], []
     for seed in range(count):
-        lab, confirmation, speedup = search(seed)
+        lab, confirmation, speedup = search(seed, rules)
         winner, best = confirmation.winner, min(each.final for each in lab.truth.values())
         near.append(lab.truth[winner].final - best <= MIN_EFFECT)
         if winner is not lab.baseline:
@@ -25,9 +25,9 @@ def test_the_winner_is_near_the_best_and_its_interval_covers_the_truth(count):
     assert sum(covered) >= 0.9 * len(covered)
 
 
-@pytest.mark.parametrize("count", SEARCHES)
-def test_equal_rules_seldom_beat_the_baseline(count):
-    found = (search(seed, equal=True) for seed in range(count))
+@pytest.mark.parametrize(("count", "rules"), SEARCHES)
+def test_equal_rules_seldom_beat_the_baseline(count, rules):
+    found = (search(seed, rules, equal=True) for seed in range(count))
     assert sum(each.winner is not lab.baseline for lab, each, _ in found) <= 0.06 * count
 
 
