@@ -51,7 +51,7 @@ def plain_step_seconds(device):
     ids=["reference", "own-code"],
 )
 def test_the_reported_step_time_is_a_plain_loops(ratio_in_turns, workload, capsys):
-    """On a CPU, each allocation in the steps of a user's own workload is logged."""
+    """On a CPU, each allocation in the steps of a user's own workload is logged, at a cost."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     train = {"steps": STEPS, "batch_size": BATCH, "eval_samples": 1, "eval_every": 0}
     host = describe_host(device)
@@ -66,7 +66,8 @@ def test_the_reported_step_time_is_a_plain_loops(ratio_in_turns, workload, capsy
             f"\nreported / plain step time: {ratio:.3f} "
             f"at {reported() * 1e3:.1f} ms a step, on {host.hardware}"
         )
-    assert ratio == pytest.approx(1, abs=0.02)
+    logged = "target" in workload and device.type == "cpu"
+    assert 0.98 <= ratio <= (1.07 if logged else 1.02)
 
 
 class Stopwatch(Listener):

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 from support import tiny_hub
+from support.resident import MEASURED
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 10
 FORMS = {
@@ -23,13 +24,6 @@ from optlab.config.suite import load_suite
 
 load_suite({"workload": json.loads(sys.argv[1])})
 """
-# A process's peak starts at its parent's size, so a small one stands between it and pytest.
-MEASURE = """
-import resource, subprocess, sys
-
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def prepare(folder, workload, record, megabytes):
@@ -37,7 +31,7 @@ def prepare(folder, workload, record, megabytes):
     path, line = folder / "large.jsonl", json.dumps(record) + "\n"
     with path.open("w") as file:
         file.writelines(line for _ in range(megabytes * 10**6 // len(line)))
-    words = [sys.executable, "-c", MEASURE, sys.executable, "-c", LOAD]
+    words = [*MEASURED, sys.executable, "-c", LOAD]
     words.append(json.dumps(workload | {"data": str(path)}))
     environment = os.environ | {"OPTLAB_CACHE": str(folder / "cache"), "TERM": "xterm"}
     screen, terminal = pty.openpty()
@@ -51,7 +45,7 @@ def prepare(folder, workload, record, megabytes):
     os.close(screen)
     path.unlink()
     assert run.returncode == 0, shown[-2000:]
-    return int(peak) * (1 if sys.platform == "darwin" else 1024), shown
+    return int(peak), shown
 
 
 @pytest.mark.parametrize("form", FORMS)

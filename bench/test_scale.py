@@ -1,13 +1,13 @@
 """Large plans, large result folders and long trials, each through the command as a user runs it."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 import time
 
 from support import results
+from support.resident import MEASURED
 
 MB = 10**6
 OPTIMIZERS = (
@@ -34,15 +34,10 @@ def make():
 
 def command(folder, *words):
     """Seconds, the largest resident size of any one process, and the output."""
-    output = folder / "output.txt"
     started = time.perf_counter()
-    with output.open("w") as file:
-        child = subprocess.Popen([sys.executable, "-m", "optlab", *words], cwd=folder, stdout=file)
-        _, status, usage = os.wait4(child.pid, 0)
-    seconds = time.perf_counter() - started
-    child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == 0
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.read_text()
+    words = [*MEASURED, sys.executable, "-m", "optlab", *words]
+    output = subprocess.check_output(words, cwd=folder, text=True)
+    return time.perf_counter() - started, int(output.split()[-1]), output
 
 
 def test_ten_thousand_cells_are_planned_in_six_seconds(tmp_path, capsys):
