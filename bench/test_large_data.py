@@ -41,11 +41,11 @@ def prepare(folder, workload, record, megabytes):
         with suppress(OSError):  # which is how Linux ends a terminal
             while more := os.read(screen, 1 << 16):
                 shown += more
-        peak = run.stdout.read()
+        output = run.stdout.read()
     os.close(screen)
     path.unlink()
     assert run.returncode == 0, shown[-2000:]
-    return int(peak), shown
+    return int(output.split()[-1]), shown
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+from support.resident import MEASURED
 
 from optlab.config.limits import MAX_BYTES, MAX_WRITTEN
 
@@ -52,14 +53,6 @@ CASES = {
     **{f"convert-{k}": ("convert", "a.yaml", *v) for k, v in DOCUMENTS.items()},
     **{f"convert-{k}": ("convert", "a.sh", *v) for k, v in SCRIPTS.items()},
 }
-# A child starts out with its parent's peak, and pytest has imported torch. So a small parent.
-MEASURE = """
-import resource, subprocess, sys
-status = subprocess.call([sys.executable, "-m", "optlab", *sys.argv[1:]])
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_utime + usage.ru_stime)
-sys.exit(status)
-"""
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -68,10 +61,13 @@ def test_input_past_a_limit_is_refused_at_once(tmp_path, capsys, case):
     (tmp_path / name).write_text(text)
     started = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", MEASURE, command, name], cwd=tmp_path, capture_output=True, text=True
+        [*MEASURED, sys.executable, "-m", "optlab", command, name],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     seconds = time.perf_counter() - started
-    peak_bytes, cpu_seconds = map(float, done.stdout.split())
+    cpu_seconds, peak_bytes = map(float, done.stdout.split())
     with capsys.disabled():
         print(f"\n{case}: {seconds:.2f} s ({cpu_seconds:.2f} s of CPU), {peak_bytes / 1e6:.0f} MB")
     assert done.returncode == 2

@@ -1,4 +1,4 @@
-"""Runs a command, and then prints the most bytes that any one of its processes held.
+"""Runs a command, and then prints its CPU seconds and the most bytes that any one process held.
 
 A process's peak starts at its parent's size, so this small one stands between it and pytest.
 """
@@ -10,6 +10,8 @@ import sys
 MEASURED = [sys.executable, "-P", __file__]
 
 if __name__ == "__main__":
-    subprocess.run(sys.argv[1:], check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    print("", peak * (1 if sys.platform == "darwin" else 1024))
+    status = subprocess.call(sys.argv[1:])
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print("", usage.ru_utime + usage.ru_stime, peak)
+    sys.exit(status)
